@@ -1,0 +1,1 @@
+//! Internal to Causeway: nothing here is a stable interface.

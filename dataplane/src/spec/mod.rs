@@ -1,0 +1,11 @@
+//! Plain descriptions of what the tables should hold. The control plane writes these; `tables` compiles them.
+
+mod network;
+mod policy;
+mod service;
+
+pub use network::{LinkKind, LinkSpec, Mac, NeighbourSpec, NetworkSpec, NextHopSpec, RouteSpec};
+pub use policy::{EgressSpec, InterfaceSpec, NodePortSpec, PolicySpec, Scheme, Timeouts, ZoneSpec};
+pub use service::{
+    AccessSpec, BackendSpec, Forwarding, FrontendKind, FrontendSpec, PortSpec, Protocol, ServiceName, ServiceSpec,
+};

@@ -1,0 +1,133 @@
+//! The gateway's own rules, with interface names and defaults already resolved.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+/// Which side of the gateway a packet comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scheme {
+    Internal,
+    InternetFacing,
+}
+
+/// Everything that decides a packet's fate apart from Services and the network.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PolicySpec {
+    /// The listed interfaces that exist now, in the config's order.
+    pub interfaces: Vec<InterfaceSpec>,
+    pub cluster_cidrs: Vec<IpNet>,
+    pub service_cidrs: Vec<IpNet>,
+    /// This Node's addresses: the SNAT source for a link that has none of its own.
+    pub own_node_addresses: Vec<IpAddr>,
+    pub zones: Vec<ZoneSpec>,
+    pub node_ports: NodePortSpec,
+    pub egress: Vec<EgressSpec>,
+    pub snat_ports: RangeInclusive<u16>,
+    pub snat_always: bool,
+    pub mss_clamp: bool,
+    pub timeouts: Timeouts,
+}
+
+impl Default for PolicySpec {
+    fn default() -> Self {
+        Self {
+            interfaces: Vec::new(),
+            cluster_cidrs: Vec::new(),
+            service_cidrs: Vec::new(),
+            own_node_addresses: Vec::new(),
+            zones: Vec::new(),
+            node_ports: NodePortSpec::default(),
+            egress: Vec::new(),
+            snat_ports: 49152..=65535,
+            snat_always: false,
+            mss_clamp: true,
+            timeouts: Timeouts::default(),
+        }
+    }
+}
+
+/// The rules for one listed interface.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InterfaceSpec {
+    pub link: u32,
+    pub scheme: Scheme,
+    /// Sources that count as internal on an internet-facing interface.
+    pub internal_sources: Vec<IpNet>,
+    /// For a family with none here, the link's own address is used.
+    pub snat_addresses: Vec<IpAddr>,
+    /// Accept a source that has a route back by any link, not only by this one.
+    pub loose_reverse_path: bool,
+}
+
+/// A packet is in a zone if it matches each list that the zone gives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ZoneSpec {
+    pub name: String,
+    pub links: Option<Vec<u32>>,
+    pub sources: Option<Vec<IpNet>>,
+}
+
+/// Where node ports answer, and whom. The host is always admitted.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodePortSpec {
+    /// The host's addresses that serve node ports.
+    pub addresses: Vec<IpAddr>,
+    /// Sources admitted on any interface: the configured `nodePorts.sourceRanges`.
+    pub sources: Vec<IpNet>,
+    /// Sources admitted when they arrive as internal: Nodes, and the cluster's network when no ranges are configured.
+    pub internal_sources: Vec<IpNet>,
+}
+
+/// One outbound masquerade rule, for one link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EgressSpec {
+    pub from: Vec<IpNet>,
+    pub link: u32,
+    pub except: Vec<IpNet>,
+    /// For a family with none here, the link's SNAT addresses are used.
+    pub addresses: Vec<IpAddr>,
+}
+
+/// How long a flow may be idle in each phase, in seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeouts {
+    /// A TCP handshake or SCTP association that has not completed.
+    pub tcp_opening: u32,
+    /// RFC 5382 REQ-5: two hours of keepalive silence, and four minutes for packets in flight.
+    pub tcp_established: u32,
+    /// One side has sent its FIN; the other may go on for as long as it likes.
+    pub tcp_half_closed: u32,
+    /// Both sides have sent their FIN.
+    pub tcp_closed: u32,
+    pub tcp_reset: u32,
+    /// A UDP flow that goes one way, or has seen more than one exchange (RFC 4787 REQ-5).
+    pub udp: u32,
+    /// A UDP flow whose client has not spoken since the first reply.
+    pub udp_exchange: u32,
+    /// The same, or no reply yet, on port 53.
+    pub udp_dns: u32,
+    pub sctp: u32,
+    /// An outbound ping (RFC 5508 REQ-2).
+    pub icmp: u32,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            tcp_opening: 240,
+            tcp_established: 7440,
+            tcp_half_closed: 7440,
+            tcp_closed: 120,
+            tcp_reset: 10,
+            udp: 300,
+            udp_exchange: 30,
+            udp_dns: 10,
+            sctp: 7440,
+            icmp: 60,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! A Service after Kubernetes' rules have been applied: its frontends, its backends and whom it admits.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+/// A transport that flows are kept for. `Icmp` stands for echo, in either family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[repr(u8)]
+pub enum Protocol {
+    Tcp = 0,
+    Udp = 1,
+    Sctp = 2,
+    Icmp = 3,
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Sctp => "sctp",
+            Self::Icmp => "icmp",
+        })
+    }
+}
+
+/// A Service's namespace and name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ServiceName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for ServiceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// One Service. No two Services that are in the tables together may share a frontend.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServiceSpec {
+    pub name: ServiceName,
+    pub access: AccessSpec,
+    pub ports: Vec<PortSpec>,
+    /// `internalTrafficPolicy: Local`.
+    pub internal_local: bool,
+    /// `externalTrafficPolicy: Local`.
+    pub external_local: bool,
+    /// The `ClientIP` affinity timeout, in seconds.
+    pub affinity: Option<u32>,
+    pub forwarding: Option<Forwarding>,
+}
+
+/// Whom a Service admits.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AccessSpec {
+    /// The source ranges. `None` admits all; a list admits only what it holds, so a family it leaves out is closed.
+    pub allow: Option<Vec<IpNet>>,
+    /// Refused on every frontend, before anything else.
+    pub deny: Vec<IpNet>,
+    /// No frontend answers a packet that arrives as internet-facing.
+    pub internal_only: bool,
+    /// Only these zones, and the host, are answered. A name that no zone has admits nobody.
+    pub zones: Option<Vec<String>>,
+    /// An annotation that concerns access could not be understood, so nobody is admitted.
+    pub closed: bool,
+}
+
+/// One port of a Service in one family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortSpec {
+    /// The port's name in the Service; may be empty.
+    pub name: String,
+    pub port: u16,
+    pub protocol: Protocol,
+    pub ipv6: bool,
+    pub frontends: Vec<FrontendSpec>,
+    /// Every backend that is ready or serving, sorted by address, with no duplicates.
+    pub backends: Vec<BackendSpec>,
+}
+
+/// The kinds of frontend, in the order in which they win a contested address and port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FrontendKind {
+    ClusterIp,
+    NodePort,
+    IngressIp,
+    ExternalIp,
+}
+
+/// An address and port that clients use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrontendSpec {
+    pub kind: FrontendKind,
+    /// For a node port, the family's unspecified address: it stands for each of `NodePortSpec::addresses`.
+    pub address: SocketAddr,
+    /// The whole address is ours: it answers ping, and rejects ports that no Service lists.
+    pub exclusive: bool,
+}
+
+/// An endpoint's address and port. One that is in neither set takes no new flows but keeps its UDP flows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BackendSpec {
+    pub address: SocketAddr,
+    pub in_cluster_set: bool,
+    pub in_local_set: bool,
+    /// Its Node's address in this family, where direct server return sends packets unless the backend is on-link.
+    pub node_address: Option<IpAddr>,
+}
+
+/// An override of the source-translation rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Forwarding {
+    Snat,
+    Nat,
+    Dsr,
+}
