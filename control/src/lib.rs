@@ -1,1 +1,2 @@
 //! Internal to Causeway: nothing here is a stable interface.
+pub mod config;

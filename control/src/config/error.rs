@@ -1,0 +1,80 @@
+//! What is wrong with a file, and where.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+/// A config or manifest that cannot be used. It prints as one line: `file:line: thing, cause, remedy`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConfigError {
+    pub path: PathBuf,
+    /// `None` if the fault lies with the file as a whole.
+    pub line: Option<u32>,
+    pub message: String,
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&self.path.to_string_lossy()))?;
+        if let Some(line) = self.line {
+            write!(f, ":{line}")?;
+        }
+        write!(f, ": {}", printable(&self.message))
+    }
+}
+
+impl std::error::Error for ConfigError {}
+
+/// A fault in a text whose file is not known yet.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Fault {
+    pub line: Option<u32>,
+    pub message: String,
+}
+
+impl Fault {
+    pub fn at(line: u32, message: impl Into<String>) -> Self {
+        Self { line: Some(line), message: message.into() }
+    }
+
+    pub fn anywhere(message: impl Into<String>) -> Self {
+        Self { line: None, message: message.into() }
+    }
+
+    pub fn in_file(self, path: &Path) -> ConfigError {
+        ConfigError { path: path.to_owned(), line: self.line, message: self.message }
+    }
+}
+
+/// Somebody else's text on one line, with nothing in it that a terminal would obey.
+pub(crate) fn printable(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            line.extend(c.escape_default());
+        } else {
+            line.push(c);
+        }
+    }
+    line
+}
+
+/// Somebody else's text in quotes: escaped, and cut short enough for a message.
+pub(crate) fn quoted(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+/// The known word that `word` is most likely a misspelling of.
+pub(crate) fn likely_meant<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let plain = |text: &str| text.chars().take(80).filter(|c| !"-_".contains(*c)).collect::<String>().to_lowercase();
+    let word = plain(word);
+    known
+        .into_iter()
+        .map(|candidate| (strsim::osa_distance(&word, &plain(candidate)), candidate))
+        .filter(|&(distance, candidate)| distance <= if candidate.len() < 7 { 1 } else { 2 })
+        .min()
+        .map(|(_, candidate)| candidate)
+}

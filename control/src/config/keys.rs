@@ -1,0 +1,73 @@
+//! Every key that a config may hold.
+
+/// Full paths. `[]` stands for an item of a list, and `*` for a name that the user chooses.
+pub(super) const KEYS: &[&str] = &[
+    "nodeName",
+    "kubeconfig",
+    "manifests",
+    "clusterCIDRs",
+    "serviceCIDRs",
+    "interfaces[].name",
+    "interfaces[].scheme",
+    "interfaces[].internalSources",
+    "interfaces[].snatAddresses",
+    "interfaces[].attach",
+    "interfaces[].reversePath",
+    "zones.*.interfaces",
+    "zones.*.sources",
+    "nodePorts.addresses",
+    "nodePorts.sourceRanges",
+    "externalIPs.allow",
+    "egress[].from",
+    "egress[].interface",
+    "egress[].except",
+    "egress[].addresses",
+    "snat.ports",
+    "snat.always",
+    "conntrack.maxFlows",
+    "conntrack.timeouts.tcpOpening",
+    "conntrack.timeouts.tcpEstablished",
+    "conntrack.timeouts.tcpHalfClosed",
+    "conntrack.timeouts.tcpClosed",
+    "conntrack.timeouts.tcpReset",
+    "conntrack.timeouts.udp",
+    "conntrack.timeouts.udpExchange",
+    "conntrack.timeouts.udpDns",
+    "conntrack.timeouts.sctp",
+    "conntrack.timeouts.icmp",
+    "mssClamp",
+    "routing.ignoreRules",
+    "workers.cores",
+    "workers.busyPoll",
+    "stateDir",
+    "healthzBindAddress",
+    "metricsBindAddress",
+    "log.format",
+    "log.level",
+    "probes.interval",
+    "probes.timeout",
+    "probes.rise",
+    "probes.fall",
+    "probes.concurrency",
+    "fleet.lease.namespace",
+    "fleet.lease.name",
+    "fleet.lease.duration",
+    "fleet.loadBalancerClass",
+    "fleet.pools[].name",
+    "fleet.pools[].scheme",
+    "fleet.pools[].addresses",
+    "fleet.announce.interfaces",
+    "fleet.announce.serviceRange",
+    "fleet.bgp.table",
+    "offline.*.addresses",
+    "offline.*.routes",
+    "offline.*.mtu",
+];
+
+/// The keys directly under `path`, which is empty for the top level.
+pub(super) fn under(path: &str) -> Vec<&'static str> {
+    let prefix = if path.is_empty() { String::new() } else { format!("{path}.") };
+    let mut keys: Vec<_> = KEYS.iter().filter_map(|key| key.strip_prefix(&prefix)?.split(['.', '[']).next()).collect();
+    keys.dedup();
+    keys
+}
