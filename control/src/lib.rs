@@ -1,2 +1,5 @@
 //! Internal to Causeway: nothing here is a stable interface.
+
+pub mod api;
 pub mod config;
+pub mod http;

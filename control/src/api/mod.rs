@@ -1,0 +1,82 @@
+//! The control socket: what `dpctl` asks, what `dpd` answers, and both ends of the connection.
+//!
+//! A connection carries one [`Request`] as a line of JSON, then [`Reply`] lines up to [`Reply::End`]. The server only
+//! moves messages: it hands each request to the control loop as a [`Call`].
+
+mod client;
+mod explain;
+mod filter;
+mod flows;
+mod samples;
+mod server;
+mod services;
+mod stats;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use client::{Client, ClientError, Replies};
+pub use explain::{ExplainRequest, Explanation, Step, Target};
+pub use filter::{Filter, parse_service_name};
+pub use flows::{Flow, FlowQuery};
+pub use samples::{Outcome, Sample, SampleQuery, Samples, VerdictKind};
+pub use server::{BindError, Call, Server};
+pub use services::{Backend, Frontend, Probe, Service, ServicePort};
+pub use stats::{BackendStats, Counters, InterfaceStats, KernelDrops, Latency, ServiceStats, Stats, WorkerStats};
+pub use status::{Attachment, InterfaceStatus, Repair, SourceStatus, Status, Warning};
+
+/// The socket's name within the state directory.
+pub const SOCKET_NAME: &str = "control.sock";
+
+/// What `dpctl` asks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Request {
+    /// Answered by one [`Reply::Status`].
+    Status,
+    /// Answered by one [`Reply::Stats`].
+    Stats,
+    /// Answered by any number of [`Reply::Services`], sorted by name. `dpctl` filters by namespace itself.
+    Services(Option<causeway_dataplane::spec::ServiceName>),
+    /// Answered by any number of [`Reply::Flows`].
+    Flows(FlowQuery),
+    /// Answered by one [`Reply::Explanation`].
+    Explain(ExplainRequest),
+    /// Answered by [`Reply::Samples`] until the client leaves. The first, which may be empty, says that sampling is on.
+    Samples(SampleQuery),
+    /// Starts (`true`) or ends draining. Answered by one [`Reply::Status`].
+    Drain(bool),
+}
+
+/// One message of an answer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Reply {
+    Status(Box<Status>),
+    Stats(Box<Stats>),
+    Services(Vec<Service>),
+    Flows(Vec<Flow>),
+    Explanation(Explanation),
+    Samples(Samples),
+    /// The request failed; one line that names the cause and the remedy.
+    Error(String),
+    /// Written by the server once the call is dropped, so that a whole answer can be told from a dead daemon.
+    End,
+}
+
+/// Calls `act` with a path to the socket that fits the 108 bytes of a socket address, however long `state_dir` is.
+fn with_socket_path<T>(state_dir: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let path = state_dir.join(SOCKET_NAME);
+    if path.as_os_str().len() < 100 {
+        return act(&path);
+    }
+    let directory = File::open(state_dir)?;
+    act(&PathBuf::from(format!("/proc/self/fd/{}/{SOCKET_NAME}", directory.as_raw_fd())))
+}

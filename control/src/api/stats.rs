@@ -1,0 +1,160 @@
+//! Counters and gauges. Counters run from the daemon's start; readers take rates from two samples.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use causeway_dataplane::spec::ServiceName;
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+
+/// What `dpctl stats` and `/metrics` show.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Stats {
+    /// When the sample was taken, by a monotonic clock.
+    pub uptime_seconds: f64,
+    /// The sum over all workers.
+    #[serde(flatten)]
+    pub total: Counters,
+    /// Packets dropped, by the reason's name. A reason that never occurred may be left out.
+    pub drops: BTreeMap<String, u64>,
+    pub flows: u64,
+    pub max_flows: u64,
+    pub flows_created: u64,
+    /// Flows ended early to make room for new ones.
+    pub flows_evicted: u64,
+    pub free_frames: u64,
+    pub total_frames: u64,
+    /// Samples that `dpctl trace` and `dpctl capture` were too slow for.
+    pub samples_lost: u64,
+    pub latency: Latency,
+    pub workers: Vec<WorkerStats>,
+    pub interfaces: Vec<InterfaceStats>,
+    /// A Service or backend with no traffic and no probe may be left out.
+    pub services: Vec<ServiceStats>,
+}
+
+/// Packets by verdict. `packets` is the sum of the four verdicts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Counters {
+    pub packets: u64,
+    pub bytes: u64,
+    pub forwarded: u64,
+    pub passed: u64,
+    pub answered: u64,
+    pub dropped: u64,
+}
+
+/// Recent times from taking a batch off its ring to handing its last frame to the next ring.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Latency {
+    /// How many times the percentiles rest on. With none they are all zero.
+    pub count: u64,
+    pub p50_ns: u64,
+    pub p90_ns: u64,
+    pub p99_ns: u64,
+    pub p999_ns: u64,
+    pub max_ns: u64,
+}
+
+impl From<&Histogram<u64>> for Latency {
+    fn from(nanoseconds: &Histogram<u64>) -> Self {
+        if nanoseconds.is_empty() {
+            return Self::default();
+        }
+        Self {
+            count: nanoseconds.len(),
+            p50_ns: nanoseconds.value_at_quantile(0.5),
+            p90_ns: nanoseconds.value_at_quantile(0.9),
+            p99_ns: nanoseconds.value_at_quantile(0.99),
+            p999_ns: nanoseconds.value_at_quantile(0.999),
+            max_ns: nanoseconds.max(),
+        }
+    }
+}
+
+/// One worker thread.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct WorkerStats {
+    pub id: usize,
+    pub core: Option<usize>,
+    #[serde(flatten)]
+    pub counters: Counters,
+    pub batches: u64,
+    /// Time spent on packets, spinning and sleeping left out. Its rate is the worker's load.
+    pub busy_seconds: f64,
+    pub latency: Latency,
+}
+
+/// One served interface.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct InterfaceStats {
+    pub name: String,
+    pub rx_packets: u64,
+    pub rx_bytes: u64,
+    pub tx_packets: u64,
+    pub tx_bytes: u64,
+    /// Packets that came in here and were dropped by the pipeline.
+    pub dropped: u64,
+    pub kernel_drops: KernelDrops,
+}
+
+/// Packets that the kernel lost on their way to or from a worker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct KernelDrops {
+    /// The socket's receive ring was full.
+    pub ring_full: u64,
+    /// The socket had no free frame, or the packet did not fit one (`rx_dropped`).
+    pub no_frame: u64,
+    /// The packet was ours, but its queue had no socket.
+    pub no_socket: u64,
+    /// The kernel refused a descriptor.
+    pub invalid: u64,
+}
+
+impl KernelDrops {
+    /// Each count, with the name used in metrics and on screen.
+    pub fn by_name(&self) -> [(&'static str, u64); 4] {
+        [
+            ("ring-full", self.ring_full),
+            ("no-frame", self.no_frame),
+            ("no-socket", self.no_socket),
+            ("invalid", self.invalid),
+        ]
+    }
+
+    /// The sum of all counts.
+    pub fn total(&self) -> u64 {
+        self.by_name().iter().map(|(_, count)| count).sum()
+    }
+}
+
+/// One Service, both directions together.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceStats {
+    #[serde(flatten)]
+    pub name: ServiceName,
+    pub packets: u64,
+    pub bytes: u64,
+    pub flows_created: u64,
+    pub dropped: u64,
+    pub backends: Vec<BackendStats>,
+}
+
+/// One backend of one Service, both directions together.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BackendStats {
+    pub address: SocketAddr,
+    pub packets: u64,
+    pub bytes: u64,
+    pub flows_created: u64,
+    /// `None` unless the Service asks for probes.
+    pub probe_healthy: Option<bool>,
+}

@@ -1,0 +1,107 @@
+//! The daemon's condition.
+
+use causeway_dataplane::spec::{Scheme, ServiceName};
+use serde::{Deserialize, Serialize};
+
+/// What `dpctl status` shows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Status {
+    pub version: String,
+    pub node_name: String,
+    pub pid: u32,
+    pub uptime_seconds: u64,
+    pub config_path: String,
+    /// State is restored and every source has been listed.
+    pub ready: bool,
+    pub draining: bool,
+    /// What is wrong with the dataplane now, such as a stuck worker. Empty when it is healthy.
+    pub faults: Vec<String>,
+    /// Why the config file's present content is not in force.
+    pub reload_error: Option<String>,
+    /// Config keys whose new value takes effect only at the next start.
+    pub restart_needed: Vec<String>,
+    pub sources: Vec<SourceStatus>,
+    pub interfaces: Vec<InterfaceStatus>,
+    pub workers: usize,
+    pub services: usize,
+    pub backends: usize,
+    pub flows: u64,
+    pub max_flows: u64,
+    /// Flows taken over from the previous process.
+    pub flows_restored: u64,
+    pub warnings: Vec<Warning>,
+    /// The latest repairs, oldest first.
+    pub repairs: Vec<Repair>,
+    pub repairs_total: u64,
+}
+
+/// The API server, or the manifests.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct SourceStatus {
+    /// One of a few fixed names, since it becomes a metric's label.
+    pub name: String,
+    /// It has been listed in full at least once.
+    pub synced: bool,
+    /// Why it cannot be followed now. Its last good content stays in force.
+    pub error: Option<String>,
+}
+
+/// One served interface.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct InterfaceStatus {
+    pub name: String,
+    /// `None` for an interface that the config does not list.
+    pub scheme: Option<Scheme>,
+    pub attachment: Attachment,
+    pub up: bool,
+    /// Queues with an AF_XDP socket.
+    pub queues: u32,
+    pub mtu: u32,
+    /// Why it is not attached, or not in the way that was asked for.
+    pub note: Option<String>,
+}
+
+/// How an interface's packets reach the workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Attachment {
+    XdpZeroCopy,
+    XdpCopy,
+    /// Through the host port.
+    Tc,
+    /// It is listed, but does not exist now.
+    Absent,
+    Failed,
+}
+
+impl Attachment {
+    /// The name used in JSON and on screen.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::XdpZeroCopy => "xdp-zero-copy",
+            Self::XdpCopy => "xdp-copy",
+            Self::Tc => "tc",
+            Self::Absent => "absent",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// Something that is ignored or closed until an operator corrects it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Warning {
+    pub service: Option<ServiceName>,
+    pub message: String,
+}
+
+/// Something of ours that was removed from the kernel and put back.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Repair {
+    pub seconds_ago: u64,
+    pub message: String,
+}

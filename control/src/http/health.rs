@@ -1,0 +1,45 @@
+//! `/healthz`, `/livez` and `/readyz`.
+
+use std::future::ready;
+
+use serde_json::json;
+use tokio::sync::watch;
+
+use super::listener::{Listener, Response, not_found, verdict};
+
+/// The facts that the health endpoints rest on.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Health {
+    /// What is wrong with the dataplane, such as a stuck worker or a detached program. Fails all three.
+    pub fault: Option<String>,
+    /// State is restored and the Services are loaded. Until then only `/livez` passes.
+    pub ready: bool,
+    /// Fails `/healthz`, `/readyz` and every `healthCheckNodePort`.
+    pub draining: bool,
+    /// The Node is being deleted, or the autoscaler has tainted it. Fails `/healthz`.
+    pub node_leaving: bool,
+}
+
+impl Health {
+    /// Why new connections should not be sent here.
+    pub(super) fn why_not_ready(&self) -> Option<&str> {
+        let starting = (!self.ready).then_some("the Services are not loaded yet");
+        self.fault.as_deref().or(starting).or(self.draining.then_some("draining"))
+    }
+
+    fn respond(&self, path: &str) -> Response {
+        let problem = match path {
+            "/livez" => self.fault.as_deref(),
+            "/readyz" => self.why_not_ready(),
+            "/healthz" => self.why_not_ready().or(self.node_leaving.then_some("the Node is being removed")),
+            _ => return not_found("/healthz, /livez and /readyz"),
+        };
+        let body = json!({"healthy": problem.is_none(), "nodeEligible": !self.node_leaving, "reason": problem});
+        verdict(problem.is_none(), &body)
+    }
+}
+
+/// Serves the three health endpoints from the latest `health`.
+pub async fn serve_health(listener: Listener, health: watch::Receiver<Health>) {
+    listener.serve(move |path| ready(health.borrow().respond(&path))).await;
+}

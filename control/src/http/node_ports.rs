@@ -1,0 +1,92 @@
+//! The `healthCheckNodePort` listeners, which tell a load balancer whether this node has backends.
+
+use std::collections::BTreeMap;
+use std::future::ready;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use causeway_dataplane::spec::ServiceName;
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::sleep;
+
+use super::Health;
+use super::listener::{Listener, Response, verdict};
+use crate::api::Warning;
+
+const BIND_RETRY: Duration = Duration::from_secs(1);
+
+/// The listeners that should exist: each port on each address.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HealthChecks {
+    /// The addresses that serve node ports.
+    pub addresses: Vec<IpAddr>,
+    pub ports: BTreeMap<u16, HealthCheck>,
+}
+
+/// What one port reports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    pub service: ServiceName,
+    /// Distinct addresses of ready endpoints on this node.
+    pub local_endpoints: usize,
+}
+
+/// Keeps the listeners equal to `wanted`. Those that cannot be bound are retried, and listed in `failures` meanwhile.
+pub async fn serve_health_checks(
+    mut wanted: watch::Receiver<HealthChecks>,
+    health: watch::Receiver<Health>,
+    failures: watch::Sender<Vec<Warning>>,
+) {
+    let mut tasks = JoinSet::new();
+    let mut listeners = BTreeMap::<SocketAddr, AbortHandle>::new();
+    loop {
+        let checks = wanted.borrow_and_update().clone();
+        let is_wanted = |at: &SocketAddr| checks.ports.contains_key(&at.port()) && checks.addresses.contains(&at.ip());
+        listeners.extract_if(.., |address, _| !is_wanted(address)).for_each(|(_, task)| task.abort());
+        // A port is free again only once its task is gone.
+        while tasks.len() > listeners.len() {
+            tasks.join_next().await;
+        }
+
+        let mut failed = Vec::new();
+        for (&port, check) in &checks.ports {
+            for address in checks.addresses.iter().map(|&ip| SocketAddr::new(ip, port)) {
+                if listeners.contains_key(&address) {
+                    continue;
+                }
+                match Listener::bind(address) {
+                    Ok(listener) => {
+                        let (wanted, health) = (wanted.clone(), health.clone());
+                        let respond = move |_| ready(respond(wanted.borrow().ports.get(&port), &health.borrow()));
+                        listeners.insert(address, tasks.spawn(listener.serve(respond)));
+                    }
+                    Err(error) => failed.push(Warning {
+                        service: Some(check.service.clone()),
+                        message: format!("healthCheckNodePort: {error}"),
+                    }),
+                }
+            }
+        }
+
+        let retry = !failed.is_empty();
+        if *failures.borrow() != failed {
+            failures.send_replace(failed);
+        }
+        tokio::select! {
+            changed = wanted.changed() => if changed.is_err() { return },
+            () = sleep(BIND_RETRY), if retry => {}
+        }
+    }
+}
+
+fn respond(check: Option<&HealthCheck>, health: &Health) -> Response {
+    let healthy = health.why_not_ready().is_none();
+    let endpoints = check.map_or(0, |check| check.local_endpoints);
+    let service = check.map(|check| &check.service);
+    let body = json!({"service": service, "localEndpoints": endpoints, "serviceProxyHealthy": healthy});
+    let mut response = verdict(healthy && endpoints > 0, &body);
+    response.headers_mut().insert("x-load-balancing-endpoint-weight", endpoints.into());
+    response
+}
