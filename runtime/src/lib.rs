@@ -1,1 +1,3 @@
 //! Internal to Causeway: nothing here is a stable interface.
+
+pub mod capture;
