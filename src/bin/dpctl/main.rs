@@ -1,1 +1,59 @@
-fn main() {}
+//! `dpctl`: asks a running `dpd`, or works offline, and presents the answer. Each command has a module of its name.
+
+mod capture;
+mod cli;
+mod explain;
+mod flows;
+mod manual;
+mod output;
+mod sampling;
+mod services;
+mod stats;
+mod status;
+mod table;
+mod trace;
+mod units;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use causeway_control::api::Client;
+use clap::Parser;
+
+use cli::{Cli, Command};
+use output::{Output, note};
+
+/// A mistake in the command line that shows only after it is parsed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongCall(String);
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let mut out = Output::new(cli.output);
+    let result = run(cli, &mut out);
+    let Err(error) = result.and(out.flush().map_err(Into::into)) else { return ExitCode::SUCCESS };
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    if causes.any(|cause| cause.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    note(format_args!("{error:#}"));
+    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+}
+
+fn run(cli: Cli, out: &mut Output) -> anyhow::Result<()> {
+    let client = &Client::new(&cli.state_dir);
+    match cli.command {
+        Command::Status => status::show(&client.status()?, out),
+        Command::Stats(args) => stats::run(&args, client, out),
+        Command::Services(args) => services::run(args, client, out),
+        Command::Flows(args) => flows::run(args, client, out),
+        Command::Explain(args) => explain::run(args, client, out),
+        Command::Trace(args) => trace::run(args, client, out),
+        Command::Capture(args) => capture::run(args, client, out),
+        Command::Drain => status::show_draining(&client.drain(true)?, out),
+        Command::Undrain => status::show_draining(&client.drain(false)?, out),
+        Command::Completions { shell } => manual::completions(shell, out),
+        Command::Man { directory } => manual::pages(directory.as_deref(), out),
+    }
+}

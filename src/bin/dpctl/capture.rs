@@ -1,0 +1,87 @@
+//! `dpctl capture`.
+
+use std::fs::OpenOptions;
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use causeway_control::api::{Client, Sample};
+use causeway_runtime::capture::{Annotation, Direction, Format, Resolution, Writer};
+
+use crate::WrongCall;
+use crate::output::{Output, note};
+use crate::sampling::{self, Sampling};
+use crate::units::counted;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Where to write pcapng; a name that ends in .pcap gets classic pcap, which has no comments
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    write: PathBuf,
+    /// Keep this much of each frame
+    #[arg(short, long, value_name = "BYTES", default_value_t = 65_535, value_parser = clap::value_parser!(u32).range(14..))]
+    snap_length: u32,
+    #[command(flatten)]
+    sampling: sampling::Args,
+}
+
+pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> {
+    refuse_terminal(&args.write, out)?;
+    let sampling = Sampling::start(args.sampling, args.snap_length, client)?;
+    let mut writer = create(&args.write, Resolution::Nanoseconds)?;
+    let mut announced = false;
+    let tally = sampling.run(|samples, _| {
+        if !std::mem::replace(&mut announced, true) {
+            note("capturing; Ctrl-C stops");
+        }
+        samples.iter().try_for_each(|sample| write(sample, args.snap_length, &mut writer))?;
+        writer.flush()
+    })?;
+    if out.is_json && !is_standard_stream(&args.write) {
+        out.json(&tally)?;
+    } else {
+        note(format_args!("{} captured, {} lost", counted(tally.packets, "packet"), counted(tally.lost, "sample")));
+    }
+    Ok(())
+}
+
+fn write(sample: &Sample, snap_length: u32, writer: &mut Writer<impl Write>) -> io::Result<()> {
+    let service = sample.service.as_ref().map(|name| format!(", {name}")).unwrap_or_default();
+    let sides = [
+        ("before", Direction::In, Some(&sample.interface), &sample.before, sample.length),
+        ("after", Direction::Out, sample.out_interface.as_ref(), &sample.after, sample.out_length),
+    ];
+    for (side, direction, interface, frame, length) in sides.into_iter().filter(|(.., frame, _)| !frame.is_empty()) {
+        let annotation = Annotation {
+            interface: interface.map(String::as_str),
+            direction: Some(direction),
+            comment: Some(&format!("{side}: {}{service}", sample.outcome)),
+            original_length: Some(length),
+        };
+        writer.write(sample.time_ns, &frame[..frame.len().min(snap_length as usize)], annotation)?;
+    }
+    Ok(())
+}
+
+pub fn is_standard_stream(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+pub fn refuse_terminal(path: &Path, out: &Output) -> anyhow::Result<()> {
+    if is_standard_stream(path) && out.is_terminal {
+        bail!(WrongCall("a capture is not for the terminal; add --write FILE, or pipe it into `tcpdump -nr -`".into()));
+    }
+    Ok(())
+}
+
+/// Starts a capture at `path`, or on standard output. A new file is private, since it holds people's traffic.
+pub fn create(path: &Path, resolution: Resolution) -> anyhow::Result<Writer<Box<dyn Write>>> {
+    let sink: Box<dyn Write> = if is_standard_stream(path) {
+        Box::new(BufWriter::new(io::stdout()))
+    } else {
+        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path);
+        Box::new(BufWriter::new(file.with_context(|| format!("cannot write {}", path.display()))?))
+    };
+    Ok(Writer::new(sink, Format::for_path(path), resolution)?)
+}

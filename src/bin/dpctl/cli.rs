@@ -1,0 +1,130 @@
+//! The command line: its commands, their examples, and the filters that several share.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use causeway_control::api::{Filter, parse_service_name};
+use causeway_control::config::DEFAULT_STATE_DIR;
+use causeway_dataplane::spec::{Protocol, ServiceName};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand, ValueHint};
+use ipnet::IpNet;
+
+use crate::output::Format;
+use crate::{capture, explain, flows, sampling, services, stats};
+
+/// Inspect a Causeway gateway, or replay a capture through its pipeline
+#[derive(Debug, Parser)]
+#[command(
+    name = "dpctl",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  dpctl explain --from 10.8.0.2 --to shop/web:443    why can't I connect?
+  dpctl trace --drops                                what is being dropped now?
+  dpctl stats --watch                                the live view
+  dpctl replay traffic.pcap                          try it with no root and no cluster
+
+Exit status: 0 for success, 1 for a failure, 2 for a wrong call."
+)]
+pub struct Cli {
+    /// dpd's state directory, which holds its control socket
+    #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_STATE_DIR, display_order = 100)]
+    #[arg(value_hint = ValueHint::DirPath)]
+    pub state_dir: PathBuf,
+    /// How to print
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text", display_order = 101)]
+    pub output: Format,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Show whether the gateway is well, how each interface is attached, and any warnings
+    #[command(after_help = "Examples:\n  dpctl status\n  dpctl status -o json | jq .ready")]
+    Status,
+    /// Show rates and totals by worker, interface, Service and drop reason
+    #[command(after_help = "Examples:\n  dpctl stats\n  dpctl stats --watch\n  dpctl stats --service shop/web")]
+    Stats(stats::Args),
+    /// List Services with their frontends, backends and warnings
+    #[command(after_help = "Examples:\n  dpctl services\n  dpctl services -n shop\n  dpctl services shop/web")]
+    Services(services::Args),
+    /// List or delete flows
+    #[command(after_help = "\
+Examples:
+  dpctl flows --service shop/web
+  dpctl flows --address 10.42.3.0/24 --protocol udp --delete")]
+    Flows(flows::Args),
+    /// Say what would happen to a new connection, and why
+    #[command(after_help = "\
+Examples:
+  dpctl explain --from 198.51.100.7 --to 203.0.113.10:443
+  dpctl explain --from 10.8.0.2 --to kube-system/kube-dns:53 --protocol udp --interface tun0
+  dpctl explain --config causeway.yaml --from 10.8.0.2 --to shop/web:https")]
+    Explain(explain::Args),
+    /// Print each packet's verdict as it happens
+    #[command(
+        after_help = "Examples:\n  dpctl trace --drops\n  dpctl trace --address 198.51.100.7 --port 443 --count 20"
+    )]
+    Trace(sampling::Args),
+    /// Save packets before and after translation, with their verdicts as comments
+    #[command(after_help = "\
+Examples:
+  dpctl capture --service shop/web --write web.pcapng
+  dpctl capture --port 53 | tcpdump -nr -
+  dpctl capture --drops | tshark -r - -T fields -e ip.src -e frame.comment")]
+    Capture(capture::Args),
+    /// Turn new traffic away: fail the health checks and withdraw announcements, but go on forwarding
+    #[command(after_help = "Example:\n  dpctl drain && dpctl stats --watch")]
+    Drain,
+    /// End a drain
+    #[command(after_help = "Example:\n  dpctl undrain")]
+    Undrain,
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  dpctl completions bash > /etc/bash_completion.d/dpctl")]
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, or write one for each command into a directory
+    #[command(hide = true)]
+    Man { directory: Option<PathBuf> },
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Filters (all that are given must match)", about = None, long_about = None)]
+pub struct FilterArgs {
+    /// An address or range at either end, before or after translation
+    #[arg(long, value_name = "ADDR[/LEN]", value_parser = parse_range)]
+    address: Option<IpNet>,
+    /// A port at either end, before or after translation
+    #[arg(long)]
+    port: Option<u16>,
+    /// The transport
+    #[arg(long, value_parser = protocol_parser(), ignore_case = true)]
+    protocol: Option<Protocol>,
+    /// The Service
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_service_name)]
+    service: Option<ServiceName>,
+}
+
+impl From<FilterArgs> for Filter {
+    fn from(FilterArgs { address, port, protocol, service }: FilterArgs) -> Self {
+        Self { address, port, protocol, service }
+    }
+}
+
+fn parse_range(text: &str) -> Result<IpNet, &'static str> {
+    let address = text.parse::<IpAddr>().map(IpNet::from);
+    address.or_else(|_| text.parse()).or(Err("expected an address or a range, such as 10.8.0.2 or 10.8.0.0/24"))
+}
+
+pub fn protocol_parser() -> impl TypedValueParser<Value = Protocol> {
+    PossibleValuesParser::new(["tcp", "udp", "sctp", "icmp"])
+        .try_map(|name| serde_json::from_value(name.to_ascii_lowercase().into()))
+}
+
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok().filter(|seconds| (0.01..=1e9).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds, at least 0.01")
+}

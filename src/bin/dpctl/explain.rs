@@ -1,0 +1,54 @@
+//! `dpctl explain`.
+
+use std::net::{IpAddr, SocketAddr};
+
+use causeway_control::api::{Client, ExplainRequest, Target};
+use causeway_dataplane::spec::Protocol;
+
+use crate::WrongCall;
+use crate::cli::protocol_parser;
+use crate::output::{DOUBTFUL, Output, PLAIN};
+use crate::trace::verdict_style;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The client. With a port, the answer names the backend of that very connection
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = parse_client)]
+    from: (IpAddr, Option<u16>),
+    /// The frontend, or NAMESPACE/SERVICE:PORT with the port's number or name
+    #[arg(long, value_name = "ADDR:PORT")]
+    to: Target,
+    /// The transport [default: tcp, or that of the Service's port]
+    #[arg(long, value_parser = protocol_parser(), ignore_case = true)]
+    protocol: Option<Protocol>,
+    /// Where the packet comes in; `lo` for the host [default: by the route back to the client]
+    #[arg(long, value_name = "NAME")]
+    interface: Option<String>,
+}
+
+fn parse_client(text: &str) -> Result<(IpAddr, Option<u16>), &'static str> {
+    let with_port = text.parse().map(|address: SocketAddr| (address.ip(), Some(address.port())));
+    with_port.or_else(|_| text.parse().map(|ip| (ip, None))).or(Err("expected ADDR, ADDR:PORT or [IPV6]:PORT"))
+}
+
+pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> {
+    let (from, from_port) = args.from;
+    if let Target::Address(to) = args.to
+        && to.is_ipv6() != from.is_ipv6()
+    {
+        anyhow::bail!(WrongCall(format!(
+            "{from} and {to} are of different families; give two IPv4 or two IPv6 addresses"
+        )));
+    }
+    let request = ExplainRequest { from, from_port, to: args.to, protocol: args.protocol, interface: args.interface };
+    let explanation = client.explain(request)?;
+    if out.is_json {
+        return Ok(out.json(&explanation)?);
+    }
+    explanation.steps.iter().try_for_each(|step| out.field(&step.step, PLAIN, &step.text))?;
+    out.field("verdict", verdict_style(explanation.outcome.verdict), &explanation.outcome)?;
+    if let Some(remedy) = &explanation.remedy {
+        out.field("remedy", DOUBTFUL, remedy)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! `dpctl services`.
+
+use std::io;
+
+use anyhow::bail;
+use causeway_control::api::{Backend, Client, ClientError, Frontend, Reply, Request, Service, parse_service_name};
+use causeway_dataplane::spec::{Forwarding, FrontendKind, ServiceName};
+
+use crate::WrongCall;
+use crate::output::{BAD, DOUBTFUL, Output, PLAIN, note};
+use crate::status::scheme_name;
+use crate::table;
+use crate::units::{age, counted, list};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Show this Service in full
+    #[arg(value_name = "NAMESPACE/NAME")]
+    service: Option<String>,
+    /// Only this namespace
+    #[arg(short, long)]
+    namespace: Option<String>,
+}
+
+pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> {
+    let wanted = args.service.map(|text| match &args.namespace {
+        Some(namespace) if !text.contains('/') => Ok(ServiceName { namespace: namespace.clone(), name: text }),
+        _ => parse_service_name(&text).map_err(|cause| WrongCall(format!("{text:?}: {cause}"))),
+    });
+    let wanted = wanted.transpose()?;
+    let mut services = Vec::new();
+    for reply in client.stream(&Request::Services(wanted.clone()))? {
+        let Reply::Services(part) = reply? else { bail!(ClientError::unexpected()) };
+        services.extend(part);
+    }
+    services.retain(|service| args.namespace.as_ref().is_none_or(|namespace| *namespace == service.name.namespace));
+    match (wanted, services.first()) {
+        (Some(name), None) => bail!("no Service {name} is served; `dpctl services` lists those that are"),
+        _ if out.is_json => out.json(&services)?,
+        (Some(_), Some(service)) => show_one(service, out)?,
+        (None, Some(_)) => show_all(&services, out)?,
+        (None, None) => note("no Services"),
+    }
+    Ok(())
+}
+
+fn show_all(services: &[Service], out: &mut Output) -> io::Result<()> {
+    let mut rows = Vec::new();
+    for service in services {
+        let first = rows.len();
+        for port in &service.ports {
+            let usable = port.backends.iter().filter(|backend| backend.in_cluster_set || backend.in_local_set).count();
+            rows.extend(port.frontends.iter().map(|frontend| {
+                let address = format!("{}/{}", address(frontend), port.protocol);
+                let backends = format!("{usable}/{}", port.backends.len());
+                [String::new(), address, kind_name(frontend.kind).into(), backends, String::new()]
+            }));
+        }
+        if rows.len() == first {
+            rows.push(["", "-", "-", "-", ""].map(String::from));
+        }
+        rows[first][0] = service.name.to_string();
+        rows[first][4] = access(service);
+    }
+    table::print(out, ["SERVICE", "FRONTEND", "KIND", ">BACKENDS", "ACCESS"], rows)?;
+    let warnings = services.iter().flat_map(|service| service.warnings.iter().map(move |text| (&service.name, text)));
+    for (index, (name, warning)) in warnings.enumerate() {
+        if index == 0 {
+            out.line("")?;
+        }
+        out.field("Warning", DOUBTFUL, format!("{name}: {warning}"))?;
+    }
+    Ok(())
+}
+
+fn access(service: &Service) -> String {
+    if service.closed {
+        return "closed".into();
+    }
+    let denied = service.deny_source_ranges.len() as u64;
+    let parts = [
+        Some(scheme_name(service.scheme).into()),
+        service.zones.as_ref().map(|zones| format!("zones {}", zones.join("+"))),
+        service.source_ranges.as_ref().map(|ranges| counted(ranges.len() as u64, "range")),
+        (denied > 0).then(|| format!("{denied} denied")),
+    ];
+    list(parts.into_iter().flatten())
+}
+
+fn show_one(service: &Service, out: &mut Output) -> io::Result<()> {
+    out.field("Service", PLAIN, &service.name)?;
+    if service.closed {
+        out.field("Access", BAD, "closed to everybody")?;
+    }
+    out.field("Scheme", PLAIN, scheme_name(service.scheme))?;
+    let sources = match service.source_ranges.as_deref() {
+        None => "any".into(),
+        Some([]) => "none".into(),
+        Some(ranges) => list(ranges),
+    };
+    out.field("Sources", PLAIN, sources)?;
+    if !service.deny_source_ranges.is_empty() {
+        out.field("Denied", PLAIN, list(&service.deny_source_ranges))?;
+    }
+    if let Some(zones) = &service.zones {
+        out.field("Zones", PLAIN, list(zones))?;
+    }
+    let [internal, external] = [service.internal_policy_local, service.external_policy_local]
+        .map(|local| if local { "Local" } else { "Cluster" });
+    out.field("Policy", PLAIN, format!("internal {internal}, external {external}"))?;
+    if let Some(seconds) = service.affinity_seconds {
+        out.field("Affinity", PLAIN, format!("ClientIP, for {}", age(seconds.into())))?;
+    }
+    if let Some(forwarding) = service.forwarding {
+        let name = match forwarding {
+            Forwarding::Snat => "snat",
+            Forwarding::Nat => "nat",
+            Forwarding::Dsr => "dsr",
+        };
+        out.field("Forwarding", PLAIN, name)?;
+    }
+    service.warnings.iter().try_for_each(|warning| out.field("Warning", DOUBTFUL, warning))?;
+    for port in &service.ports {
+        out.line("")?;
+        out.field("Port", PLAIN, format!("{}/{} {}", port.port, port.protocol, port.name).trim_end())?;
+        for frontend in &port.frontends {
+            out.field("  frontend", PLAIN, format!("{} ({})", address(frontend), kind_name(frontend.kind)))?;
+        }
+        if port.backends.is_empty() {
+            out.field("  backend", BAD, "none")?;
+        }
+        port.backends.iter().try_for_each(|backend| show_backend(backend, out))?;
+    }
+    Ok(())
+}
+
+fn show_backend(backend: &Backend, out: &mut Output) -> io::Result<()> {
+    let role = match (backend.in_cluster_set, backend.in_local_set) {
+        (true, true) => "in use, on this node",
+        (true, false) => "in use",
+        (false, true) => "in use under policy Local",
+        (false, false) => "takes no new flows",
+    };
+    let (style, probe) = match &backend.probe {
+        None => (PLAIN, String::new()),
+        Some(probe) if probe.healthy => (PLAIN, "; probe passes".into()),
+        Some(probe) => (BAD, format!("; probe fails: {}", probe.error.as_deref().unwrap_or("no answer"))),
+    };
+    out.field("  backend", style, format!("{} ({role}{probe})", backend.address))
+}
+
+fn address(frontend: &Frontend) -> String {
+    let address = frontend.address;
+    match (address.ip().is_unspecified(), address.is_ipv6()) {
+        (true, false) => format!("*:{}", address.port()),
+        (true, true) => format!("[*]:{}", address.port()),
+        (false, _) => address.to_string(),
+    }
+}
+
+fn kind_name(kind: FrontendKind) -> &'static str {
+    match kind {
+        FrontendKind::ClusterIp => "ClusterIP",
+        FrontendKind::NodePort => "node port",
+        FrontendKind::IngressIp => "ingress IP",
+        FrontendKind::ExternalIp => "external IP",
+    }
+}

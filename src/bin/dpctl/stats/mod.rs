@@ -1,0 +1,66 @@
+//! `dpctl stats`: `rates` compares two samples, `report` prints the result, and `screen` draws it live.
+
+mod rates;
+mod report;
+mod screen;
+
+use std::io::Write;
+use std::thread::sleep;
+use std::time::Duration;
+
+use causeway_control::api::{Client, ClientError, Stats, parse_service_name};
+use causeway_dataplane::spec::ServiceName;
+
+use crate::cli::parse_seconds;
+use crate::output::Output;
+use rates::Rates;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Keep updating: full-screen on a terminal, else one report or line of JSON after another
+    #[arg(short, long)]
+    watch: bool,
+    /// The time over which rates are taken
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds)]
+    interval: Duration,
+    /// Show only this Service, with its backends
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_service_name)]
+    service: Option<ServiceName>,
+    /// How many of the busiest Services to list
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    top: usize,
+}
+
+impl Args {
+    fn sample(&self, client: &Client) -> Result<Stats, ClientError> {
+        let mut stats = client.stats()?;
+        stats.services.retain(|service| self.service.as_ref().is_none_or(|wanted| *wanted == service.name));
+        Ok(stats)
+    }
+}
+
+pub fn run(args: &Args, client: &Client, out: &mut Output) -> anyhow::Result<()> {
+    let mut earlier = args.sample(client)?;
+    match (out.is_json, args.watch) {
+        (true, false) => return Ok(out.json(&earlier)?),
+        (false, true) if out.is_terminal => return screen::run(args, client, earlier, out.has_colour),
+        _ => {}
+    }
+    loop {
+        sleep(args.interval);
+        let now = args.sample(client)?;
+        if out.is_json {
+            out.json_line(&now)?;
+        } else {
+            report::print(args, &Rates::between(&earlier, &now), out)?;
+        }
+        if !args.watch {
+            return Ok(());
+        }
+        if !out.is_json {
+            out.line("")?;
+        }
+        out.flush()?;
+        earlier = now;
+    }
+}

@@ -1,0 +1,95 @@
+//! `dpctl status`, `drain` and `undrain`.
+
+use causeway_control::api::Status;
+use causeway_dataplane::spec::Scheme;
+
+use crate::output::{BAD, DOUBTFUL, GOOD, Output, PLAIN};
+use crate::table;
+use crate::units::{age, counted, exact, list, percent, share};
+
+/// Warnings past this many are left to the JSON form.
+const WARNINGS_SHOWN: usize = 20;
+
+pub fn show(status: &Status, out: &mut Output) -> anyhow::Result<()> {
+    if out.is_json {
+        return Ok(out.json(status)?);
+    }
+    let (style, state) = match status {
+        _ if !status.faults.is_empty() => (BAD, "unhealthy"),
+        Status { ready: false, .. } => (DOUBTFUL, "starting"),
+        Status { draining: true, .. } => (DOUBTFUL, "draining; `dpctl undrain` ends it"),
+        _ => (GOOD, "ready"),
+    };
+    out.field("State", style, state)?;
+    status.faults.iter().try_for_each(|fault| out.field("Fault", BAD, fault))?;
+    out.field("Node", PLAIN, &status.node_name)?;
+    let (uptime, workers) = (age(status.uptime_seconds), counted(status.workers as u64, "worker"));
+    out.field("Daemon", PLAIN, format!("dpd {}, pid {}, up {uptime}, {workers}", status.version, status.pid))?;
+    out.field("Config", PLAIN, &status.config_path)?;
+    if let Some(error) = &status.reload_error {
+        out.field("", BAD, format!("not reloaded: {error}"))?;
+    }
+    if !status.restart_needed.is_empty() {
+        out.field("", DOUBTFUL, format!("restart dpd to apply: {}", list(&status.restart_needed)))?;
+    }
+    for source in &status.sources {
+        let (style, state) = match (&source.error, source.synced) {
+            (Some(error), _) => (BAD, error.as_str()),
+            (None, false) => (DOUBTFUL, "loading"),
+            (None, true) => (PLAIN, "in sync"),
+        };
+        out.field("Source", style, format!("{}: {state}", source.name))?;
+    }
+    let backends = counted(status.backends as u64, "backend");
+    out.field("Services", PLAIN, format!("{}, with {backends}", exact(status.services as u64)))?;
+    let [flows, max, restored] = [status.flows, status.max_flows, status.flows_restored].map(exact);
+    let fill = percent(share(status.flows, status.max_flows));
+    out.field("Flows", PLAIN, format!("{flows} of {max} ({fill}); {restored} restored at start"))?;
+
+    let interfaces = status.interfaces.iter().map(|interface| {
+        [
+            interface.name.clone(),
+            interface.scheme.map_or("not listed", scheme_name).into(),
+            interface.attachment.name().into(),
+            if interface.up { "up" } else { "down" }.into(),
+            interface.queues.to_string(),
+            interface.mtu.to_string(),
+            interface.note.clone().unwrap_or_default(),
+        ]
+    });
+    table::print_section(out, ["INTERFACE", "SCHEME", "ATTACHED", "LINK", ">QUEUES", ">MTU", ""], interfaces)?;
+
+    if !status.warnings.is_empty() || !status.repairs.is_empty() {
+        out.line("")?;
+    }
+    for warning in status.warnings.iter().take(WARNINGS_SHOWN) {
+        let service = warning.service.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+        out.field("Warning", DOUBTFUL, service + &warning.message)?;
+    }
+    if status.warnings.len() > WARNINGS_SHOWN {
+        out.field("", PLAIN, format!("and {} more, which `-o json` lists", status.warnings.len() - WARNINGS_SHOWN))?;
+    }
+    for repair in &status.repairs {
+        out.field("Repaired", PLAIN, format!("{} ago: {}", age(repair.seconds_ago), repair.message))?;
+    }
+    Ok(())
+}
+
+pub fn show_draining(status: &Status, out: &mut Output) -> anyhow::Result<()> {
+    let node = &status.node_name;
+    if out.is_json {
+        out.json(status)?;
+    } else if status.draining {
+        out.line(format!("{node} is draining, with {} open; `dpctl undrain` ends it.", counted(status.flows, "flow")))?;
+    } else {
+        out.line(format!("{node} is not draining."))?;
+    }
+    Ok(())
+}
+
+pub fn scheme_name(scheme: Scheme) -> &'static str {
+    match scheme {
+        Scheme::Internal => "internal",
+        Scheme::InternetFacing => "internet-facing",
+    }
+}
