@@ -1,0 +1,171 @@
+//! Reads links and their addresses.
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::IpAddr;
+
+use causeway_dataplane::spec::{LinkKind, LinkSpec};
+use ipnet::IpNet;
+use netlink_packet_core::Emitable;
+use netlink_packet_route::address::{AddressHeader, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkLayerType, LinkMessage};
+
+use super::Kernel;
+use super::error::{Context, Result};
+use super::netlink::{FAMILIES, Request, address, attribute, number, text};
+
+const IFLA_XDP_DRV_PROG_ID: u16 = 5;
+const IFLA_XDP_SKB_PROG_ID: u16 = 6;
+const IFLA_XDP_HW_PROG_ID: u16 = 7;
+/// A guest's NICs, to which the hypervisor passes packets with their checksums unfinished.
+const PARAVIRTUAL_BUSES: [&str; 3] = ["virtio", "vmbus", "xen"];
+
+/// What decides how a link can be hooked.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LinkDetails {
+    /// The kind of software device, such as `veth`, `bridge` or `tun`. A NIC has none.
+    pub kind: Option<String>,
+    /// The bridge or bond that it is a port of.
+    pub master: Option<u32>,
+    pub has_vlans: bool,
+    pub xdp: Option<AttachedXdp>,
+}
+
+/// An XDP program on a link, ours or not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AttachedXdp {
+    pub id: u32,
+    pub mode: XdpMode,
+}
+
+/// Where an XDP program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XdpMode {
+    Native,
+    Generic,
+    Offloaded,
+}
+
+/// One link, without its addresses.
+pub(super) struct Link {
+    pub spec: LinkSpec,
+    pub details: LinkDetails,
+    pub flags: LinkFlags,
+    /// The device beneath it, or a veth's peer, if that is in this namespace.
+    pub lower: Option<u32>,
+}
+
+impl Kernel {
+    pub(super) fn links(&self) -> Result<Vec<Link>> {
+        self.route.dump(query(0, None), parse_link).context(|| "list the interfaces")
+    }
+
+    pub(super) fn link(&self, index: u32) -> Result<Link> {
+        self.route.get(query(index, None), parse_link).context(|| format!("read interface {index}"))
+    }
+
+    pub(super) fn link_named(&self, name: &str) -> Result<Option<Link>> {
+        match self.route.get(query(0, Some(name)), parse_link) {
+            Err(refusal) if refusal.is(libc::ENODEV) => Ok(None),
+            other => other.map(Some).context(|| format!("read interface {name:?}")),
+        }
+    }
+
+    pub(super) fn links_with_addresses(&self) -> Result<(Vec<LinkSpec>, BTreeMap<u32, LinkDetails>)> {
+        let mut links: BTreeMap<_, _> = self.links()?.into_iter().map(|link| (link.spec.index, link)).collect();
+        let request = Request::new(libc::RTM_GETADDR, 0, &AddressMessage::default());
+        let mut addresses = self.route.dump(request, parse_address).context(|| "list the addresses")?;
+        // Stable, so that among equals the kernel's own order decides.
+        addresses.sort_by_key(|address| (address.net.addr().is_ipv6(), address.rank));
+        for address in addresses {
+            if let Some(link) = links.get_mut(&address.link) {
+                link.spec.addresses.push(address.net);
+            }
+        }
+        let vlans = links.values().filter(|link| link.details.kind.as_deref() == Some("vlan"));
+        let trunks: HashSet<u32> = vlans.filter_map(|link| link.lower).collect();
+        let split = |(index, link): (u32, Link)| {
+            (link.spec, (index, LinkDetails { has_vlans: trunks.contains(&index), ..link.details }))
+        };
+        Ok(links.into_iter().map(split).unzip())
+    }
+}
+
+/// A message about one link, or about all of them if `index` is zero.
+pub(super) fn link_message(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    message.attributes = attributes;
+    message
+}
+
+fn query(index: u32, name: Option<&str>) -> Request {
+    let mut attributes = vec![LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])];
+    attributes.extend(name.map(|name| LinkAttribute::IfName(name.into())));
+    Request::new(libc::RTM_GETLINK, 0, &link_message(index, attributes))
+}
+
+/// Picks out only what is needed: the rest is large, and changes shape with each kernel.
+fn parse_link(payload: &[u8]) -> Option<Link> {
+    let header = LinkHeader::parse(payload).ok()?;
+    let get = |kind| attribute(&payload[header.buffer_len()..], kind);
+    let device = get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_KIND)).map(text);
+    let kind = match (header.link_layer_type, device.as_deref()) {
+        (LinkLayerType::Loopback, _) => LinkKind::Loopback,
+        (LinkLayerType::Ether, None | Some("veth")) => LinkKind::Ethernet,
+        (LinkLayerType::Ether, Some("bridge")) => LinkKind::Bridge,
+        (LinkLayerType::Ether, Some(_)) => LinkKind::Stacked,
+        _ => LinkKind::Tunnel,
+    };
+    let paravirtual = get(libc::IFLA_PARENT_DEV_BUS_NAME).is_some_and(|bus| PARAVIRTUAL_BUSES.contains(&&*text(bus)));
+    let spec = LinkSpec {
+        index: header.index,
+        name: text(get(libc::IFLA_IFNAME)?),
+        kind,
+        mac: get(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).unwrap_or_default(),
+        mtu: get(libc::IFLA_MTU).and_then(number)?,
+        up: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+        addresses: Vec::new(),
+        is_virtual: device.is_some() || kind == LinkKind::Loopback || paravirtual,
+    };
+    let details = LinkDetails {
+        kind: device,
+        master: get(libc::IFLA_MASTER).and_then(number),
+        has_vlans: false,
+        xdp: get(libc::IFLA_XDP).and_then(parse_xdp),
+    };
+    let lower = get(libc::IFLA_LINK).and_then(number).filter(|_| get(libc::IFLA_LINK_NETNSID).is_none());
+    Some(Link { spec, details, flags: header.flags, lower })
+}
+
+fn parse_xdp(nested: &[u8]) -> Option<AttachedXdp> {
+    let modes = [
+        (IFLA_XDP_DRV_PROG_ID, XdpMode::Native),
+        (IFLA_XDP_SKB_PROG_ID, XdpMode::Generic),
+        (IFLA_XDP_HW_PROG_ID, XdpMode::Offloaded),
+    ];
+    modes.into_iter().find_map(|(kind, mode)| Some(AttachedXdp { id: number(attribute(nested, kind)?)?, mode }))
+}
+
+struct Address {
+    link: u32,
+    net: IpNet,
+    /// Lower is preferred: wide in scope, not deprecated, and neither secondary nor temporary.
+    rank: (u8, bool, bool),
+}
+
+fn parse_address(payload: &[u8]) -> Option<Address> {
+    let header = AddressHeader::parse(payload).ok().filter(|header| FAMILIES.contains(&header.family))?;
+    let get = |kind| attribute(&payload[header.buffer_len()..], kind).and_then(address);
+    let peer = get(libc::IFA_ADDRESS);
+    let own = get(libc::IFA_LOCAL).or(peer)?;
+    if header.flags.intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed)
+        || matches!(own, IpAddr::V6(own) if own.is_unicast_link_local())
+    {
+        return None;
+    }
+    // On a point-to-point link the prefix length belongs to the peer's address.
+    let net = if peer == Some(own) { IpNet::new(own, header.prefix_len).ok()? } else { own.into() };
+    let has = |flag| header.flags.contains(flag);
+    let rank = (header.scope.into(), has(AddressHeaderFlags::Deprecated), has(AddressHeaderFlags::Secondary));
+    Some(Address { link: header.index, net, rank })
+}

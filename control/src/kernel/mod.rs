@@ -1,0 +1,132 @@
+//! Everything that the control plane asks of the kernel, or puts into it.
+//!
+//! | Reads | Writes |
+//! |---|---|
+//! | `links`, `routes`, `neighbours`: the network | `hooks`, over `filters`: our XDP and tc programs |
+//! | `monitor`: when any of it changes | `host_port`, `own_routes`: the veth pair and what is routed into it |
+//! | `sockets`: the host's own ports | `reserved_ports`: the SNAT ports, kept from the kernel |
+//! | `policy`, `requirements`: what would stop us | `export`: the routes that BIRD announces |
+//!
+//! `netlink` and `ethtool` carry the requests. Calls are synchronous, and none needs `CAP_SYS_ADMIN`. Nothing reads
+//! `/sys`, which shows the network namespace of whoever mounted it. Links are named by their interface index.
+
+mod error;
+mod ethtool;
+mod export;
+mod filters;
+mod hooks;
+mod host_port;
+mod links;
+mod monitor;
+mod neighbours;
+mod netlink;
+mod own_routes;
+mod policy;
+mod requirements;
+mod reserved_ports;
+mod routes;
+mod sockets;
+pub(crate) mod sysctl;
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::path::Path;
+use std::sync::Mutex;
+
+use causeway_dataplane::spec::{LinkSpec, NetworkSpec};
+use netlink_sys::protocols::{NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_XFRM};
+
+pub use error::{KernelError, Refusal};
+pub use hooks::{Program, Programs};
+pub use host_port::{HostPort, KERNEL_END, KERNEL_END_MAC, MAX_QUEUES, WORKER_END, WORKER_END_MAC, is_own_link};
+pub use links::{AttachedXdp, LinkDetails, XdpMode};
+pub use monitor::{Changes, Monitor};
+pub use requirements::check_requirements;
+pub use sockets::HostSocket;
+
+use error::{Context, Result};
+use netlink::Netlink;
+
+/// The network namespace of the thread that opened it, which is also where it must be used.
+pub struct Kernel {
+    route: Netlink,
+    diag: Netlink,
+    /// Absent on a kernel built without IPsec.
+    xfrm: Option<Netlink>,
+    /// What we wrote into each link's filters, for when someone deletes them.
+    claims: Mutex<HashMap<u32, filters::Claim>>,
+    /// Made when the first route is exported.
+    export: Mutex<Option<export::Export>>,
+}
+
+/// The host's network, with what the dataplane has no need to know about each link.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostNetwork {
+    pub spec: NetworkSpec,
+    /// By interface index, for each of `spec.links`.
+    pub details: BTreeMap<u32, LinkDetails>,
+}
+
+impl HostNetwork {
+    pub fn link(&self, index: u32) -> Option<&LinkSpec> {
+        self.spec.links.iter().find(|link| link.index == index)
+    }
+
+    pub fn link_named(&self, name: &str) -> Option<&LinkSpec> {
+        self.spec.links.iter().find(|link| link.name == name)
+    }
+}
+
+impl Kernel {
+    /// Needs no privilege, and changes nothing.
+    pub fn open() -> Result<Self> {
+        let open = || -> io::Result<Self> {
+            let xfrm = match Netlink::open(NETLINK_XFRM) {
+                Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => None,
+                other => Some(other?),
+            };
+            let (route, diag) = (Netlink::open(NETLINK_ROUTE)?, Netlink::open(NETLINK_SOCK_DIAG)?);
+            Ok(Self { route, diag, xfrm, claims: Mutex::default(), export: Mutex::default() })
+        };
+        open().context(|| "open a netlink socket")
+    }
+
+    /// Reads links, addresses, routes and neighbours. Open a [`Monitor`] first, so that no change is missed.
+    pub fn network(&self) -> Result<HostNetwork> {
+        let mut network = HostNetwork::default();
+        self.refresh_links(&mut network)?;
+        self.refresh_neighbours(&mut network)?;
+        Ok(network)
+    }
+
+    /// Reads links, addresses and routes again, and says whether they differ. A failure leaves `network` as it was.
+    pub fn refresh_links(&self, network: &mut HostNetwork) -> Result<bool> {
+        let (links, details) = self.links_with_addresses()?;
+        let routes = self.best_routes()?;
+        let changed = links != network.spec.links || routes != network.spec.routes || details != network.details;
+        (network.spec.links, network.spec.routes, network.details) = (links, routes, details);
+        Ok(changed)
+    }
+
+    /// Reads neighbours again, and says whether any address or MAC differs.
+    pub fn refresh_neighbours(&self, network: &mut HostNetwork) -> Result<bool> {
+        let neighbours = self.resolved_neighbours()?;
+        let changed = neighbours != network.spec.neighbours;
+        network.spec.neighbours = neighbours;
+        Ok(changed)
+    }
+
+    /// Removes all that is ours and nothing else. A failure does not stop the later steps; the first is returned.
+    ///
+    /// Every route of ours, in whichever table, leads into a link of ours and goes with it.
+    pub fn cleanup(&self, state_dir: &Path) -> Result<()> {
+        let mut steps = match self.hooked_links() {
+            Ok(links) => links.into_iter().map(|link| self.detach(link)).collect(),
+            Err(error) => vec![Err(error)],
+        };
+        self.stop_exporting();
+        steps.push(self.remove_host_port());
+        steps.push(self.release_ports(state_dir));
+        steps.into_iter().collect()
+    }
+}

@@ -1,0 +1,147 @@
+//! Keeps the kernel from giving the SNAT ports to the host's own sockets.
+
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::{fmt, fs, io};
+
+use super::error::{KernelError, Result};
+use super::{Kernel, sysctl};
+
+/// Despite their names, both settings hold for IPv6 too.
+const RESERVED: &str = "net/ipv4/ip_local_reserved_ports";
+const EPHEMERAL: &str = "net/ipv4/ip_local_port_range";
+const BOOT_ID: &str = "kernel/random/boot_id";
+/// In the state directory: the boot's id, and on a second line the ports that were not reserved before we came.
+const RECORD: &str = "reserved-ports";
+
+impl Kernel {
+    /// Reserves `range`, and frees what an earlier call reserved outside it. Others' reservations stay.
+    ///
+    /// If the range is reserved already nothing is written, so a read-only `/proc/sys` will do.
+    pub fn reserve_ports(&self, range: RangeInclusive<u16>, state_dir: &Path) -> Result<()> {
+        let current = Ports::parse(&read(RESERVED)?);
+        let recorded = read_record(state_dir)?;
+        let others = current.without(&recorded);
+        let ours = Ports::of(range).without(&others);
+        let wanted = others.with(&ours);
+        if wanted != current {
+            let ephemeral = read(EPHEMERAL)?.split_whitespace().collect::<Vec<_>>().join("-");
+            if Ports::parse(&ephemeral).without(&wanted) == Ports::none() {
+                return Err(KernelError::NoPortsLeft { ephemeral });
+            }
+            // Old and new are both on record meanwhile, so that a kill at any point leaves no port unaccounted for.
+            write_record(state_dir, &recorded.with(&ours))?;
+            write_reserved(&wanted)?;
+        }
+        if wanted == current && ours == recorded { Ok(()) } else { write_record(state_dir, &ours) }
+    }
+
+    pub(super) fn release_ports(&self, state_dir: &Path) -> Result<()> {
+        let current = Ports::parse(&read(RESERVED)?);
+        let others = current.without(&read_record(state_dir)?);
+        if others != current {
+            write_reserved(&others)?;
+        }
+        ["", "new"].into_iter().try_for_each(|extension| {
+            let path = state_dir.join(RECORD).with_extension(extension);
+            match fs::remove_file(&path) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(record_error("remove", &path, error)),
+                _ => Ok(()),
+            }
+        })
+    }
+}
+
+fn read(name: &str) -> Result<String> {
+    sysctl::read(name).map_err(|cause| KernelError::File {
+        action: "read",
+        path: sysctl::path(name),
+        cause,
+        remedy: "mount /proc".into(),
+    })
+}
+
+fn write_reserved(ports: &Ports) -> Result<()> {
+    sysctl::write(RESERVED, &ports.to_string()).map_err(|cause| KernelError::File {
+        action: "write",
+        path: sysctl::path(RESERVED),
+        cause,
+        remedy: format!("make it writable, or run `sysctl -w net.ipv4.ip_local_reserved_ports={ports}` on the host"),
+    })
+}
+
+/// A record from another boot speaks of settings that are gone, and counts as empty.
+fn read_record(state_dir: &Path) -> Result<Ports> {
+    let path = state_dir.join(RECORD);
+    let record = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Ports::none()),
+        other => other.map_err(|error| record_error("read", &path, error))?,
+    };
+    Ok(match String::from_utf8_lossy(&record).split_once('\n') {
+        Some((boot, ports)) if boot == read(BOOT_ID)? => Ports::parse(ports),
+        _ => Ports::none(),
+    })
+}
+
+fn write_record(state_dir: &Path, ports: &Ports) -> Result<()> {
+    let path = state_dir.join(RECORD);
+    let draft = path.with_extension("new");
+    fs::write(&draft, format!("{}\n{ports}\n", read(BOOT_ID)?))
+        .and_then(|()| fs::rename(&draft, &path))
+        .map_err(|error| record_error("write", &path, error))
+}
+
+fn record_error(action: &'static str, path: &Path, cause: io::Error) -> KernelError {
+    let remedy = "`stateDir` must be a writable directory with free space".into();
+    KernelError::File { action, path: path.into(), cause, remedy }
+}
+
+/// A set of ports, a bit for each, written as the kernel does: `80,49152-65535`.
+#[derive(PartialEq, Eq)]
+struct Ports(Vec<u64>);
+
+impl Ports {
+    fn none() -> Self {
+        Self(vec![0; (1 << 16) / 64])
+    }
+
+    fn of(ports: impl IntoIterator<Item = u16>) -> Self {
+        let mut set = Self::none();
+        for port in ports {
+            set.0[usize::from(port / 64)] |= 1 << (port % 64);
+        }
+        set
+    }
+
+    fn parse(list: &str) -> Self {
+        let range = |item: &str| {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
+        };
+        Self::of(list.trim().split(',').filter_map(range).flatten())
+    }
+
+    fn with(&self, other: &Self) -> Self {
+        Self(self.0.iter().zip(&other.0).map(|(own, other)| own | other).collect())
+    }
+
+    fn without(&self, other: &Self) -> Self {
+        Self(self.0.iter().zip(&other.0).map(|(own, other)| own & !other).collect())
+    }
+}
+
+impl fmt::Display for Ports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ports: Vec<u16> =
+            (0..=u16::MAX).filter(|port| self.0[usize::from(port / 64)] >> (port % 64) & 1 != 0).collect();
+        let mut separator = "";
+        for run in ports.chunk_by(|port, next| port + 1 == *next) {
+            write!(f, "{separator}{}", run[0])?;
+            if let [_, .., last] = run {
+                write!(f, "-{last}")?;
+            }
+            separator = ",";
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,23 @@
+//! Reads and writes kernel settings, named by their path under `/proc/sys`. Those of `net` are the calling thread's.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+/// Room for the longest value: a list of every other port.
+const LONGEST_VALUE: usize = 256 * 1024;
+
+pub(crate) fn path(name: &str) -> PathBuf {
+    Path::new("/proc/sys").join(name)
+}
+
+pub(crate) fn read(name: &str) -> io::Result<String> {
+    // In one read, since the kernel answers a second with nothing even if the first was cut short.
+    let mut value = vec![0; LONGEST_VALUE];
+    let length = File::open(path(name))?.read(&mut value)?;
+    Ok(String::from_utf8_lossy(&value[..length]).trim().to_owned())
+}
+
+pub(super) fn write(name: &str, value: &str) -> io::Result<()> {
+    fs::write(path(name), format!("{value}\n"))
+}
