@@ -132,11 +132,19 @@ impl Kernel {
     pub fn hooked_links(&self) -> Result<Vec<u32>> {
         let claims = self.all_claims()?;
         let programs: BTreeSet<u32> = claims.values().flat_map(|claim| &claim.xdp).copied().collect();
-        let hooked = |link: &Link| {
-            claims.contains_key(&link.spec.index)
-                || link.details.xdp.is_some_and(|xdp| is_host_port(link) || programs.contains(&xdp.id))
-        };
-        Ok(self.links()?.into_iter().filter(hooked).map(|link| link.spec.index).collect())
+        let mut hooked = Vec::new();
+        for link in self.links()? {
+            let index = link.spec.index;
+            let own_xdp = link.details.xdp.filter(|xdp| is_host_port(&link) || programs.contains(&xdp.id));
+            if claims.contains_key(&index) {
+                hooked.push(index);
+            } else if let Some(xdp) = own_xdp {
+                // The filters that name it may be gone or renamed by the time that the caller comes to this link.
+                self.claims().insert(index, Claim { qdisc: false, xdp: vec![xdp.id] });
+                hooked.push(index);
+            }
+        }
+        Ok(hooked)
     }
 
     /// Whether the link's XDP program is one that a `dpd` attached.
