@@ -1,0 +1,83 @@
+# Prometheus alert rules for Causeway. CausewayDown expects the scrape job to be named `causeway`.
+# Test them with: promtool test rules deploy/alerts-test.yaml
+groups:
+  - name: causeway
+    rules:
+      - alert: CausewayDown
+        expr: up{job="causeway"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: dpd on {{ $labels.instance }} does not answer, and Service traffic is dropped while it is down.
+          description: Read its log, and run `dpctl doctor` there.
+      - alert: CausewayUnhealthy
+        expr: causeway_healthy == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The dataplane on {{ $labels.instance }} has a fault.
+          description: "`dpctl status` names it."
+      - alert: CausewayInterfaceFailed
+        expr: causeway_interfaces_failed > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: An interface on {{ $labels.instance }} is not served.
+          description: "`dpctl status` gives the kernel's reason."
+      - alert: CausewaySourceDown
+        expr: causeway_source_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot follow {{ $labels.source }}, so its backends are going stale."
+          description: "`dpctl status` gives the error."
+      - alert: CausewayConfigNotInForce
+        expr: causeway_config_reload_failed == 1 or causeway_config_restart_needed > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The config file on {{ $labels.instance }} is not the one in force.
+          description: "`dpctl status` gives the error, or the keys that need a restart."
+      - alert: CausewayFlowTableFilling
+        expr: causeway_flows / causeway_flows_max > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The flow table on {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
+          description: Raise `conntrack.maxFlows` and restart.
+      # Refusals by an ACL are left out: they are the gateway doing its job.
+      - alert: CausewayDroppingAdmittedTraffic
+        expr: >-
+          rate(causeway_drops_total{reason=~"table-full|snat-exhausted|no-snat-address|no-route|no-neighbour|host-policy|ring-full"}[5m]) > 0.1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} drops traffic that it should carry ({{ $labels.reason }})."
+          description: "`dpctl trace --drops` shows whose, and `dpctl explain` says what to change."
+      - alert: CausewayKernelDrops
+        expr: rate(causeway_kernel_drops_total[5m]) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The kernel on {{ $labels.instance }} loses packets on {{ $labels.interface }} ({{ $labels.reason }}).
+          description: The workers are not keeping up; add queues and workers.
+      - alert: CausewayWorkerSaturated
+        expr: rate(causeway_worker_busy_seconds_total[5m]) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Worker {{ $labels.worker }} on {{ $labels.instance }} is {{ $value | humanizePercentage }} busy.
+          description: Add queues and workers, or another gateway.
+      - alert: CausewayRepeatedRepairs
+        expr: increase(causeway_repairs_total[30m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: Something on {{ $labels.instance }} keeps removing Causeway's programs or routes.
+          description: "`dpctl status` lists the repairs. Beside a CNI that owns XDP, set `attach: tc`."
+      - alert: CausewayBackendFailing
+        expr: causeway_backend_probe_healthy == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Backend {{ $labels.backend }} of {{ $labels.service_name }} fails the probes of {{ $labels.instance }}.
+          description: "`dpctl services {{ $labels.service_name }}` gives the error."
