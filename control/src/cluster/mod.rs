@@ -1,0 +1,47 @@
+//! Where Kubernetes objects come from: an API server, manifests, or both.
+//!
+//! `wire` reads objects into the slim types of `object`. `watch` follows the API and `manifests` reads files;
+//! [`Sources`] runs both and sends what they find as [`Update`]s. Warnings go back through `events`.
+
+mod api;
+mod events;
+mod file_watch;
+pub mod manifests;
+mod object;
+mod sources;
+mod tree;
+pub(crate) mod watch;
+mod wire;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use causeway_dataplane::spec::ServiceName;
+
+pub use api::{Api, ApiError, check_access};
+pub use events::{Events, Warning};
+pub use file_watch::FileWatcher;
+pub use object::{Endpoint, Hints, Kind, NameId, Node, Object, Port, Service, ServiceCidr, ServiceType, Slice};
+pub use sources::{ApiStatus, Sources, SourcesStatus};
+pub(crate) use wire::parse_address;
+
+/// News from a source.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Update {
+    /// Every object of one kind that the API server has.
+    Listed(Kind, Vec<Object>),
+    /// The API server will not list this optional kind just now. What is known of it stands.
+    Unavailable(Kind),
+    Put(Object),
+    Deleted(Kind, Arc<ServiceName>),
+    /// Every manifest, in order. Of two objects with one name, the later wins.
+    Manifests(Vec<Manifest>),
+}
+
+/// What one file holds.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Manifest {
+    pub path: PathBuf,
+    /// `None` if the file or folder cannot be read, so that its last good content stands.
+    pub objects: Option<Arc<[Object]>>,
+}

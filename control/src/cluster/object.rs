@@ -1,0 +1,199 @@
+//! Kubernetes objects, cut down to what a gateway needs and with their defaults filled in.
+//!
+//! These types are also the stored form of a snapshot: a change to any of them needs a new version there.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+
+use causeway_dataplane::spec::{Protocol, ServiceName};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    Service,
+    Slice,
+    Node,
+    ServiceCidr,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Service, Self::Slice, Self::Node, Self::ServiceCidr];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Service => "Service",
+            Self::Slice => "EndpointSlice",
+            Self::Node => "Node",
+            Self::ServiceCidr => "ServiceCIDR",
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Object {
+    Service(Arc<Service>),
+    Slice(Arc<Slice>),
+    Node(Arc<Node>),
+    ServiceCidr(Arc<ServiceCidr>),
+}
+
+impl Object {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Service(_) => Kind::Service,
+            Self::Slice(_) => Kind::Slice,
+            Self::Node(_) => Kind::Node,
+            Self::ServiceCidr(_) => Kind::ServiceCidr,
+        }
+    }
+
+    /// The namespace is empty for Nodes and ServiceCIDRs.
+    pub fn name(&self) -> &Arc<ServiceName> {
+        match self {
+            Self::Service(service) => &service.name,
+            Self::Slice(slice) => &slice.name,
+            Self::Node(node) => &node.name,
+            Self::ServiceCidr(cidr) => &cidr.name,
+        }
+    }
+}
+
+/// Stands for the name of a Node or a topology zone, which endpoints only ever compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NameId(NonZeroU64);
+
+impl NameId {
+    /// FNV-1a, because the value is stored and so must not change between runs.
+    pub fn of(name: &str) -> Self {
+        let hash =
+            name.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |h, c| (h ^ u64::from(c)).wrapping_mul(0x100_0000_01b3));
+        Self(NonZeroU64::new(hash).unwrap_or(NonZeroU64::MIN))
+    }
+}
+
+impl fmt::LowerHex for NameId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ServiceType {
+    #[serde(rename = "ClusterIP")]
+    ClusterIp,
+    NodePort,
+    LoadBalancer,
+    ExternalName,
+}
+
+impl fmt::Display for ServiceType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::ClusterIp => "ClusterIP",
+            Self::NodePort => "NodePort",
+            Self::LoadBalancer => "LoadBalancer",
+            Self::ExternalName => "ExternalName",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    pub name: Arc<ServiceName>,
+    pub uid: String,
+    pub resource_version: String,
+    /// Seconds since 1970; zero if not given.
+    pub created: i64,
+    pub service_type: ServiceType,
+    /// Headless, an ExternalName, or another proxy's.
+    pub ignored: bool,
+    /// At most one of each family.
+    pub cluster_ips: Vec<IpAddr>,
+    pub external_ips: Vec<IpAddr>,
+    pub ingress_ips: Vec<IpAddr>,
+    /// Ingress entries that are not ours to serve: a host name (`None`), or an address with `ipMode: Proxy`.
+    pub proxied_ingress: Vec<Option<IpAddr>>,
+    pub ports: Vec<Port>,
+    /// As written.
+    pub source_ranges: Vec<String>,
+    /// Only ours, and those that concern load balancers.
+    pub annotations: Vec<(String, String)>,
+    pub internal_local: bool,
+    pub external_local: bool,
+    /// The `ClientIP` affinity timeout, in seconds.
+    pub affinity: Option<u32>,
+    pub health_check_port: Option<u16>,
+    pub load_balancer_class: Option<String>,
+    pub load_balancer_ip: Option<String>,
+    /// What had to be left out, in words.
+    pub problems: Vec<String>,
+}
+
+impl Service {
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+}
+
+/// A port of a Service or of a slice.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub port: u16,
+    pub protocol: Protocol,
+    pub node_port: Option<u16>,
+}
+
+/// An EndpointSlice.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slice {
+    pub name: Arc<ServiceName>,
+    /// `None` if it belongs to no Service that we serve.
+    pub service: Option<Arc<ServiceName>>,
+    pub ports: Vec<Port>,
+    pub endpoints: Vec<Endpoint>,
+    /// What had to be left out, in words.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub address: IpAddr,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    pub node: Option<NameId>,
+    pub hints: Option<Box<Hints>>,
+}
+
+/// The Nodes and zones that should use an endpoint.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hints {
+    pub nodes: Vec<NameId>,
+    pub zones: Vec<NameId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub name: Arc<ServiceName>,
+    /// The internal ones first.
+    pub addresses: Vec<IpAddr>,
+    pub zone: Option<NameId>,
+    /// Being deleted, or tainted for deletion by the autoscaler.
+    pub leaving: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceCidr {
+    pub name: Arc<ServiceName>,
+    pub cidrs: Vec<IpNet>,
+}

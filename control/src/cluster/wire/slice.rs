@@ -1,0 +1,90 @@
+//! Reads an EndpointSlice.
+
+use std::sync::Arc;
+
+use causeway_dataplane::spec::ServiceName;
+use serde::Deserialize;
+
+use super::{Document, List, OTHER_PROXY_LABEL, Text, given, items, parse_unicast};
+use crate::cluster::{Endpoint, Hints, NameId, Slice};
+use crate::config::error::quoted;
+
+const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", bound = "'de: 'a")]
+pub(super) struct WireEndpoint<'a> {
+    addresses: List<Text<'a>>,
+    conditions: Option<Conditions>,
+    node_name: Option<Text<'a>>,
+    hints: Option<WireHints<'a>>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+struct Conditions {
+    ready: Option<bool>,
+    serving: Option<bool>,
+    terminating: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", bound = "'de: 'a")]
+struct WireHints<'a> {
+    for_nodes: List<Named<'a>>,
+    for_zones: List<Named<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'a")]
+struct Named<'a> {
+    name: Option<Text<'a>>,
+}
+
+pub(super) fn read(name: Arc<ServiceName>, document: &Document) -> Slice {
+    let metadata = &document.metadata;
+    let address_type = given(&document.address_type);
+    let service = metadata
+        .label(SERVICE_LABEL)
+        .filter(|_| metadata.label(OTHER_PROXY_LABEL).is_none() && address_type != Some("FQDN"))
+        .map(|service| Arc::new(ServiceName { namespace: name.namespace.clone(), name: service.trim().into() }));
+    let mut slice = Slice { name, service, ports: Vec::new(), endpoints: Vec::new(), problems: Vec::new() };
+    if slice.service.is_none() {
+        return slice;
+    }
+
+    slice.ports.reserve_exact(items(&document.ports).len());
+    for port in items(&document.ports) {
+        match port.read() {
+            Ok(port) => slice.ports.push(port),
+            Err(problem) => slice.problems.push(problem),
+        }
+    }
+    slice.endpoints.reserve_exact(items(&document.endpoints).len());
+    for endpoint in items(&document.endpoints) {
+        match endpoint.read(address_type) {
+            Ok(endpoint) => slice.endpoints.push(endpoint),
+            Err(problem) => slice.problems.push(problem),
+        }
+    }
+    slice
+}
+
+impl WireEndpoint<'_> {
+    fn read(&self, address_type: Option<&str>) -> Result<Endpoint, String> {
+        let text = items(&self.addresses).first().ok_or("an endpoint has no `addresses` and is left out")?;
+        let other_family = |is_ipv6| address_type == Some(if is_ipv6 { "IPv4" } else { "IPv6" });
+        let address = parse_unicast(text).filter(|ip| !other_family(ip.is_ipv6())).ok_or_else(|| {
+            format!("endpoint {} is not a unicast address of the slice's `addressType` and is left out", quoted(text))
+        })?;
+        let conditions = self.conditions.unwrap_or_default();
+        let ids = |list: &List<Named>| items(list).iter().filter_map(|n| given(&n.name)).map(NameId::of).collect();
+        Ok(Endpoint {
+            address,
+            ready: conditions.ready.unwrap_or(true),
+            serving: conditions.serving.unwrap_or(true),
+            terminating: conditions.terminating.unwrap_or(false),
+            node: given(&self.node_name).map(NameId::of),
+            hints: self.hints.as_ref().map(|h| Box::new(Hints { nodes: ids(&h.for_nodes), zones: ids(&h.for_zones) })),
+        })
+    }
+}

@@ -1,0 +1,266 @@
+//! What the objects imply for each other, kept up to date so that a change names the few Services it concerns.
+
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ahash::{AHashMap, AHashSet};
+use causeway_dataplane::spec::{Forwarding, ServiceName};
+use ipnet::IpNet;
+
+use super::backends::Here;
+use super::claims::Claims;
+use super::settings::Settings;
+use super::store::Change;
+use crate::cluster::{NameId, Node, Object, Service, ServiceCidr, Slice};
+
+pub(super) type Names = AHashSet<Arc<ServiceName>>;
+
+/// A multiset of addresses.
+#[derive(Default)]
+pub(super) struct Tally(AHashMap<IpAddr, u32>);
+
+impl Tally {
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.0.contains_key(&address)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = IpAddr> {
+        self.0.keys().copied()
+    }
+
+    /// Calls `flipped` for each address that was absent and is now present, or the reverse.
+    fn replace(
+        &mut self,
+        old: impl IntoIterator<Item = IpAddr>,
+        new: impl IntoIterator<Item = IpAddr>,
+        mut flipped: impl FnMut(IpAddr),
+    ) {
+        for address in new {
+            let count = self.0.entry(address).or_default();
+            *count += 1;
+            if *count == 1 {
+                flipped(address);
+            }
+        }
+        for address in old {
+            let Entry::Occupied(mut count) = self.0.entry(address) else { continue };
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+                flipped(address);
+            }
+        }
+    }
+}
+
+/// The objects under one Service's name. Its slices may come before it, and outlive it.
+#[derive(Default)]
+pub(super) struct Group {
+    pub service: Option<(Arc<Service>, Settings)>,
+    /// Sorted by name.
+    pub slices: Vec<Arc<Slice>>,
+}
+
+pub(super) struct Index {
+    pub groups: AHashMap<Arc<ServiceName>, Group>,
+    pub claims: Claims,
+    pub cluster_ips: Tally,
+    ingress_ips: Tally,
+    pub backend_addresses: Tally,
+    pub node_addresses: Tally,
+    pub nodes: AHashMap<NameId, Arc<Node>>,
+    pub here: Here,
+    service_cidrs: BTreeMap<Arc<ServiceName>, Arc<ServiceCidr>>,
+    /// The backends of `default/kubernetes`.
+    pub api_servers: Vec<SocketAddr>,
+    /// Services with external or ingress IPs, which the host and the ranges may refuse.
+    claimants: Names,
+    /// Services that send to their backends' Nodes.
+    direct_returners: Names,
+    /// Services that must be planned again.
+    pub stale: Names,
+    pub nodes_changed: bool,
+    pub cidrs_changed: bool,
+}
+
+impl Index {
+    pub fn new(node_name: &str) -> Self {
+        Self {
+            groups: AHashMap::new(),
+            claims: Claims::default(),
+            cluster_ips: Tally::default(),
+            ingress_ips: Tally::default(),
+            backend_addresses: Tally::default(),
+            node_addresses: Tally::default(),
+            nodes: AHashMap::new(),
+            here: Here { node: NameId::of(node_name), zone: None },
+            service_cidrs: BTreeMap::new(),
+            api_servers: Vec::new(),
+            claimants: Names::new(),
+            direct_returners: Names::new(),
+            stale: Names::new(),
+            nodes_changed: false,
+            cidrs_changed: false,
+        }
+    }
+
+    pub fn own_node(&self) -> Option<&Node> {
+        self.nodes.get(&self.here.node).map(|node| &**node)
+    }
+
+    pub fn service_cidrs(&self) -> impl Iterator<Item = IpNet> {
+        self.service_cidrs.values().flat_map(|object| &object.cidrs).copied()
+    }
+
+    pub fn touch_all(&mut self) {
+        self.stale.extend(self.groups.keys().cloned());
+    }
+
+    pub fn touch_claimants(&mut self) {
+        self.stale.extend(self.claimants.iter().cloned());
+    }
+
+    pub fn touch_address(&mut self, address: IpAddr) {
+        self.stale.extend(self.claims.on_address(address).map(|claim| claim.owner.clone()));
+    }
+
+    pub fn apply(&mut self, changes: Vec<Change>, node_port_addresses: &[IpAddr]) {
+        self.make_room(&changes);
+        for (old, new) in changes {
+            macro_rules! both {
+                ($kind:path) => {
+                    [&old, &new].map(|object| if let Some($kind(object)) = object { Some(object) } else { None })
+                };
+            }
+            match new.as_ref().or(old.as_ref()) {
+                Some(Object::Service(any)) => self.service(&any.name, both!(Object::Service), node_port_addresses),
+                Some(Object::Slice(_)) => self.slice(both!(Object::Slice)),
+                Some(Object::Node(any)) => self.node(NameId::of(&any.name.name), both!(Object::Node)),
+                Some(Object::ServiceCidr(any)) => {
+                    match new {
+                        Some(_) => self.service_cidrs.insert(any.name.clone(), any.clone()),
+                        None => self.service_cidrs.remove(&any.name),
+                    };
+                    self.cidrs_changed = true;
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// Growing the maps step by step would take a good part of a restart.
+    fn make_room(&mut self, changes: &[Change]) {
+        let (mut services, mut endpoints) = (0, 0);
+        for change in changes {
+            match change {
+                (None, Some(Object::Service(_))) => services += 1,
+                (None, Some(Object::Slice(slice))) => endpoints += slice.endpoints.len(),
+                _ => {}
+            }
+        }
+        self.groups.reserve(services);
+        self.stale.reserve(services);
+        self.cluster_ips.0.reserve(services);
+        self.backend_addresses.0.reserve(endpoints);
+    }
+
+    fn service(&mut self, name: &Arc<ServiceName>, [old, new]: [Option<&Arc<Service>>; 2], node_ports: &[IpAddr]) {
+        let mut decided_anew = Vec::new();
+        if let Some(old) = old {
+            self.claims.remove(old, &mut decided_anew);
+            self.claimants.remove(name);
+            self.direct_returners.remove(name);
+        }
+        let mut flipped = Vec::new();
+        let addresses = |service: Option<&Arc<Service>>, pick: fn(&Service) -> &Vec<IpAddr>| {
+            service.map(|service| pick(service).clone()).unwrap_or_default()
+        };
+        let [old_ips, new_ips] = [old, new].map(|service| addresses(service, |s| &s.cluster_ips));
+        self.cluster_ips.replace(old_ips, new_ips, |address| flipped.push(address));
+        let [old_ips, new_ips] = [old, new].map(|service| addresses(service, |s| &s.ingress_ips));
+        self.ingress_ips.replace(old_ips, new_ips, drop);
+        flipped.into_iter().for_each(|address| self.touch_address(address));
+
+        let settings = new.map(|new| {
+            self.claims.add(new, &mut decided_anew);
+            let settings = Settings::of(new);
+            if !new.external_ips.is_empty() || !new.ingress_ips.is_empty() {
+                self.claimants.insert(name.clone());
+            }
+            if settings.forwarding == Some(Forwarding::Dsr) {
+                self.direct_returners.insert(name.clone());
+            }
+            (new.clone(), settings)
+        });
+        for (address, port, protocol) in decided_anew {
+            let also = if address.is_unspecified() { node_ports } else { &[] };
+            for &address in also.iter().chain([&address]) {
+                self.stale.extend(self.claims.on((address, port, protocol)).iter().map(|claim| claim.owner.clone()));
+            }
+        }
+        self.edit_group(name, |group| group.service = settings);
+    }
+
+    fn slice(&mut self, [old, new]: [Option<&Arc<Slice>>; 2]) {
+        let [old_ips, new_ips] = [old, new].map(|s| s.into_iter().flat_map(|s| &s.endpoints).map(|e| e.address));
+        let mut flipped = Vec::new();
+        self.backend_addresses
+            .replace(old_ips, new_ips, |ip| flipped.extend(self.ingress_ips.contains(ip).then_some(ip)));
+        flipped.into_iter().for_each(|address| self.touch_address(address));
+
+        if let Some(old) = old
+            && let Some(owner) = &old.service
+        {
+            self.edit_group(owner, |group| group.slices.retain(|slice| slice.name != old.name));
+        }
+        if let Some(new) = new
+            && let Some(owner) = &new.service
+        {
+            self.edit_group(owner, |Group { slices, .. }| {
+                slices.insert(slices.partition_point(|slice| slice.name < new.name), new.clone());
+            });
+        }
+        let is_api = |name: &&Arc<ServiceName>| name.namespace == "default" && name.name == "kubernetes";
+        if let Some(name) = [old, new].into_iter().flatten().filter_map(|slice| slice.service.as_ref()).find(is_api) {
+            self.api_servers.clear();
+            for slice in self.groups.get(name).iter().flat_map(|group| &group.slices) {
+                for port in &slice.ports {
+                    self.api_servers.extend(slice.endpoints.iter().map(|e| SocketAddr::new(e.address, port.port)));
+                }
+            }
+            self.touch_claimants();
+        }
+    }
+
+    fn edit_group(&mut self, name: &Arc<ServiceName>, edit: impl FnOnce(&mut Group)) {
+        let group = self.groups.entry(name.clone()).or_default();
+        edit(group);
+        if group.service.is_none() && group.slices.is_empty() {
+            self.groups.remove(name);
+        }
+        self.stale.insert(name.clone());
+    }
+
+    fn node(&mut self, id: NameId, [old, new]: [Option<&Arc<Node>>; 2]) {
+        match new {
+            Some(new) => self.nodes.insert(id, new.clone()),
+            None => self.nodes.remove(&id),
+        };
+        let [old_ips, new_ips] = [old, new].map(|node| node.map(|node| node.addresses.as_slice()));
+        if old_ips != new_ips {
+            let mut flipped = Vec::new();
+            let [old_ips, new_ips] = [old_ips, new_ips].map(|addresses| addresses.into_iter().flatten().copied());
+            self.node_addresses.replace(old_ips, new_ips, |address| flipped.push(address));
+            flipped.into_iter().for_each(|address| self.touch_address(address));
+            self.stale.extend(self.direct_returners.iter().cloned());
+            self.nodes_changed = true;
+        }
+        let zone = new.and_then(|node| node.zone);
+        if id == self.here.node && zone != self.here.zone {
+            self.here.zone = zone;
+            self.touch_all();
+        }
+    }
+}

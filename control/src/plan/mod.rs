@@ -1,0 +1,23 @@
+//! Decides what the tables should hold, from the config, the host and Kubernetes objects. No I/O and no clock.
+//!
+//! [`policy`] gives the gateway's own rules. The [`Planner`] gives the Services: `store` says which objects count,
+//! `index` what they imply for each other, and `service` puts one together from `settings`, `claims` and `backends`.
+
+mod backends;
+mod claims;
+mod host;
+mod index;
+mod offline;
+mod planner;
+mod policy;
+mod service;
+mod settings;
+mod snapshot;
+mod store;
+
+pub use host::HostFacts;
+pub use offline::{Offline, OfflineError, offline, offline_network};
+pub use planner::{HealthCheckPort, Planner, ServiceInfo};
+pub use policy::policy;
+pub use settings::{Probe, ProbeKind};
+pub use snapshot::{Snapshot, SnapshotError};

@@ -1,0 +1,316 @@
+//! Keeps every Service's plan current, and says what has changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ahash::{AHashMap, AHashSet};
+use causeway_dataplane::spec::{ServiceName, ServiceSpec};
+use ipnet::IpNet;
+
+use super::index::{Index, Names};
+use super::service::{Context, INVALID, Plan};
+use super::store::{Change, Store};
+use super::{HostFacts, Probe, Snapshot, SnapshotError};
+use crate::cluster::{Kind, ServiceType, Update, Warning};
+use crate::config::{ApiAccess, Config};
+
+/// What is known of a Service besides its spec.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServiceInfo {
+    pub name: ServiceName,
+    pub service_type: ServiceType,
+    pub from_manifest: bool,
+    /// `None` if nothing of it is served.
+    pub spec: Option<Arc<ServiceSpec>>,
+    pub warnings: Vec<String>,
+    /// Each probed backend, and whether it passes. One that fails is missing from the spec, unless all do.
+    pub probes: Vec<(Probe, bool)>,
+}
+
+/// One Service's `healthCheckNodePort`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HealthCheckPort {
+    pub port: u16,
+    pub service: ServiceName,
+    pub local_endpoints: usize,
+}
+
+/// Turns objects into [`ServiceSpec`]s, at a cost in proportion to what has changed.
+///
+/// Give it news, then call [`take_changes`](Self::take_changes), which does the work. Warnings, health checks,
+/// probes and Service information are as of that call.
+pub struct Planner {
+    config: Config,
+    host: HostFacts,
+    store: Store,
+    index: Index,
+    service_cidrs: Vec<IpNet>,
+    plans: AHashMap<Arc<ServiceName>, Plan>,
+    health: BTreeMap<Arc<ServiceName>, (u16, usize)>,
+    probe_users: AHashMap<Probe, Names>,
+    failing: AHashSet<Probe>,
+    warnings: Vec<Warning>,
+    revision: u64,
+    policy_changed: bool,
+    health_changed: bool,
+    probes_changed: bool,
+}
+
+impl Planner {
+    pub fn new(config: &Config) -> Self {
+        let mut planner = Self {
+            config: config.clone(),
+            host: HostFacts::default(),
+            store: Store::new(config.api != ApiAccess::None, !config.manifests.is_empty()),
+            index: Index::new(&config.node_name),
+            service_cidrs: Vec::new(),
+            plans: AHashMap::new(),
+            health: BTreeMap::new(),
+            probe_users: AHashMap::new(),
+            failing: AHashSet::new(),
+            warnings: Vec::new(),
+            revision: 0,
+            policy_changed: false,
+            health_changed: false,
+            probes_changed: false,
+        };
+        planner.settle_service_cidrs();
+        planner
+    }
+
+    /// Starts from an encoded snapshot. Its objects stand until their source has been fully listed again.
+    pub fn restore(config: &Config, encoded: &[u8]) -> Result<Self, SnapshotError> {
+        let Snapshot { api, files, failing } = Snapshot::decode(encoded)?;
+        let mut planner = Self::new(config);
+        planner.failing.extend(failing);
+        let changes = planner.store.restore(api, files);
+        planner.absorb(changes);
+        Ok(planner)
+    }
+
+    /// Shares the objects rather than copying them.
+    pub fn snapshot(&self) -> Snapshot {
+        let (api, files) = self.store.contents();
+        Snapshot { api, files, failing: self.failing.iter().cloned().collect() }
+    }
+
+    /// Grows whenever a new snapshot is worth taking.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// The API server's objects count once it has listed every kind. Manifests count at once, so that the Service
+    /// in front of the API servers does not wait for them.
+    pub fn apply(&mut self, update: Update) {
+        let changes = self.store.apply(update);
+        self.absorb(changes);
+    }
+
+    fn absorb(&mut self, changes: Vec<Change>) {
+        self.revision += u64::from(!changes.is_empty());
+        self.index.apply(changes, &self.host.node_port_addresses);
+        self.policy_changed |= std::mem::take(&mut self.index.nodes_changed);
+        if std::mem::take(&mut self.index.cidrs_changed) {
+            self.settle_service_cidrs();
+        }
+    }
+
+    fn settle_service_cidrs(&mut self) {
+        let ranges = match self.config.service_cidrs.as_slice() {
+            [] => self.index.service_cidrs().collect::<BTreeSet<_>>().into_iter().collect(),
+            configured => configured.to_vec(),
+        };
+        if ranges != self.service_cidrs {
+            self.service_cidrs = ranges;
+            self.index.touch_claimants();
+            self.policy_changed = true;
+        }
+    }
+
+    /// Takes a reloaded config. The node's name and the use of an API server stay as they were.
+    pub fn set_config(&mut self, config: &Config) {
+        if *config != self.config {
+            self.config = config.clone();
+            self.settle_service_cidrs();
+            self.index.touch_all();
+        }
+    }
+
+    pub fn set_host(&mut self, host: HostFacts) {
+        if host != self.host {
+            for &address in host.addresses.symmetric_difference(&self.host.addresses) {
+                self.index.touch_address(address);
+            }
+            self.index.touch_claimants();
+            self.host = host;
+        }
+    }
+
+    /// A backend passes until it is said to fail.
+    pub fn set_probe(&mut self, probe: &Probe, passes: bool) {
+        let Some(users) = self.probe_users.get(probe) else { return };
+        if if passes { self.failing.remove(probe) } else { self.failing.insert(probe.clone()) } {
+            self.index.stale.extend(users.iter().cloned());
+            self.revision += 1;
+        }
+    }
+
+    /// The Services whose spec differs from the last call's, in no order; `None` for one that is gone.
+    ///
+    /// Apply them together: a frontend may pass from one to another.
+    pub fn take_changes(&mut self) -> Vec<(ServiceName, Option<Arc<ServiceSpec>>)> {
+        let stale = std::mem::take(&mut self.index.stale);
+        let at_least_new = stale.len().saturating_sub(self.plans.len());
+        self.plans.reserve(at_least_new);
+        let mut changes = Vec::with_capacity(stale.len());
+        for name in stale {
+            let planned = self.plan(&name);
+            let exists = planned.is_some();
+            let (mut new, old) = (planned.unwrap_or_default(), self.plans.remove(&name).unwrap_or_default());
+            self.note_warnings(&name, &old, &new);
+            self.note_health(&name, &old, &new);
+            self.note_probes(&name, &old, &new);
+            if new.spec == old.spec {
+                // The tables hold the old one; keeping it too saves holding a second copy.
+                new.spec = old.spec;
+            } else {
+                changes.push(((*name).clone(), new.spec.clone()));
+            }
+            if exists {
+                self.plans.insert(name, new);
+            }
+        }
+        if self.probes_changed {
+            self.failing.retain(|probe| self.probe_users.contains_key(probe));
+        }
+        changes
+    }
+
+    fn plan(&self, name: &Arc<ServiceName>) -> Option<Plan> {
+        let group = self.index.groups.get(name)?;
+        let (service, settings) = group.service.as_ref()?;
+        let Self { config, host, index, service_cidrs, failing, .. } = self;
+        let mut plan = Context { config, host, index, service_cidrs, failing }.plan(service, settings, &group.slices);
+        let objects = group.slices.iter().map(|slice| (Kind::Slice, slice.name.clone()));
+        for (kind, name) in objects.chain([(Kind::Service, name.clone())]).filter(|key| self.store.is_repeated(key)) {
+            plan.warn(
+                INVALID,
+                format!("the manifests hold {kind} {:?} twice, and the later one counts; remove one", name.name),
+            );
+        }
+        Some(plan)
+    }
+
+    fn note_warnings(&mut self, name: &Arc<ServiceName>, old: &Plan, new: &Plan) {
+        for (reason, message) in new.warnings.iter().filter(|warning| !old.warnings.contains(warning)) {
+            let service = self.index.groups.get(name).and_then(|group| group.service.as_ref());
+            let uid = service.filter(|_| !self.is_from_manifest(name)).map(|(service, _)| service.uid.clone());
+            self.warnings.push(Warning { service: name.clone(), uid, reason, message: message.clone() });
+        }
+    }
+
+    fn note_health(&mut self, name: &Arc<ServiceName>, old: &Plan, new: &Plan) {
+        if old.health != new.health {
+            match new.health {
+                Some(health) => self.health.insert(name.clone(), health),
+                None => self.health.remove(name),
+            };
+            self.health_changed = true;
+        }
+    }
+
+    fn note_probes(&mut self, name: &Arc<ServiceName>, old: &Plan, new: &Plan) {
+        if old.probes == new.probes {
+            return;
+        }
+        for probe in &old.probes {
+            if self.probe_users.get_mut(probe).is_some_and(|users| users.remove(name) && users.is_empty()) {
+                self.probe_users.remove(probe);
+            }
+        }
+        for probe in &new.probes {
+            self.probe_users.entry(probe.clone()).or_default().insert(name.clone());
+        }
+        self.probes_changed = true;
+    }
+
+    fn is_from_manifest(&self, name: &Arc<ServiceName>) -> bool {
+        self.store.is_from_file(&(Kind::Service, name.clone()))
+    }
+
+    /// Whether every source has been fully listed since the start.
+    pub fn is_synced(&self) -> bool {
+        self.store.is_synced()
+    }
+
+    /// The warnings that have arisen since the last call, for the log and for Events.
+    pub fn take_warnings(&mut self) -> Vec<Warning> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// Whether Nodes or service ranges have changed what [`policy`](super::policy) gives, since the last call.
+    pub fn take_policy_changed(&mut self) -> bool {
+        std::mem::take(&mut self.policy_changed)
+    }
+
+    /// Every health-check port, if any has changed since the last call. Of two Services on one, the first by name.
+    pub fn take_health_checks(&mut self) -> Option<Vec<HealthCheckPort>> {
+        std::mem::take(&mut self.health_changed).then(|| {
+            let mut taken = AHashSet::new();
+            let served = self.health.iter().filter(|(_, (port, _))| taken.insert(*port));
+            served
+                .map(|(name, &(port, local_endpoints))| HealthCheckPort {
+                    port,
+                    service: (**name).clone(),
+                    local_endpoints,
+                })
+                .collect()
+        })
+    }
+
+    /// Every probe that should run, if the set may have changed since the last call.
+    pub fn take_probes(&mut self) -> Option<Vec<Probe>> {
+        std::mem::take(&mut self.probes_changed).then(|| self.probe_users.keys().cloned().collect())
+    }
+
+    pub fn service(&self, name: &ServiceName) -> Option<ServiceInfo> {
+        let (name, plan) = self.plans.get_key_value(name)?;
+        let (service, _) = self.index.groups.get(name)?.service.as_ref()?;
+        Some(ServiceInfo {
+            name: (**name).clone(),
+            service_type: service.service_type,
+            from_manifest: self.is_from_manifest(name),
+            spec: plan.spec.clone(),
+            warnings: plan.warnings.iter().map(|(_, message)| message.clone()).collect(),
+            probes: plan.probes.iter().map(|probe| (probe.clone(), !self.failing.contains(probe))).collect(),
+        })
+    }
+
+    /// The Services that are served or have a warning, sorted by name.
+    pub fn services(&self) -> Vec<ServiceInfo> {
+        let shown = self.plans.iter().filter(|(_, plan)| plan.spec.is_some() || !plan.warnings.is_empty());
+        let mut services: Vec<_> = shown.filter_map(|(name, _)| self.service(name)).collect();
+        services.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        services
+    }
+
+    /// Whether this Node is being deleted, or is tainted for deletion.
+    pub fn node_is_leaving(&self) -> bool {
+        self.index.own_node().is_some_and(|node| node.leaving)
+    }
+
+    /// The configured service ranges, else the cluster's.
+    pub fn service_cidrs(&self) -> &[IpNet] {
+        &self.service_cidrs
+    }
+
+    /// Every Node's addresses, in no order.
+    pub fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.index.node_addresses.iter()
+    }
+
+    pub(super) fn own_node_addresses(&self) -> &[IpAddr] {
+        self.index.own_node().map_or(&[], |node| &node.addresses)
+    }
+}

@@ -1,0 +1,121 @@
+//! Resolves the config's names, patterns and defaults against the network as it is now.
+
+use std::net::IpAddr;
+
+use causeway_dataplane::spec::{EgressSpec, InterfaceSpec, LinkSpec, NetworkSpec, NodePortSpec, PolicySpec, ZoneSpec};
+use ipnet::IpNet;
+
+use super::Planner;
+use crate::config::{Config, InterfaceConfig, ReversePath, name_matches};
+
+type Listed<'a> = Vec<(&'a InterfaceConfig, &'a LinkSpec)>;
+
+/// The gateway's own rules, and what is worth a warning about them.
+pub fn policy(config: &Config, network: &NetworkSpec, planner: &Planner) -> (PolicySpec, Vec<String>) {
+    let listed = listed(config, network);
+    let links = |names: &[String]| -> Vec<u32> {
+        let named = |link: &&LinkSpec| names.iter().any(|name| name_matches(name, &link.name));
+        listed.iter().map(|&(_, link)| link).filter(named).map(|link| link.index).collect()
+    };
+    let interfaces = listed.iter().map(|(interface, link)| InterfaceSpec {
+        link: link.index,
+        scheme: interface.scheme,
+        internal_sources: interface.internal_sources.clone(),
+        snat_addresses: interface.snat_addresses.clone(),
+        loose_reverse_path: interface.reverse_path == ReversePath::Loose,
+    });
+    let zones = config.zones.iter().map(|zone| ZoneSpec {
+        name: zone.name.clone(),
+        links: zone.interfaces.as_deref().map(links),
+        sources: zone.sources.clone(),
+    });
+    let egress = config.egress.iter().flat_map(|rule| {
+        links(std::slice::from_ref(&rule.interface)).into_iter().map(|link| EgressSpec {
+            from: rule.from.clone(),
+            link,
+            except: rule.except.clone(),
+            addresses: rule.addresses.clone(),
+        })
+    });
+    let mut warnings = Vec::new();
+    let policy = PolicySpec {
+        interfaces: interfaces.collect(),
+        cluster_cidrs: config.cluster_cidrs.clone(),
+        service_cidrs: planner.service_cidrs().to_vec(),
+        own_node_addresses: planner.own_node_addresses().to_vec(),
+        zones: zones.collect(),
+        node_ports: node_ports(config, network, &listed, planner, &mut warnings),
+        egress: egress.collect(),
+        snat_ports: config.snat.ports.clone(),
+        snat_always: config.snat.always,
+        mss_clamp: config.mss_clamp,
+        timeouts: config.conntrack.timeouts,
+    };
+    (policy, warnings)
+}
+
+/// The links that `interfaces` lists, in its order.
+fn listed<'a>(config: &'a Config, network: &'a NetworkSpec) -> Listed<'a> {
+    let mut listed: Listed =
+        network.links.iter().filter_map(|link| Some((config.interface(&link.name)?, link))).collect();
+    listed.sort_by_key(|(interface, _)| config.interfaces.element_offset(interface));
+    listed
+}
+
+pub(super) fn node_port_addresses(config: &Config, network: &NetworkSpec) -> Vec<IpAddr> {
+    let own = |link: &LinkSpec| link.addresses.iter().map(IpNet::addr).collect::<Vec<_>>();
+    let addresses: Vec<_> = match &config.node_ports.addresses {
+        Some(ranges) => {
+            network.links.iter().flat_map(own).filter(|ip| ranges.iter().any(|net| net.contains(ip))).collect()
+        }
+        None => listed(config, network).into_iter().flat_map(|(_, link)| own(link)).collect(),
+    };
+    sorted(addresses.into_iter().filter(|address| !address.is_loopback()))
+}
+
+fn node_ports(
+    config: &Config,
+    network: &NetworkSpec,
+    listed: &Listed,
+    planner: &Planner,
+    warnings: &mut Vec<String>,
+) -> NodePortSpec {
+    let addresses = node_port_addresses(config, network);
+    if addresses.is_empty() && config.node_ports.addresses.as_ref().is_some_and(|ranges| !ranges.is_empty()) {
+        warnings.push("node ports are not served: the host has no address in `nodePorts.addresses`; correct it".into());
+    }
+    let mut internal_sources: Vec<_> = planner.node_addresses().map(IpNet::from).collect();
+    let sources = config.node_ports.source_ranges.clone();
+    if let Some(ranges) = &sources {
+        for everybody in IpNet::aggregate(ranges).iter().filter(|net| net.prefix_len() == 0) {
+            warnings.push(format!(
+                "node ports are open to the world: `nodePorts.sourceRanges` covers {everybody}; narrow it unless that is meant"
+            ));
+        }
+    } else {
+        let inside = listed.iter().filter(|(interface, _)| interface.has_internal_side());
+        let subnets =
+            inside.flat_map(|(_, link)| &link.addresses).filter(|net| net.prefix_len() < net.max_prefix_len());
+        let cluster_network: Vec<_> = subnets.map(IpNet::trunc).chain(config.cluster_cidrs.iter().copied()).collect();
+        let cause = if !config.interfaces.iter().any(InterfaceConfig::has_internal_side) {
+            Some("no interface is internal or has `internalSources`")
+        } else {
+            cluster_network.is_empty().then_some("`clusterCIDRs` is empty and no internal interface has a subnet")
+        };
+        warnings.extend(cause.map(|cause| {
+            format!(
+                "node ports stay closed: the cluster's network cannot be worked out, as {cause}; \
+                 set `nodePorts.sourceRanges`"
+            )
+        }));
+        internal_sources.extend(cluster_network);
+    }
+    NodePortSpec { addresses, sources: sources.unwrap_or_default(), internal_sources: sorted(internal_sources) }
+}
+
+fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut items: Vec<_> = items.into_iter().collect();
+    items.sort_unstable();
+    items.dedup();
+    items
+}

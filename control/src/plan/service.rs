@@ -1,0 +1,296 @@
+//! Plans one Service: the frontends that it gets, their backends, and what its owner should be told.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ahash::AHashSet;
+use causeway_dataplane::spec::{
+    AccessSpec, BackendSpec, Forwarding, FrontendKind, FrontendSpec, PortSpec, Protocol, ServiceSpec,
+};
+use ipnet::IpNet;
+
+use super::backends::{Candidate, candidates, choose};
+use super::claims::{Frontend, node_port_address, wanted};
+use super::index::Index;
+use super::settings::Settings;
+use super::{HostFacts, Probe};
+use crate::cluster::{Port, Service, Slice};
+use crate::config::error::quoted;
+use crate::config::{Config, ZoneConfig, name_matches};
+
+/// Enough to act on. A Service with thousands of bad entries must not flood the log and the API server.
+const MAX_WARNINGS: usize = 16;
+
+pub(super) const INVALID: &str = "InvalidService";
+const REFUSED: &str = "FrontendRefused";
+const CONTESTED: &str = "FrontendContested";
+const UNREACHABLE: &str = "Unreachable";
+
+/// Everything besides its own objects that bears on a Service.
+pub(super) struct Context<'a> {
+    pub config: &'a Config,
+    pub host: &'a HostFacts,
+    pub index: &'a Index,
+    pub service_cidrs: &'a [IpNet],
+    pub failing: &'a AHashSet<Probe>,
+}
+
+#[derive(Default)]
+pub(super) struct Plan {
+    /// `None` if nothing of the Service is served.
+    pub spec: Option<Arc<ServiceSpec>>,
+    /// An Event's reason, and the message.
+    pub warnings: Vec<(&'static str, String)>,
+    /// Sorted.
+    pub probes: Vec<Probe>,
+    /// The `healthCheckNodePort`, and how many ready local addresses there are in the family that has more.
+    pub health: Option<(u16, usize)>,
+}
+
+impl Plan {
+    pub fn warn(&mut self, reason: &'static str, message: String) {
+        if self.warnings.len() < MAX_WARNINGS && !self.warnings.iter().any(|(_, known)| *known == message) {
+            self.warnings.push((reason, message));
+        }
+    }
+}
+
+fn noun(kind: FrontendKind) -> &'static str {
+    match kind {
+        FrontendKind::ClusterIp => "ClusterIP",
+        FrontendKind::NodePort => "node port",
+        FrontendKind::IngressIp => "ingress IP",
+        FrontendKind::ExternalIp => "external IP",
+    }
+}
+
+fn family(ipv6: bool) -> &'static str {
+    if ipv6 { "IPv6" } else { "IPv4" }
+}
+
+impl Context<'_> {
+    pub fn plan(&self, service: &Service, settings: &Settings, slices: &[Arc<Slice>]) -> Plan {
+        let mut plan = Plan::default();
+        if service.ignored {
+            return plan;
+        }
+        for problem in settings.warnings.iter().chain(&service.problems) {
+            plan.warn(INVALID, problem.clone());
+        }
+        let mut ports = Vec::with_capacity(service.ports.len() * service.cluster_ips.len());
+        let mut local_endpoints = 0;
+        for &cluster_ip in &service.cluster_ips {
+            let (ipv6, mut local) = (cluster_ip.is_ipv6(), Vec::new());
+            for port in &service.ports {
+                let mut candidates = candidates(slices, port, ipv6, self.index.here);
+                self.apply_probes(settings, &mut candidates, &mut plan);
+                if service.health_check_port.is_some() {
+                    local.extend(candidates.iter().filter(|c| c.local && c.endpoint.ready).map(|c| c.address.ip()));
+                }
+                ports.push(PortSpec {
+                    name: port.name.clone(),
+                    port: port.port,
+                    protocol: port.protocol,
+                    ipv6,
+                    frontends: self.frontends(service, port, cluster_ip, &mut plan),
+                    backends: self.backends(settings, &candidates),
+                });
+            }
+            local.sort_unstable();
+            local.dedup();
+            local_endpoints = local_endpoints.max(local.len());
+        }
+        plan.probes.sort_unstable();
+        plan.probes.dedup();
+        if ports.is_empty() {
+            return plan;
+        }
+        self.check_reach(&settings.access, &mut plan);
+        check_families(service, &settings.access, &ports, &mut plan);
+        check_slices(service, slices, &mut plan);
+        plan.health = service.health_check_port.map(|port| (port, local_endpoints));
+        plan.spec = Some(Arc::new(ServiceSpec {
+            name: (*service.name).clone(),
+            access: settings.access.clone(),
+            ports,
+            internal_local: service.internal_local,
+            external_local: service.external_local,
+            affinity: service.affinity,
+            forwarding: settings.forwarding,
+        }));
+        plan
+    }
+
+    /// Leaves out the candidates whose probe fails, unless that would leave none to take a flow.
+    fn apply_probes(&self, settings: &Settings, candidates: &mut Vec<Candidate>, plan: &mut Plan) {
+        let Some(kind) = &settings.probe else { return };
+        let probe = |candidate: &Candidate| Probe { address: candidate.address, kind: kind.clone() };
+        plan.probes.extend(candidates.iter().map(probe));
+        let passes = |candidate: &Candidate| !self.failing.contains(&probe(candidate));
+        if candidates.iter().any(|candidate| candidate.can_take_flows() && passes(candidate)) {
+            candidates.retain(passes);
+        } else if candidates.iter().any(Candidate::can_take_flows) {
+            plan.warn("ProbesFailing", format!("every backend of a port fails the `{kind}` probe, so all are used"));
+        }
+    }
+
+    fn backends(&self, settings: &Settings, candidates: &[Candidate]) -> Vec<BackendSpec> {
+        let mut backends = choose(candidates, self.index.here);
+        if settings.forwarding == Some(Forwarding::Dsr) {
+            for (backend, candidate) in backends.iter_mut().zip(candidates) {
+                let node = candidate.endpoint.node.and_then(|id| self.index.nodes.get(&id));
+                let mut addresses = node.iter().flat_map(|node| &node.addresses).copied();
+                backend.node_address = addresses.find(|address| address.is_ipv6() == backend.address.is_ipv6());
+            }
+        }
+        backends
+    }
+
+    fn frontends(&self, service: &Service, port: &Port, cluster_ip: IpAddr, plan: &mut Plan) -> Vec<FrontendSpec> {
+        let mut frontends = Vec::with_capacity(1);
+        for (kind, frontend @ (ip, number, protocol)) in wanted(service, port, cluster_ip) {
+            let address = SocketAddr::new(ip, number);
+            let on_node_port = kind > FrontendKind::NodePort && self.host.node_port_addresses.contains(&ip);
+            let node_port =
+                on_node_port.then(|| self.index.claims.on((node_port_address(ip), number, protocol)).first());
+            let winner = self.index.claims.on(frontend).first().into_iter().chain(node_port.flatten()).min();
+            let Some(winner) = winner else { continue };
+            // The Service already has this frontend, as a higher kind.
+            if winner.owner == service.name && winner.kind != kind {
+                continue;
+            }
+            if let Some(cause) = self.refusal(kind, frontend) {
+                plan.warn(REFUSED, format!("{} {ip} is refused: {cause}", noun(kind)));
+            } else if winner.owner == service.name {
+                frontends.push(FrontendSpec { kind, address, exclusive: self.is_exclusive(kind, ip) });
+            } else {
+                let place = if ip.is_unspecified() { number.to_string() } else { address.to_string() };
+                let (ours, theirs, owner) = (noun(kind), noun(winner.kind), quoted(&winner.owner.to_string()));
+                let message = format!(
+                    "{ours} {place}/{protocol} is not served: Service {owner} has it as its {theirs}; change one"
+                );
+                plan.warn(CONTESTED, message);
+            }
+        }
+        frontends
+    }
+
+    fn api_servers(&self) -> impl Iterator<Item = &SocketAddr> {
+        self.host.api_servers.iter().chain(&self.index.api_servers)
+    }
+
+    /// Why the frontend is not the Service's to claim.
+    fn refusal(&self, kind: FrontendKind, (ip, port, protocol): Frontend) -> Option<String> {
+        if kind < FrontendKind::IngressIp {
+            return None;
+        }
+        let within = |ranges: &[IpNet]| ranges.iter().copied().find(|net| net.contains(&ip));
+        let is_link_local = match ip {
+            IpAddr::V4(ip) => ip.is_link_local(),
+            IpAddr::V6(ip) => ip.is_unicast_link_local(),
+        };
+        let address = SocketAddr::new(ip, port);
+        if ip.is_loopback() || is_link_local {
+            Some("it is a loopback or link-local address; use a routable one".into())
+        } else if let Some(range) = within(self.service_cidrs) {
+            Some(format!("it lies in the service range {range}; use an address outside it"))
+        } else if let Some(range) = within(&self.config.cluster_cidrs) {
+            Some(format!("it lies in the cluster range {range}; use an address outside it"))
+        } else if self.index.cluster_ips.contains(ip) {
+            Some("it is a Service's ClusterIP; use another address".into())
+        } else if kind == FrontendKind::IngressIp {
+            None
+        } else if self.config.external_ips.allow.as_deref().is_some_and(|allowed| within(allowed).is_none()) {
+            Some("it is outside the gateway's `externalIPs.allow`; use an address within it, or widen it".into())
+        } else if protocol == Protocol::Tcp && self.api_servers().any(|server| *server == address) {
+            Some(format!("its port {port} is the API server's; use another address or port"))
+        } else if self.host.listens_on(protocol, address) {
+            Some(format!("the gateway itself listens on its port {port}/{protocol}; use another address or port"))
+        } else {
+            None
+        }
+    }
+
+    /// Whether nothing else lives on the address, so that its other ports may be rejected.
+    fn is_exclusive(&self, kind: FrontendKind, ip: IpAddr) -> bool {
+        let is_machine = || self.host.addresses.contains(&ip) || self.index.node_addresses.contains(ip);
+        match kind {
+            FrontendKind::ClusterIp => !is_machine(),
+            FrontendKind::IngressIp => !is_machine() && !self.index.backend_addresses.contains(ip),
+            FrontendKind::NodePort | FrontendKind::ExternalIp => false,
+        }
+    }
+
+    /// Warns of zones that do not exist, and of an internal Service with no way in.
+    fn check_reach(&self, access: &AccessSpec, plan: &mut Plan) {
+        let config = self.config;
+        let zone = |name: &String| config.zones.iter().find(|zone| zone.name == *name);
+        for name in access.zones.iter().flatten().filter(|name| zone(name).is_none()) {
+            let known = config.zones.iter().map(|zone| zone.name.as_str()).collect::<Vec<_>>().join(", ");
+            let known = if known.is_empty() { "it has none" } else { &known };
+            let name = quoted(name);
+            plan.warn(
+                UNREACHABLE,
+                format!("zone {name} admits nobody: it is not one of the gateway's `zones` ({known})"),
+            );
+        }
+        if !access.internal_only {
+            return;
+        }
+        let cause = match &access.zones {
+            _ if !config.interfaces.iter().any(|interface| interface.has_internal_side()) => "no interface is internal",
+            Some(names) if !names.iter().filter_map(zone).any(|zone| has_internal_way_in(config, zone)) => {
+                "none of its zones arrives by an internal interface"
+            }
+            _ => return,
+        };
+        plan.warn(UNREACHABLE, format!("it is internal, but {cause}, so no other machine can reach it; change either"));
+    }
+}
+
+fn has_internal_way_in(config: &Config, zone: &ZoneConfig) -> bool {
+    config.interfaces.iter().filter(|interface| interface.has_internal_side()).any(|interface| {
+        let is_named = |name: &String| config.interface(name) == Some(interface) || name_matches(name, &interface.name);
+        let overlaps = |a: &IpNet| interface.internal_sources.iter().any(|b| a.contains(b) || b.contains(a));
+        zone.interfaces.as_ref().is_none_or(|names| names.iter().any(is_named))
+            && zone
+                .sources
+                .as_ref()
+                .is_none_or(|nets| interface.internal_sources.is_empty() || nets.iter().any(overlaps))
+    })
+}
+
+fn check_families(service: &Service, access: &AccessSpec, ports: &[PortSpec], plan: &mut Plan) {
+    for ipv6 in [false, true] {
+        let family = family(ipv6);
+        let frontends = || ports.iter().filter(|port| port.ipv6 == ipv6).flat_map(|port| &port.frontends);
+        if let Some(ranges) = &access.allow
+            && !ranges.is_empty()
+            && ranges.iter().all(|net| net.addr().is_ipv6() != ipv6)
+            && frontends().any(|frontend| frontend.kind != FrontendKind::ClusterIp)
+        {
+            plan.warn(UNREACHABLE, format!("its source ranges hold no {family} range, so {family} is closed; add one"));
+        }
+        if service.cluster_ips.iter().all(|ip| ip.is_ipv6() != ipv6) {
+            for ip in service.ingress_ips.iter().chain(&service.external_ips).filter(|ip| ip.is_ipv6() == ipv6) {
+                plan.warn(
+                    INVALID,
+                    format!("{ip} is not served: the Service has no {family} ClusterIP; make it dual-stack"),
+                );
+            }
+        }
+    }
+}
+
+fn check_slices(service: &Service, slices: &[Arc<Slice>], plan: &mut Plan) {
+    for slice in slices {
+        let mut warn =
+            |problem: &str| plan.warn(INVALID, format!("EndpointSlice {}: {problem}", quoted(&slice.name.name)));
+        slice.problems.iter().for_each(|problem| warn(problem));
+        let is_used =
+            |target: &Port| service.ports.iter().any(|p| p.name == target.name && p.protocol == target.protocol);
+        if !slice.endpoints.is_empty() && !slice.ports.iter().any(is_used) {
+            warn("none of its ports has the name and protocol of one of the Service's; make them the same");
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Reads a Service's source ranges and annotations.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use causeway_dataplane::spec::{AccessSpec, Forwarding};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Service, parse_address};
+use crate::config::error::{likely_meant, quoted};
+
+const SCHEME: &str = "causeway/scheme";
+const ZONES: &str = "causeway/zones";
+const DENY: &str = "causeway/deny-source-ranges";
+const FORWARDING: &str = "causeway/forwarding";
+const HEALTH_CHECK: &str = "causeway/health-check";
+pub(crate) const ADDRESSES: &str = "causeway/addresses";
+const OURS: [&str; 6] = [SCHEME, ZONES, DENY, FORWARDING, HEALTH_CHECK, ADDRESSES];
+const OLD_SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+
+/// Annotations that choose a scheme: the key, the values for internal, and those for internet-facing.
+const SCHEMES: [(&str, &[&str], &[&str]); 7] = [
+    (SCHEME, &["internal"], &["internet-facing"]),
+    ("service.beta.kubernetes.io/aws-load-balancer-scheme", &["internal"], &["internet-facing"]),
+    ("service.beta.kubernetes.io/aws-load-balancer-internal", &["true", "0.0.0.0/0"], &["false", ""]),
+    ("networking.gke.io/load-balancer-type", &["Internal"], &["External"]),
+    ("cloud.google.com/load-balancer-type", &["Internal"], &["External"]),
+    ("service.beta.kubernetes.io/azure-load-balancer-internal", &["true"], &["false"]),
+    ("service.beta.kubernetes.io/openstack-internal-load-balancer", &["true"], &["false"]),
+];
+
+/// How a backend is asked whether it is well.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum ProbeKind {
+    Tcp,
+    /// A GET of this path, which is visible ASCII and begins with a slash.
+    Http(Arc<str>),
+}
+
+impl fmt::Display for ProbeKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp => f.write_str("tcp"),
+            Self::Http(path) => write!(f, "http:{path}"),
+        }
+    }
+}
+
+/// One check of one backend. Services that ask for the same one share it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Probe {
+    pub address: SocketAddr,
+    pub kind: ProbeKind,
+}
+
+/// What a Service asks for, whatever the gateway's config and the other objects are.
+#[derive(Debug, Default)]
+pub(crate) struct Settings {
+    pub access: AccessSpec,
+    pub forwarding: Option<Forwarding>,
+    pub probe: Option<ProbeKind>,
+    /// The scheme could not be understood.
+    pub scheme_unknown: bool,
+    pub warnings: Vec<String>,
+}
+
+impl Settings {
+    pub fn of(service: &Service) -> Self {
+        let mut settings = Self::default();
+        settings.read_source_ranges(service);
+        for (key, value) in &service.annotations {
+            settings.read_annotation(key, value.trim());
+        }
+        settings.read_scheme(service);
+        settings
+    }
+
+    fn close(&mut self, key: &str, value: &str, remedy: &str) {
+        self.access.closed = true;
+        self.warnings.push(format!("`{key}` holds {}, so the Service admits nobody; write {remedy}", quoted(value)));
+    }
+
+    fn ignore(&mut self, key: &str, value: &str, remedy: &str) {
+        self.warnings.push(format!("`{key}` is {} and is ignored; write {remedy}", quoted(value)));
+    }
+
+    fn read_source_ranges(&mut self, service: &Service) {
+        let written: Vec<&str> = match service.annotation(OLD_SOURCE_RANGES).map(str::trim) {
+            _ if !service.source_ranges.is_empty() => service.source_ranges.iter().map(String::as_str).collect(),
+            None | Some("") => return,
+            Some(list) => items(list).collect(),
+        };
+        let (ranges, invalid) = ranges(written);
+        match (invalid.as_slice(), ranges.is_empty()) {
+            ([], false) => {}
+            (invalid, true) => self.warnings.push(format!(
+                "no source range is valid ({}), so they admit nobody; write ranges such as 192.0.2.0/24",
+                quoted(&invalid.join(", "))
+            )),
+            (invalid, false) => self.warnings.push(format!(
+                "invalid source ranges admit nobody ({}); write ranges such as 192.0.2.0/24",
+                quoted(&invalid.join(", "))
+            )),
+        }
+        self.access.allow = Some(ranges);
+    }
+
+    fn read_annotation(&mut self, key: &str, value: &str) {
+        match key {
+            ZONES => {
+                let zones: Vec<_> = items(value).map(str::to_owned).collect();
+                if zones.is_empty() {
+                    self.close(key, value, "names out of the gateway's `zones`, with commas between them");
+                }
+                self.access.zones = Some(zones);
+            }
+            DENY => {
+                let (ranges, invalid) = ranges(items(value));
+                if let Some(invalid) = invalid.first() {
+                    self.close(key, invalid, "ranges such as 192.0.2.0/24, with commas between them");
+                }
+                self.access.deny = ranges;
+            }
+            FORWARDING => match value {
+                "snat" => self.forwarding = Some(Forwarding::Snat),
+                "nat" => self.forwarding = Some(Forwarding::Nat),
+                "dsr" => self.forwarding = Some(Forwarding::Dsr),
+                _ => self.ignore(key, value, "`snat`, `nat` or `dsr`"),
+            },
+            HEALTH_CHECK => match value.strip_prefix("http:") {
+                None if value == "tcp" => self.probe = Some(ProbeKind::Tcp),
+                Some(path) if is_path(path) => self.probe = Some(ProbeKind::Http(path.into())),
+                _ => self.ignore(key, value, "`tcp` or `http:/PATH`"),
+            },
+            _ if key.starts_with("causeway") && !OURS.contains(&key) => match likely_meant(key, OURS) {
+                Some(meant) => {
+                    self.warnings.push(format!("annotation {} is ignored; did you mean `{meant}`?", quoted(key)))
+                }
+                None if key.starts_with("causeway/") => {
+                    self.warnings.push(format!("annotation {} is ignored; ours are {}", quoted(key), OURS.join(", ")));
+                }
+                None => {}
+            },
+            _ => {}
+        }
+    }
+
+    /// Where annotations disagree, internal wins.
+    fn read_scheme(&mut self, service: &Service) {
+        let (mut inside, mut outside) = (None, None);
+        for (key, internal, public) in SCHEMES {
+            let Some(value) = service.annotation(key).map(str::trim) else { continue };
+            // The clouds differ on case; our own value is spelt one way.
+            let is = |word: &&str| *word == value || (key != SCHEME && word.eq_ignore_ascii_case(value));
+            if internal.iter().any(is) {
+                inside = Some(key);
+            } else if public.iter().any(is) {
+                outside = Some(key);
+            } else {
+                self.scheme_unknown = true;
+                self.close(key, value, &format!("`{}` or `{}`", internal[0], public[0]));
+            }
+        }
+        if let (Some(inside), Some(outside)) = (inside, outside) {
+            self.warnings.push(format!("`{inside}` makes it internal although `{outside}` says otherwise; remove one"));
+        }
+        self.access.internal_only = inside.is_some();
+    }
+}
+
+pub(crate) fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+/// `http://host/x` is a URL, not a path.
+fn is_path(path: &str) -> bool {
+    path.starts_with('/') && !path.starts_with("//") && path.len() <= 1024 && path.bytes().all(|c| c.is_ascii_graphic())
+}
+
+/// The valid ranges, sorted and without host bits, and the texts of the others.
+fn ranges<'a>(texts: impl IntoIterator<Item = &'a str>) -> (Vec<IpNet>, Vec<&'a str>) {
+    let (mut valid, mut invalid) = (Vec::new(), Vec::new());
+    for text in texts {
+        match range(text.trim()) {
+            Some(net) => valid.push(net),
+            None => invalid.push(text),
+        }
+    }
+    valid.sort_unstable();
+    valid.dedup();
+    (valid, invalid)
+}
+
+fn range(text: &str) -> Option<IpNet> {
+    let Some((written, length)) = text.split_once('/') else { return parse_address(text).map(IpNet::from) };
+    let (address, length) = (parse_address(written)?, length.parse::<u8>().ok()?);
+    let is_mapped = address.is_ipv4() && written.contains(':');
+    IpNet::new(address, if is_mapped { length.checked_sub(96)? } else { length }).ok().map(|net| net.trunc())
+}

@@ -1,0 +1,71 @@
+//! The stored form of the last good objects.
+//!
+//! | Bytes | Content |
+//! |---|---|
+//! | 8 | `CWAYSVCS` |
+//! | 4 | the format's version, little-endian |
+//! | 4 | the CRC-32C of the rest, little-endian |
+//! | the rest | a [`Snapshot`] in the postcard encoding |
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::sync::Arc;
+
+use super::Probe;
+use super::store::File;
+use crate::cluster::Object;
+
+const MAGIC: &[u8; 8] = b"CWAYSVCS";
+const VERSION: u32 = 1;
+const HEADER_BYTES: usize = 16;
+
+/// A path need not be UTF-8, so it is stored as bytes.
+type Body = (Vec<Object>, Vec<(Vec<u8>, Arc<[Object]>)>, Vec<Probe>);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SnapshotError {
+    #[error("it is not a file of stored Services")]
+    Foreign,
+    #[error("it has format version {0}, and this dpd reads version {VERSION}")]
+    Version(u32),
+    #[error("it is truncated or corrupt")]
+    Corrupt,
+}
+
+/// What a planner knows of its sources. Plans are not stored: they follow from this and the config of the day.
+pub struct Snapshot {
+    pub(super) api: Vec<Object>,
+    pub(super) files: Vec<File>,
+    pub(super) failing: Vec<Probe>,
+}
+
+impl Snapshot {
+    /// The bytes that `Planner::restore` takes.
+    pub fn encode(self) -> Vec<u8> {
+        let files = self.files.into_iter().map(|(path, objects)| (path.as_os_str().as_bytes().to_vec(), objects));
+        let body: Body = (self.api, files.collect(), self.failing);
+        let header = [MAGIC.as_slice(), &VERSION.to_le_bytes(), &[0; 4]].concat();
+        let mut bytes = postcard::to_extend(&body, header).expect("plain data always encodes into a vector");
+        let checksum = crc32c::crc32c(&bytes[HEADER_BYTES..]);
+        bytes[HEADER_BYTES - 4..HEADER_BYTES].copy_from_slice(&checksum.to_le_bytes());
+        bytes
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, SnapshotError> {
+        let (magic, rest) = bytes.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
+        if magic != MAGIC {
+            return Err(SnapshotError::Foreign);
+        }
+        let (version, rest) = rest.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
+        if u32::from_le_bytes(*version) != VERSION {
+            return Err(SnapshotError::Version(u32::from_le_bytes(*version)));
+        }
+        let (checksum, body) = rest.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
+        if u32::from_le_bytes(*checksum) != crc32c::crc32c(body) {
+            return Err(SnapshotError::Corrupt);
+        }
+        let (api, files, failing): Body = postcard::from_bytes(body).map_err(|_| SnapshotError::Corrupt)?;
+        let files = files.into_iter().map(|(path, objects)| (OsString::from_vec(path).into(), objects));
+        Ok(Self { api, files: files.collect(), failing })
+    }
+}
