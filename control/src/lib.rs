@@ -3,6 +3,9 @@
 pub mod api;
 pub mod cluster;
 pub mod config;
+pub mod doctor;
+pub mod fleet;
 pub mod http;
+pub mod init;
 pub mod kernel;
 pub mod plan;

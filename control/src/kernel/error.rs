@@ -46,7 +46,11 @@ pub enum KernelError {
 impl KernelError {
     /// The link vanished under the request. The monitor reports that too, so the caller may simply go on.
     pub fn is_link_gone(&self) -> bool {
-        matches!(self, Self::Refused { refusal, .. } if refusal.is(libc::ENODEV))
+        self.is(libc::ENODEV)
+    }
+
+    pub(super) fn is(&self, errno: i32) -> bool {
+        matches!(self, Self::Refused { refusal, .. } if refusal.is(errno))
     }
 }
 

@@ -50,6 +50,14 @@ impl Kernel {
     ///
     /// On failure nothing is left on a hook that had nothing of ours, though a tc program may have been replaced.
     pub fn attach(&self, link: u32, programs: Programs<'_>) -> Result<()> {
+        match self.try_attach(link, programs) {
+            // A network plugin hooks a new link at the same moment as we do, and may add the qdisc first.
+            Err(error) if error.is(libc::EEXIST) => self.try_attach(link, programs),
+            other => other,
+        }
+    }
+
+    fn try_attach(&self, link: u32, programs: Programs<'_>) -> Result<()> {
         let tc = [programs.ingress, programs.egress];
         let wants_tc = tc.iter().any(Option::is_some);
         let wanted_xdp = programs.xdp.map(|(_, id)| id);
@@ -80,7 +88,7 @@ impl Kernel {
             self.replace_xdp(&hooks, programs.xdp)
         };
         if let Err(error) = attach() {
-            self.undo(&hooks, makes_qdisc);
+            self.undo(&hooks, makes_qdisc && !error.is(libc::EEXIST));
             return Err(error);
         }
         self.claims().insert(link, claim);
@@ -220,8 +228,10 @@ impl Kernel {
             // The new filters are the only record that the XDP program is ours.
             return;
         }
-        let requests = if made_qdisc {
-            vec![remove_qdisc(before.link.spec.index)]
+        let link = before.link.spec.index;
+        let unshared = || self.filters(link).is_ok_and(|sides| !sides.iter().any(|side| side.has_foreign));
+        let requests = if made_qdisc && unshared() {
+            vec![remove_qdisc(link)]
         } else {
             before.filters.iter().filter(|side| side.own.is_none()).map(Filters::remove).collect()
         };

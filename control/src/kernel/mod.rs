@@ -44,6 +44,9 @@ pub use monitor::{Changes, Monitor};
 pub use requirements::check_requirements;
 pub use sockets::HostSocket;
 
+pub(crate) use monitor::register;
+pub(crate) use requirements::{check_capabilities, check_kernel};
+
 use error::{Context, Result};
 use netlink::Netlink;
 

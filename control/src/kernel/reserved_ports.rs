@@ -25,15 +25,17 @@ impl Kernel {
         let ours = Ports::of(range).without(&others);
         let wanted = others.with(&ours);
         if wanted != current {
-            let ephemeral = read(EPHEMERAL)?.split_whitespace().collect::<Vec<_>>().join("-");
-            if Ports::parse(&ephemeral).without(&wanted) == Ports::none() {
-                return Err(KernelError::NoPortsLeft { ephemeral });
-            }
+            check_ports_left(&wanted)?;
             // Old and new are both on record meanwhile, so that a kill at any point leaves no port unaccounted for.
             write_record(state_dir, &recorded.with(&ours))?;
             write_reserved(&wanted)?;
         }
         if wanted == current && ours == recorded { Ok(()) } else { write_record(state_dir, &ours) }
+    }
+
+    /// Whether the host would have outgoing ports left, were `range` reserved as well. Changes nothing.
+    pub(crate) fn check_reservable(&self, range: RangeInclusive<u16>) -> Result<()> {
+        check_ports_left(&Ports::parse(&read(RESERVED)?).with(&Ports::of(range)))
     }
 
     pub(super) fn release_ports(&self, state_dir: &Path) -> Result<()> {
@@ -50,6 +52,14 @@ impl Kernel {
             }
         })
     }
+}
+
+fn check_ports_left(reserved: &Ports) -> Result<()> {
+    let ephemeral = read(EPHEMERAL)?.split_whitespace().collect::<Vec<_>>().join("-");
+    if Ports::parse(&ephemeral).without(reserved) == Ports::none() {
+        return Err(KernelError::NoPortsLeft { ephemeral });
+    }
+    Ok(())
 }
 
 fn read(name: &str) -> Result<String> {

@@ -18,7 +18,7 @@ fn tc_state(host: &Netns) -> String {
 }
 
 /// Leaves an XDP program on `link` that no filter names.
-fn attach_foreign_xdp(host: &Netns, link: &str) -> u32 {
+pub fn attach_foreign_xdp(host: &Netns, link: &str) -> u32 {
     let theirs = Generation::load();
     Kernel::open().unwrap().attach(host.index(link), theirs.all()).unwrap();
     host.run(&format!("tc qdisc del dev {link} clsact"));

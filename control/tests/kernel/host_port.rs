@@ -2,12 +2,13 @@
 
 use std::net::UdpSocket;
 
-use causeway_control::kernel::{KERNEL_END, KERNEL_END_MAC, Kernel, Programs, WORKER_END};
-use causeway_lab::{Netns, scratch_dir};
+use causeway_control::kernel::{Changes, KERNEL_END, KERNEL_END_MAC, Kernel, Monitor, Programs, WORKER_END};
+use causeway_lab::{DEADLINE, Netns, SILENCE, scratch_dir};
 use ipnet::IpNet;
+use tokio::time::timeout;
 
 use crate::program::{Generation, Loaded};
-use crate::{CAP_SYS_ADMIN, assert_mentions, in_host, parse, without};
+use crate::{CAP_SYS_ADMIN, assert_mentions, in_host, parse, runtime, without};
 
 fn ranges() -> [IpNet; 2] {
     [parse("10.43.0.0/16"), parse("fd00:43::/112")]
@@ -131,5 +132,40 @@ fn cleanup_leaves_the_host_as_it_was_found() {
             assert_eq!(snapshot(), before);
             assert_eq!(state.path().read_dir().unwrap().count(), 0);
         }
+    });
+}
+
+/// The control loop checks on every change, so a check that announced one would keep it spinning.
+#[test]
+fn checking_what_is_already_right_announces_nothing() {
+    in_host(|host, kernel| {
+        let (lan, programs) = (host.index("lan"), Generation::load());
+        let reconcile = || {
+            kernel.set_service_routes(kernel.ensure_host_port(2).unwrap(), &ranges(), 1500).unwrap();
+            kernel.set_export_routes(200, &[(parse("192.0.2.1"), causeway_dataplane::spec::Scheme::Internal)]).unwrap();
+            if !kernel.is_attached(lan, programs.all()).unwrap() {
+                kernel.attach(lan, programs.all()).unwrap();
+            }
+            assert_eq!(kernel.hooked_links().unwrap(), [lan]);
+            kernel.policy_conflicts(&[]).unwrap();
+        };
+        runtime().block_on(async {
+            let mut monitor = Monitor::open().unwrap();
+            let settle = async {
+                loop {
+                    reconcile();
+                    if timeout(SILENCE, monitor.changed()).await.is_err() {
+                        break;
+                    }
+                }
+            };
+            timeout(DEADLINE, settle).await.expect("the announcements stop");
+
+            host.ip("link set lan xdpdrv off");
+            let mut changes = Changes::default();
+            while !changes.links {
+                changes = timeout(DEADLINE, monitor.changed()).await.expect("removing XDP is announced");
+            }
+        });
     });
 }

@@ -1,8 +1,12 @@
 //! The kernel-facing code against the real kernel, each test in network namespaces of its own.
 
+mod announce;
+mod doctor;
+mod export;
 mod hooks;
 mod host;
 mod host_port;
+mod init;
 mod network;
 mod program;
 

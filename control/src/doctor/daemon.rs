@@ -1,0 +1,62 @@
+//! Asks a running `dpd` how it is, and what it serves.
+
+use super::{CheckStatus, Report, named};
+use crate::api::{Client, ClientError, Reply, Request, Service, Status};
+use crate::config::Config;
+
+/// What a running `dpd` has said.
+pub(super) struct Daemon {
+    pub status: Status,
+    pub services: Vec<Service>,
+}
+
+pub(super) fn check(config: &Config, report: &mut Report) -> Option<Daemon> {
+    let mut topic = report.topic("dpd");
+    let daemon = match ask(&Client::new(&config.state_dir)) {
+        Ok(daemon) => daemon,
+        Err(ClientError::NotRunning(path)) => {
+            topic.warn(format!("not running: nothing listens on {}", path.display()), "start dpd");
+            return None;
+        }
+        Err(error) => {
+            let status =
+                if matches!(error, ClientError::Denied(_)) { CheckStatus::Warning } else { CheckStatus::Failure };
+            topic.message(status, &error.to_string(), "look at its log");
+            return None;
+        }
+    };
+    let status = &daemon.status;
+    for fault in &status.faults {
+        topic.message(CheckStatus::Failure, fault, "look at its log");
+    }
+    if !status.ready {
+        topic.warn("not ready: it has yet to list every source of Services", "see the checks of its sources");
+    }
+    if status.draining {
+        topic.warn("draining, so it attracts no new traffic", "end the drain once the maintenance is over");
+    }
+    if let Some(error) = &status.reload_error {
+        topic.message(CheckStatus::Warning, &format!("the config file is not in force: {error}"), "correct the file");
+    }
+    if let Some(keys) = named(&status.restart_needed) {
+        topic.warn(format!("changes to {keys} are not in force"), "restart dpd; connections survive it");
+    }
+    if status.flows > status.max_flows / 10 * 9 {
+        let detail = format!("the flow table holds {} of {} flows", status.flows, status.max_flows);
+        topic.warn(detail, "raise `conntrack.maxFlows` and restart dpd");
+    }
+    for warning in status.warnings.iter().filter(|warning| warning.service.is_none()) {
+        topic.message(CheckStatus::Warning, &warning.message, "correct the config");
+    }
+    topic.otherwise_ok(format!("version {} is running and ready", status.version));
+    Some(daemon)
+}
+
+fn ask(client: &Client) -> Result<Daemon, ClientError> {
+    let mut daemon = Daemon { status: client.status()?, services: Vec::new() };
+    for reply in client.stream(&Request::Services(None))? {
+        let Reply::Services(services) = reply? else { return Err(ClientError::unexpected()) };
+        daemon.services.extend(services);
+    }
+    Ok(daemon)
+}

@@ -1,0 +1,136 @@
+//! Checks the host as a whole: its kernel, privileges, forwarding, routing policy and ports.
+
+use std::net::SocketAddr;
+
+use causeway_dataplane::spec::{FrontendKind, Protocol};
+use ipnet::IpNet;
+
+use super::{CheckStatus, Report, Topic, named};
+use crate::api::Service;
+use crate::config::Config;
+use crate::kernel::{HostSocket, Kernel, KernelError, check_capabilities, check_kernel, sysctl};
+
+pub(super) fn check_requirements(daemon_runs: bool, report: &mut Report) {
+    let mut topic = report.topic("kernel");
+    match check_kernel() {
+        Ok(release) => topic.otherwise_ok(format!("Linux {release}")),
+        Err(error) => topic.error(CheckStatus::Failure, &error),
+    }
+    let mut topic = report.topic("privileges");
+    match check_capabilities() {
+        _ if daemon_runs => topic.otherwise_ok("dpd has started, so it has the capabilities that it needs"),
+        Ok(()) => topic.otherwise_ok("this user has the capabilities that dpd needs"),
+        Err(error) => topic.error(CheckStatus::Failure, &error),
+    }
+}
+
+pub(super) fn check_forwarding(config: &Config, report: &mut Report) {
+    let mut topic = report.topic("forwarding");
+    let masqueraded: Vec<&IpNet> = config.egress.iter().flat_map(|rule| &rule.from).collect();
+    let mut checked = Vec::new();
+    for (family, ipv6, setting) in
+        [("IPv4", false, "net/ipv4/ip_forward"), ("IPv6", true, "net/ipv6/conf/all/forwarding")]
+    {
+        let in_family = |net: &IpNet| net.addr().is_ipv6() == ipv6;
+        let has_egress = masqueraded.iter().any(|net| in_family(net));
+        if ipv6 && !has_egress && !config.cluster_cidrs.iter().chain(&config.service_cidrs).any(in_family) {
+            continue;
+        }
+        checked.push(family);
+        if sysctl::read(setting).is_ok_and(|value| value != "0") {
+            continue;
+        }
+        let remedy = format!("run `sysctl -w {}=1`, and keep it in /etc/sysctl.d", setting.replace('/', "."));
+        if has_egress {
+            topic.fail(format!("{family} forwarding is off, so no packet reaches the `egress` rules"), remedy);
+        } else {
+            topic.warn(
+                format!("{family} forwarding is off, so pods and VPN clients cannot be routed through this host"),
+                remedy,
+            );
+        }
+    }
+    topic.otherwise_ok(format!("on for {}", checked.join(" and ")));
+}
+
+pub(super) fn check_policy(config: &Config, kernel: &Kernel, report: &mut Report) {
+    let mut topic = report.topic("routing policy");
+    match kernel.policy_conflicts(&config.routing.ignore_rules) {
+        Ok(conflicts) => {
+            conflicts.iter().for_each(|conflict| topic.message(CheckStatus::Failure, conflict, "remove it"))
+        }
+        Err(error) => topic.error(CheckStatus::Warning, &error),
+    }
+    topic.otherwise_ok("no ip rule or IPsec policy stands in the way");
+}
+
+pub(super) fn check_ports(
+    config: &Config,
+    kernel: &Kernel,
+    sockets: Result<Vec<HostSocket>, KernelError>,
+    daemon_runs: bool,
+    services: &[Service],
+    report: &mut Report,
+) {
+    let mut topic = report.topic("ports");
+    if let Err(error) = kernel.check_reservable(config.snat.ports.clone()) {
+        topic.error(CheckStatus::Failure, &error);
+    }
+    match sockets {
+        Ok(sockets) => {
+            // While dpd runs, the listeners on its ports are its own.
+            if !daemon_runs {
+                check_own_listeners(config, &sockets, &mut topic);
+            }
+            check_node_ports(services, &sockets, &mut topic);
+        }
+        Err(error) => topic.error(CheckStatus::Warning, &error),
+    }
+    topic.otherwise_ok("the host's sockets clash with none of dpd's ports or node ports");
+}
+
+fn check_own_listeners(config: &Config, sockets: &[HostSocket], topic: &mut Topic<'_>) {
+    let own =
+        [("healthzBindAddress", config.healthz_bind_address), ("metricsBindAddress", config.metrics_bind_address)];
+    for (key, address) in own {
+        let Some(address) = address else { continue };
+        if sockets.iter().any(|socket| socket.protocol == Protocol::Tcp && overlap(socket.address, address)) {
+            topic.fail(
+                format!("another process listens on port {}, which `{key}` needs", address.port()),
+                format!("stop it (kube-proxy has the same defaults; `ss -ltnp` names it), or change `{key}`"),
+            );
+        }
+    }
+}
+
+fn check_node_ports(services: &[Service], sockets: &[HostSocket], topic: &mut Topic<'_>) {
+    let mut clashes = Vec::new();
+    for service in services {
+        for port in &service.ports {
+            for frontend in port.frontends.iter().filter(|frontend| frontend.kind == FrontendKind::NodePort) {
+                let hidden = |socket: &HostSocket| {
+                    socket.protocol == port.protocol
+                        && !socket.address.ip().is_loopback()
+                        && overlap(socket.address, frontend.address)
+                };
+                if sockets.iter().any(hidden) {
+                    clashes.push(format!("{}/{} of {}", frontend.address.port(), port.protocol, service.name));
+                }
+            }
+        }
+    }
+    clashes.sort();
+    clashes.dedup();
+    if let Some(clashes) = named(clashes) {
+        topic.warn(
+            format!("a process on the host listens on a node port, whose traffic it will not get: {clashes}"),
+            "move the process to another port, or give the Service another `nodePort`",
+        );
+    }
+}
+
+fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
+    a.port() == b.port()
+        && a.is_ipv4() == b.is_ipv4()
+        && (a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified())
+}

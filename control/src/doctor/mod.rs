@@ -1,0 +1,148 @@
+//! Examines a gateway, and gives the remedy for each thing that is wrong. It changes nothing, and `dpd` may be down.
+//!
+//! `daemon` asks `dpd`, `cluster` the API server, and `host` and `interfaces` the kernel. `services` judges the
+//! Services against all of that.
+
+mod cluster;
+mod daemon;
+mod host;
+mod interfaces;
+mod services;
+
+use serde::Serialize;
+
+use daemon::Daemon;
+
+use crate::config::Config;
+use crate::kernel::{Kernel, KernelError};
+
+/// How many names a check lists before it only counts the rest.
+const MOST_NAMED: usize = 5;
+
+/// How a check came out, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum CheckStatus {
+    Ok,
+    /// Nothing is wrong, but the operator should know.
+    Note,
+    /// Some traffic may not work, or the check could not be made.
+    Warning,
+    /// `dpd` cannot start, or traffic that it should carry cannot work.
+    Failure,
+}
+
+/// One finding. A name appears once for each thing that is wrong under it. The texts hold no control characters.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Check {
+    pub name: String,
+    pub status: CheckStatus,
+    pub detail: String,
+    pub remedy: Option<String>,
+}
+
+/// Runs every check. It blocks, so it must not be called on a tokio thread.
+pub fn run(config: &Config) -> Vec<Check> {
+    let mut report = Report::default();
+    let daemon = daemon::check(config, &mut report);
+    host::check_requirements(daemon.is_some(), &mut report);
+    if let Err(error) = check_network_and_services(config, daemon, &mut report) {
+        report.topic("network").error(CheckStatus::Failure, &error);
+    }
+    report.topic("NetworkPolicy").add(
+        CheckStatus::Note,
+        "Service traffic does not cross this gateway's netfilter chains, so a NetworkPolicy enforced there, \
+         for pods on the gateway itself, does not see it",
+        Some("run such pods on other nodes, or guard their Services with source ranges and zones"),
+    );
+    report.0
+}
+
+fn check_network_and_services(config: &Config, daemon: Option<Daemon>, report: &mut Report) -> Result<(), KernelError> {
+    let kernel = Kernel::open()?;
+    let network = kernel.network()?;
+    let status = daemon.as_ref().map(|daemon| &daemon.status);
+    interfaces::check(config, &kernel, &network, status, report);
+    host::check_forwarding(config, report);
+    host::check_policy(config, &kernel, report);
+
+    let daemon_runs = daemon.is_some();
+    let sockets = kernel.host_sockets();
+    let services = match daemon {
+        Some(daemon) => {
+            cluster::check_running(&daemon.status, report);
+            Some(daemon.services)
+        }
+        None => cluster::check_alone(config, &network, sockets.as_deref().unwrap_or_default(), report),
+    };
+    host::check_ports(config, &kernel, sockets, daemon_runs, services.as_deref().unwrap_or_default(), report);
+    services::check(config, &network, services.as_deref(), report);
+    Ok(())
+}
+
+#[derive(Default)]
+struct Report(Vec<Check>);
+
+/// The findings under one name.
+struct Topic<'a> {
+    checks: &'a mut Vec<Check>,
+    name: String,
+    found_something: bool,
+}
+
+impl Report {
+    fn topic(&mut self, name: impl AsRef<str>) -> Topic<'_> {
+        Topic { checks: &mut self.0, name: printable(name.as_ref()), found_something: false }
+    }
+}
+
+impl Topic<'_> {
+    fn add(&mut self, status: CheckStatus, detail: &str, remedy: Option<&str>) {
+        self.found_something = true;
+        let (detail, remedy) = (printable(detail), remedy.map(printable));
+        self.checks.push(Check { name: self.name.clone(), status, detail, remedy });
+    }
+
+    fn warn(&mut self, detail: impl AsRef<str>, remedy: impl AsRef<str>) {
+        self.add(CheckStatus::Warning, detail.as_ref(), Some(remedy.as_ref()));
+    }
+
+    fn fail(&mut self, detail: impl AsRef<str>, remedy: impl AsRef<str>) {
+        self.add(CheckStatus::Failure, detail.as_ref(), Some(remedy.as_ref()));
+    }
+
+    /// Takes one of the project's own messages, which give their remedy after a semicolon.
+    fn message(&mut self, status: CheckStatus, message: &str, other_remedy: &str) {
+        let (detail, remedy) = message.split_once("; ").unwrap_or((message, other_remedy));
+        self.add(status, detail, Some(remedy));
+    }
+
+    fn error(&mut self, status: CheckStatus, error: &KernelError) {
+        self.message(status, &error.to_string(), "run dpctl as root, in the gateway's network namespace");
+    }
+
+    /// Passes the check, unless something has been found.
+    fn otherwise_ok(mut self, detail: impl AsRef<str>) {
+        if !self.found_something {
+            self.add(CheckStatus::Ok, detail.as_ref(), None);
+        }
+    }
+}
+
+fn printable(text: &str) -> String {
+    text.chars()
+        .map(|letter| if letter.is_control() { letter.escape_default().collect() } else { String::from(letter) })
+        .collect()
+}
+
+/// `a, b, c`, or `a, b, c, d, e and 7 more`. `None` if there is nothing to name.
+fn named(items: impl IntoIterator<Item = impl ToString>) -> Option<String> {
+    let mut items = items.into_iter();
+    let names: Vec<String> = items.by_ref().take(MOST_NAMED).map(|item| item.to_string()).collect();
+    match (names.is_empty(), items.count()) {
+        (true, _) => None,
+        (false, 0) => Some(names.join(", ")),
+        (false, more) => Some(format!("{} and {more} more", names.join(", "))),
+    }
+}

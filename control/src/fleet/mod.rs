@@ -1,0 +1,3 @@
+//! What lets several gateways work as one.
+
+pub mod announce;

@@ -1,0 +1,129 @@
+//! Looks at the machine and writes a config to start from.
+//!
+//! It guesses only towards safety: a link is internal only if nothing suggests that the internet can reach it.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use causeway_dataplane::spec::{LinkKind, LinkSpec};
+use ipnet::IpNet;
+
+use crate::kernel::{HostNetwork, Kernel, KernelError, is_own_link};
+
+/// Devices that network plugins make, by the start of their names. `dpd` finds them by their routes to `clusterCIDRs`.
+const POD_LINKS: [&str; 9] =
+    ["cni", "flannel", "cali", "cilium_", "lxc", "kube-bridge", "vxlan.calico", "tunl", "weave"];
+/// Devices that carry no clients' traffic.
+const UNSERVED_LINKS: [&str; 4] = ["docker", "kube-ipvs", "nodelocaldns", "veth"];
+/// Where kubeconfigs are kept: by us, then by the distributions that make one for a service proxy.
+const KUBECONFIGS: [&str; 4] = [
+    "/etc/causeway/kubeconfig",
+    "/var/lib/rancher/k3s/agent/kubeproxy.kubeconfig",
+    "/var/lib/rancher/rke2/agent/kubeproxy.kubeconfig",
+    "/var/lib/kube-proxy/kubeconfig",
+];
+
+/// A commented config for this machine. Needs no privilege, and changes nothing.
+pub fn suggest() -> Result<String, KernelError> {
+    let kernel = Kernel::open()?;
+    let network = kernel.network()?;
+    let has_foreign_xdp =
+        |link: u32| network.details[&link].xdp.is_some() && !kernel.has_own_xdp(link).unwrap_or(false);
+    let links: Vec<&LinkSpec> = network.spec.links.iter().filter(|link| is_worth_serving(&network, link)).collect();
+
+    let mut lines = vec!["# A Causeway config to start from. Check each `scheme`, then run `dpctl doctor`.".to_owned()];
+    lines.extend(sources());
+    lines.extend(cluster_ranges(&network));
+    lines.push("\n# ClusterIPs, node ports and internal Services answer only through `internal` interfaces.".into());
+    lines.push("interfaces:".into());
+    for link in &links {
+        lines.extend(interface(&network, link, has_foreign_xdp(link.index)));
+    }
+    if links.is_empty() {
+        lines.push("  # No interface has an address yet, so this name is a guess.".into());
+        lines.push("  - {name: eth0, scheme: internet-facing}".into());
+    }
+    if let Some(uplink) = links.iter().find(|link| has_default_route(&network, link)) {
+        lines.push("\n# To let pods or VPN clients reach the internet under this machine's address:".into());
+        lines.push(format!("# egress:\n#   - {{from: [10.8.0.0/24], interface: {}}}", quoted(&uplink.name)));
+    }
+    Ok(lines.join("\n") + "\n")
+}
+
+fn sources() -> [String; 2] {
+    let found = KUBECONFIGS.into_iter().find(|path| Path::new(path).exists());
+    let comment = match found {
+        Some(_) => "Services come from the API server that this file names.",
+        None => {
+            "Put a kubeconfig here. In a pod, remove this key; with no cluster, use `manifests: [services/]` instead."
+        }
+    };
+    [format!("\n# {comment}"), format!("kubeconfig: {}", found.unwrap_or(KUBECONFIGS[0]))]
+}
+
+/// The routes show only the nodes that exist today, so the ranges are offered and not set.
+fn cluster_ranges(network: &HostNetwork) -> Vec<String> {
+    let to_pods = |link: u32| network.link(link).is_some_and(|link| starts_with_any(&link.name, &POD_LINKS));
+    let routes = network.spec.routes.iter().filter(|route| route.next_hops.iter().any(|hop| to_pods(hop.link)));
+    let ranges = IpNet::aggregate(&routes.map(|route| route.destination).collect());
+    let mut lines =
+        vec!["\n# The whole range that pods get their addresses from. Pods keep their source address.".into()];
+    if !ranges.is_empty() {
+        let shown: Vec<_> = ranges.iter().take(4).map(IpNet::to_string).collect();
+        lines.push(format!("# It includes {}, which this machine routes to pods.", shown.join(", ")));
+    }
+    lines.push("# clusterCIDRs: [10.42.0.0/16]".into());
+    lines
+}
+
+fn is_worth_serving(network: &HostNetwork, link: &LinkSpec) -> bool {
+    // A name with one of these would be read as a pattern, or refused.
+    let listable = !link.name.contains(|letter: char| letter.is_control() || "*?,[]\u{fffd}".contains(letter));
+    let plumbing = starts_with_any(&link.name, &POD_LINKS) || starts_with_any(&link.name, &UNSERVED_LINKS);
+    listable
+        && link.kind != LinkKind::Loopback
+        && !is_own_link(&link.name)
+        && network.details[&link.index].master.is_none()
+        && (has_default_route(network, link) || (!link.addresses.is_empty() && !plumbing))
+}
+
+fn interface(network: &HostNetwork, link: &LinkSpec, has_foreign_xdp: bool) -> Vec<String> {
+    let (private, public): (Vec<IpNet>, Vec<IpNet>) = link.addresses.iter().partition(|net| is_private(net.addr()));
+    let (scheme, reason) = match (has_default_route(network, link), public.is_empty()) {
+        (true, _) => ("internet-facing", "it has the default route"),
+        (false, false) => ("internet-facing", "it has a public address"),
+        (false, true) => ("internal", "its addresses are private"),
+    };
+    let mut lines = vec![format!("  - name: {}", quoted(&link.name)), format!("    scheme: {scheme}  # {reason}")];
+    if scheme != "internal" && !private.is_empty() {
+        let subnets: Vec<_> = IpNet::aggregate(&private).iter().map(|net| quoted(&net.to_string())).collect();
+        lines.push("    # If the cluster's own network also arrives here, as on a cloud node with one NIC:".into());
+        lines.push(format!("    # internalSources: [{}]", subnets.join(", ")));
+    }
+    if link.kind == LinkKind::Ethernet && has_foreign_xdp {
+        lines.push("    attach: tc  # another program holds its XDP hook".into());
+    }
+    lines
+}
+
+fn has_default_route(network: &HostNetwork, link: &LinkSpec) -> bool {
+    // VPN clients cover the default route with its two halves.
+    let defaults = network.spec.routes.iter().filter(|route| route.destination.prefix_len() <= 1);
+    defaults.flat_map(|route| &route.next_hops).any(|hop| hop.link == link.index)
+}
+
+fn is_private(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_private() || address.is_link_local(),
+        IpAddr::V6(address) => address.is_unique_local(),
+    }
+}
+
+fn starts_with_any(name: &str, starts: &[&str]) -> bool {
+    starts.iter().any(|start| name.starts_with(start))
+}
+
+/// A JSON string is a YAML one too, and keeps a name such as `no` or `#1` a name.
+fn quoted(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
