@@ -1,0 +1,104 @@
+# shellcheck shell=bash
+# Installs what the other scripts need. They source it from the project's root.
+
+KUBERNETES_VERSION=1.34.3
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/causeway
+PATH=$PATH:/usr/sbin:/sbin
+
+# shellcheck disable=SC2034
+BUILD_PACKAGES=(build-essential clang pkg-config libelf-dev zlib1g-dev)
+
+die() {
+    echo "$0: $*" >&2
+    exit 1
+}
+
+is_root() {
+    [ "$(id -u)" = 0 ]
+}
+
+have() {
+    local program
+    for program; do
+        command -v "$program" >/dev/null || return 1
+    done
+}
+
+# Under sudo this takes the caller's toolchain, and builds outside the tree so that no file there becomes root's.
+find_rust() {
+    if [ -n "${SUDO_USER:-}" ] && [ "$SUDO_USER" != root ] && is_root; then
+        local home
+        home=$(getent passwd "$SUDO_USER" | cut -d: -f6)
+        if [ -x "$home/.cargo/bin/cargo" ] && ! cargo --version >/dev/null 2>&1; then
+            export RUSTUP_HOME=$home/.rustup PATH=$home/.cargo/bin:$PATH
+        fi
+        export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$CACHE/target}
+    fi
+    have cargo || PATH=$HOME/.cargo/bin:$PATH
+    have cargo || die "cargo is not on PATH; install Rust from https://rustup.rs"
+}
+
+# Installs those of the Debian packages that are missing.
+install_packages() {
+    if ! have dpkg-query apt-get; then
+        echo "This is not Debian or Ubuntu, so these or their like must be installed already: $*" >&2
+        return
+    fi
+    local package missing=()
+    for package; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    is_root || die "packages are missing; run: sudo apt-get install ${missing[*]}"
+
+    echo "Installing ${missing[*]}"
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+    # These packages start a service, and the lab needs only their programs.
+    [ -d /run/systemd/system ] || return 0
+    for package in "${missing[@]}"; do
+        case $package in
+        etcd-server) systemctl disable --now etcd ;;
+        bird2) systemctl disable --now bird ;;
+        prometheus) systemctl disable --now prometheus ;;
+        esac
+    done
+}
+
+# Puts kube-apiserver, kube-proxy and kubectl on PATH: those already there, else conda-forge's, else Kubernetes' own.
+install_kubernetes() {
+    local programs=(kube-apiserver kube-proxy kubectl) prefix=$CACHE/kubernetes-$KUBERNETES_VERSION program
+    have "${programs[@]}" && return
+    PATH=$PATH:$prefix/bin
+    have "${programs[@]}" && return
+
+    echo "Installing Kubernetes $KUBERNETES_VERSION in $prefix"
+    if have micromamba &&
+        micromamba create -y -q -p "$prefix" -c conda-forge "kubernetes-"{server,node,client}"=$KUBERNETES_VERSION"; then
+        return
+    fi
+    mkdir -p "$prefix/bin"
+    for program in "${programs[@]}"; do
+        download "https://dl.k8s.io/release/v$KUBERNETES_VERSION/bin/linux/$(go_architecture)/$program" .sha256 \
+            "$prefix/$program"
+        chmod +x "$prefix/$program"
+        mv "$prefix/$program" "$prefix/bin/"
+    done
+}
+
+go_architecture() {
+    case $(uname -m) in
+    x86_64) echo amd64 ;;
+    aarch64) echo arm64 ;;
+    *) uname -m ;;
+    esac
+}
+
+# download URL SUFFIX FILE: fetches URL, and checks it against the SHA-256 published at URL + SUFFIX.
+download() {
+    local sum
+    if ! sum=$(curl -fsSL --retry 3 "$1$2") || ! curl -fsSL --retry 3 -o "$3" "$1"; then
+        die "cannot download $1; put that program on PATH, or install micromamba"
+    fi
+    echo "${sum%% *}  $3" | sha256sum --check --quiet || die "$1 does not match its published checksum; try again"
+}
