@@ -1,0 +1,19 @@
+//! Black-box tests: real traffic through the real `dpd`, in networks from `causeway-lab`. They need root.
+
+// What several topics share.
+mod cluster;
+mod kernel_state;
+mod manual;
+mod reports;
+
+// The topics.
+mod access;
+mod changes;
+mod coexistence;
+mod demo;
+mod forwarding;
+mod host_traffic;
+mod services;
+mod startup;
+mod stories;
+mod watching;
