@@ -115,7 +115,8 @@ fn services_that_nobody_can_reach_are_named() {
         let config = gateway(host, &services, json!({"interfaces": [{"name": "wan", "scheme": "internet-facing"}]}));
         host.ip("route add default via 203.0.113.254");
         let checks = doctor::run(&config);
-        for name in ["empty", "garbled", "zoned", "inside", "denied"] {
+        expect(&checks, "Services", Warning, &["also denied: default/denied;"]);
+        for name in ["empty", "garbled", "zoned", "inside"] {
             expect(&checks, "Services", Warning, &[&format!("default/{name}")]);
         }
         expect(&checks, "routes to backends", Failure, &["no usable route to fd00:42:0:9::9;"]);
