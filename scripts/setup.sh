@@ -69,7 +69,7 @@ install_packages() {
 install_kubernetes() {
     local programs=(kube-apiserver kube-proxy kubectl) prefix=$CACHE/kubernetes-$KUBERNETES_VERSION program
     have "${programs[@]}" && return
-    PATH=$PATH:$prefix/bin
+    PATH=$prefix/bin:$PATH
     have "${programs[@]}" && return
 
     echo "Installing Kubernetes $KUBERNETES_VERSION in $prefix"

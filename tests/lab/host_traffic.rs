@@ -89,7 +89,7 @@ fn snat_ports_avoid_the_hosts_sockets_and_node_ports() {
     for frontend in web.cluster_ip().ports(80) {
         // The late socket is noticed soon, not at once.
         eventually("exactly the free ports are used", || {
-            dpd.ctl("flows --delete");
+            dpd.ctl("flows --delete --all");
             let open = |_| Client::udp(&net.lan).try_open(frontend, SILENCE).unwrap();
             let mut flows: Vec<_> = (0..6).map(open).collect();
             let ports: BTreeSet<_> =
