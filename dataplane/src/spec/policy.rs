@@ -50,6 +50,14 @@ impl Default for PolicySpec {
     }
 }
 
+impl PolicySpec {
+    /// Every SNAT address that the config names.
+    pub fn snat_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let of_interfaces = self.interfaces.iter().flat_map(|interface| &interface.snat_addresses);
+        of_interfaces.chain(self.egress.iter().flat_map(|rule| &rule.addresses)).copied()
+    }
+}
+
 /// The rules for one listed interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InterfaceSpec {

@@ -1,0 +1,125 @@
+//! Whom a frontend admits: deny lists, schemes, zones, node-port ranges and source ranges, in that order.
+
+mod prefix;
+
+use ipnet::IpNet;
+
+pub(crate) use prefix::{PrefixMap, PrefixSet};
+
+use crate::address::Addr;
+use crate::route::LinkId;
+use crate::spec::{AccessSpec, FrontendKind, Scheme};
+use crate::verdict::DropReason;
+
+/// The sender of a packet, once the reverse path has vouched for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Client {
+    pub address: Addr,
+    pub scheme: Scheme,
+    /// `None` when a reply is judged and the client may be using any of several links.
+    pub link: Option<LinkId>,
+}
+
+impl Client {
+    pub fn is_host(&self) -> bool {
+        self.link == Some(LinkId::HOST)
+    }
+}
+
+pub(crate) struct Zone {
+    pub name: String,
+    pub links: Option<Vec<LinkId>>,
+    pub sources: Option<PrefixSet>,
+}
+
+impl Zone {
+    pub fn holds(&self, client: &Client) -> bool {
+        self.links.as_ref().is_none_or(|links| client.link.map_or(!links.is_empty(), |link| links.contains(&link)))
+            && self.sources.as_ref().is_none_or(|sources| sources.contains(client.address))
+    }
+}
+
+/// The access rules that belong to the gateway rather than to a Service.
+#[derive(Default)]
+pub(crate) struct Gate {
+    pub zones: Vec<Zone>,
+    pub node_port_sources: PrefixSet,
+    pub node_port_internal_sources: PrefixSet,
+}
+
+/// One Service's access rules.
+pub(crate) struct Access {
+    allow: Option<PrefixSet>,
+    deny: Option<Box<PrefixSet>>,
+    zones: Option<Box<[String]>>,
+    internal_only: bool,
+    closed: bool,
+}
+
+impl Access {
+    pub fn new(spec: &AccessSpec) -> Self {
+        Self {
+            allow: spec.allow.as_deref().map(PrefixSet::new),
+            deny: (!spec.deny.is_empty()).then(|| Box::new(PrefixSet::new(&spec.deny))),
+            zones: spec.zones.as_deref().map(Box::from),
+            internal_only: spec.internal_only,
+            closed: spec.closed,
+        }
+    }
+
+    #[inline]
+    pub fn admit(&self, gate: &Gate, kind: FrontendKind, client: &Client) -> Result<(), DropReason> {
+        let internal = client.scheme == Scheme::Internal;
+        let refusal = if self.closed {
+            DropReason::ServiceClosed
+        } else if self.deny.as_ref().is_some_and(|deny| deny.contains(client.address)) {
+            DropReason::DenyRange
+        } else if !internal && (self.internal_only || kind == FrontendKind::ClusterIp) {
+            DropReason::InternalOnly
+        } else if !client.is_host() && !self.in_zones(gate, client) {
+            DropReason::Zone
+        } else if kind == FrontendKind::NodePort && !may_use_node_ports(gate, client) {
+            DropReason::NodePortRange
+        } else if ranges_guard(kind, client.scheme) && self.allow.as_ref().is_some_and(|a| !a.contains(client.address))
+        {
+            DropReason::SourceRange
+        } else {
+            return Ok(());
+        };
+        Err(refusal)
+    }
+
+    #[inline]
+    fn in_zones(&self, gate: &Gate, client: &Client) -> bool {
+        let Some(names) = &self.zones else { return true };
+        gate.zones.iter().any(|zone| names.contains(&zone.name) && zone.holds(client))
+    }
+
+    #[inline]
+    pub fn prefetch(&self, client: Addr) {
+        if let Some(allow) = &self.allow {
+            allow.prefetch(client);
+        }
+    }
+}
+
+fn may_use_node_ports(gate: &Gate, client: &Client) -> bool {
+    client.is_host()
+        || gate.node_port_sources.contains(client.address)
+        || client.scheme == Scheme::Internal && gate.node_port_internal_sources.contains(client.address)
+}
+
+/// Whether source ranges apply. A cloud load balancer reaches node ports from inside, under its own address.
+#[inline]
+pub(crate) fn ranges_guard(kind: FrontendKind, scheme: Scheme) -> bool {
+    match kind {
+        FrontendKind::ClusterIp => false,
+        FrontendKind::NodePort => scheme == Scheme::InternetFacing,
+        FrontendKind::IngressIp | FrontendKind::ExternalIp => true,
+    }
+}
+
+/// The longest of `ranges` that holds `address`.
+pub(crate) fn longest_match(ranges: &[IpNet], address: Addr) -> Option<IpNet> {
+    ranges.iter().filter(|range| range.contains(&address.ip())).max_by_key(|range| range.prefix_len()).copied()
+}

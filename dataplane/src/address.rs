@@ -1,0 +1,96 @@
+//! One address type for both families, and the tuple that names one direction of a flow.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use crate::spec::Protocol;
+
+/// An IPv6 address, or an IPv4 one in its mapped form (`::ffff:a.b.c.d`).
+///
+/// The parser refuses IPv6 packets that carry a mapped address, so the two never meet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Addr(pub u128);
+
+impl Addr {
+    const MAPPED: u128 = 0xffff << 32;
+
+    pub fn v4(bits: u32) -> Self {
+        Self(Self::MAPPED | u128::from(bits))
+    }
+
+    pub fn is_v6(self) -> bool {
+        self.0 >> 32 != Self::MAPPED >> 32
+    }
+
+    /// The unspecified address of the same family.
+    pub fn unspecified(self) -> Self {
+        if self.is_v6() { Self(0) } else { Self::v4(0) }
+    }
+
+    /// Whether a router may forward to or from it. Loopback counts, because replayed captures use it.
+    pub fn is_routable(self) -> bool {
+        match self.ip() {
+            IpAddr::V4(ip) => !(ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast()),
+            IpAddr::V6(ip) => !(ip.is_unspecified() || ip.is_multicast() || ip.is_unicast_link_local()),
+        }
+    }
+
+    pub fn ip(self) -> IpAddr {
+        if self.is_v6() { Ipv6Addr::from_bits(self.0).into() } else { Ipv4Addr::from_bits(self.0 as u32).into() }
+    }
+
+    /// The same on every gateway and in every release: Maglev and stored affinity depend on it.
+    pub fn stable_hash(self, seed: u64) -> u64 {
+        mix(mix(seed ^ (self.0 >> 64) as u64) ^ self.0 as u64)
+    }
+}
+
+impl From<IpAddr> for Addr {
+    fn from(ip: IpAddr) -> Self {
+        match ip {
+            IpAddr::V4(ip) => Self::v4(ip.to_bits()),
+            IpAddr::V6(ip) => Self(ip.to_bits()),
+        }
+    }
+}
+
+/// A fixed bijection in which every input bit reaches every output bit.
+pub(crate) fn mix(mut x: u64) -> u64 {
+    x = (x ^ x >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    x = (x ^ x >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x ^ x >> 32
+}
+
+/// Maps a hash evenly onto `0..n`, by its upper half.
+pub(crate) fn spread(hash: u64, n: usize) -> usize {
+    (((hash >> 32) * n as u64) >> 32) as usize
+}
+
+/// One direction of a flow, as its packets arrive.
+///
+/// An echo request has its identifier as source port and the reply has it as destination port; the other port is zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Tuple {
+    pub src: Addr,
+    pub dst: Addr,
+    pub src_port: u16,
+    pub dst_port: u16,
+    pub protocol: Protocol,
+}
+
+impl Tuple {
+    pub fn new(protocol: Protocol, src: SocketAddr, dst: SocketAddr) -> Self {
+        Self { src: src.ip().into(), dst: dst.ip().into(), src_port: src.port(), dst_port: dst.port(), protocol }
+    }
+
+    pub fn reversed(&self) -> Self {
+        Self { src: self.dst, dst: self.src, src_port: self.dst_port, dst_port: self.src_port, ..*self }
+    }
+
+    pub fn source(&self) -> SocketAddr {
+        SocketAddr::new(self.src.ip(), self.src_port)
+    }
+
+    pub fn destination(&self) -> SocketAddr {
+        SocketAddr::new(self.dst.ip(), self.dst_port)
+    }
+}

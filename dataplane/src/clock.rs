@@ -1,0 +1,31 @@
+//! The dataplane's coarse time. Callers read the clock; nothing in this crate does.
+
+use std::time::Duration;
+
+/// A moment, in steps of 256 ms from any fixed origin. It wraps after 34 years.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tick(pub(crate) u32);
+
+impl Tick {
+    const MILLIS: u64 = 256;
+
+    /// The tick that holds the moment `elapsed` after the origin.
+    pub fn at(elapsed: Duration) -> Self {
+        Self((elapsed.as_millis() / u128::from(Self::MILLIS)) as u32)
+    }
+
+    /// Ticks since `earlier`; zero if that is ahead, as another worker's reading may be.
+    pub(crate) fn since(self, earlier: Self) -> u32 {
+        self.0.wrapping_sub(earlier.0).cast_signed().max(0).cast_unsigned()
+    }
+
+    pub(crate) fn duration_since(self, earlier: Self) -> Duration {
+        Duration::from_millis(u64::from(self.since(earlier)) * Self::MILLIS)
+    }
+
+    /// The fewest ticks that last `seconds`, capped well below the point where ages wrap.
+    pub(crate) const fn span(seconds: u32) -> u32 {
+        let ticks = (seconds as u64 * 1000).div_ceil(Self::MILLIS);
+        if ticks > 1 << 30 { 1 << 30 } else { ticks as u32 }
+    }
+}

@@ -1,0 +1,167 @@
+//! The hash index from a tuple to its record. The steering program reads it too, and shares this layout.
+//!
+//! A bucket is one cache line: seven slots, then a control word. Control byte `n` is zero if slot `n` is free, else the
+//! top byte of its tag. The last byte counts the keys that found this bucket full and went on to the next.
+
+use super::meta::Direction;
+use super::word::{Line, load, replace, store, update};
+use crate::address::spread;
+use crate::prefetch::prefetch;
+
+const SLOTS: usize = 7;
+const CONTROL: usize = 7;
+const OVERFLOW_ONE: u64 = 1 << 56;
+const LOW_BITS: u64 = 0x0001_0101_0101_0101;
+const HIGH_BITS: u64 = LOW_BITS << 7;
+/// At half load a key goes further than this about once in 10^11.
+const MAX_PROBES: usize = 16;
+
+/// Bit 0 is the direction, 1-28 the record, 31 "after routing", and 32-63 the tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot(u64);
+
+impl Slot {
+    /// Tells the steering program to leave the packet alone until the kernel has routed it.
+    const AFTER_ROUTING: u64 = 1 << 31;
+
+    #[inline(always)]
+    pub(super) fn new(hash: u64, id: u32, direction: Direction, after_routing: bool) -> Self {
+        let routing = if after_routing { Self::AFTER_ROUTING } else { 0 };
+        Self(u64::from(tag(hash)) << 32 | routing | u64::from(id) << 1 | direction as u64)
+    }
+
+    #[inline(always)]
+    pub fn has_tag_of(self, hash: u64) -> bool {
+        (self.0 >> 32) as u32 == tag(hash)
+    }
+
+    #[inline(always)]
+    pub fn id(self) -> u32 {
+        self.0 as u32 >> 1 & 0x0fff_ffff
+    }
+
+    #[inline(always)]
+    pub fn direction(self) -> Direction {
+        if self.0 & 1 == 0 { Direction::Forward } else { Direction::Reply }
+    }
+}
+
+impl Default for Slot {
+    /// A slot whose tag no hash has.
+    fn default() -> Self {
+        Self(0)
+    }
+}
+
+/// The half of the hash that does not choose the bucket, with the top bit set to tell it from a free slot.
+#[inline(always)]
+fn tag(hash: u64) -> u32 {
+    hash as u32 | 1 << 31
+}
+
+/// The high bit of each control byte that may equal the tag's. The lowest is exact; those above may be false.
+#[inline(always)]
+fn matches(control: u64, hash: u64) -> u64 {
+    let differences = control ^ (u64::from(tag(hash) >> 24) * LOW_BITS);
+    differences.wrapping_sub(LOW_BITS) & !differences & HIGH_BITS
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Index<'t> {
+    pub(super) buckets: &'t [Line],
+}
+
+impl<'t> Index<'t> {
+    #[inline(always)]
+    pub fn prefetch(self, hash: u64) {
+        prefetch(self.buckets.as_ptr().wrapping_add(spread(hash, self.buckets.len())));
+    }
+
+    /// The likeliest slot for `hash`, with no branch. The caller checks its tag.
+    #[inline(always)]
+    pub fn guess(self, hash: u64) -> Slot {
+        let Some(bucket) = self.buckets.get(spread(hash, self.buckets.len())) else { return Slot::default() };
+        let position = (matches(load(&bucket[CONTROL]), hash) | 1 << 63).trailing_zeros() / 8;
+        Slot(load(&bucket[position as usize % 8]))
+    }
+
+    /// The buckets in which `hash` may be, in order.
+    #[inline(always)]
+    fn path(self, hash: u64) -> impl Iterator<Item = &'t Line> {
+        let (home, len) = (spread(hash, self.buckets.len()), self.buckets.len());
+        (home..home + MAX_PROBES).map_while(move |at| self.buckets.get(if at < len { at } else { at - len }))
+    }
+
+    /// Offers each slot that has the tag of `hash` to `accept`, until that returns something.
+    #[inline(always)]
+    pub fn search<T>(self, hash: u64, mut accept: impl FnMut(Slot) -> Option<T>) -> Option<T> {
+        for bucket in self.path(hash) {
+            let control = load(&bucket[CONTROL]);
+            let mut candidates = matches(control, hash);
+            while candidates != 0 {
+                let slot = Slot(load(&bucket[candidates.trailing_zeros() as usize / 8 % 8]));
+                if slot.has_tag_of(hash)
+                    && let Some(found) = accept(slot)
+                {
+                    return Some(found);
+                }
+                candidates &= candidates - 1;
+            }
+            if control < OVERFLOW_ONE {
+                break;
+            }
+        }
+        None
+    }
+
+    /// Adds `slot`; `false` if every bucket on its path is full.
+    #[inline]
+    pub(super) fn insert(self, hash: u64, slot: Slot) -> bool {
+        let free_position = |control: u64| (!control & HIGH_BITS).trailing_zeros() as usize / 8;
+        for bucket in self.path(hash) {
+            let claim = |control: u64| match free_position(control) {
+                position @ ..SLOTS => Some(control | (slot.0 >> 56) << (8 * position)),
+                _ => Some(control.checked_add(OVERFLOW_ONE).unwrap_or(control)),
+            };
+            if let Some(position @ ..SLOTS) = update(&bucket[CONTROL], claim).map(free_position) {
+                store(&bucket[position], slot.0);
+                return true;
+            }
+        }
+        self.forget_overflow(hash, MAX_PROBES);
+        false
+    }
+
+    /// Removes `slot` if it is there.
+    #[inline]
+    pub(super) fn remove(self, hash: u64, slot: Slot) {
+        for (passed, bucket) in self.path(hash).enumerate() {
+            let control = load(&bucket[CONTROL]);
+            let mut candidates = matches(control, hash);
+            while candidates != 0 {
+                let position = candidates.trailing_zeros() as usize / 8 % 8;
+                if replace(&bucket[position], slot.0, 0) {
+                    update(&bucket[CONTROL], |control| Some(control & !(0xff << (8 * position))));
+                    return self.forget_overflow(hash, passed);
+                }
+                candidates &= candidates - 1;
+            }
+            if control < OVERFLOW_ONE {
+                return;
+            }
+        }
+    }
+
+    /// Takes a key out of the overflow counts of its first `passed` buckets. A count that reached its limit stays there.
+    #[inline]
+    fn forget_overflow(self, hash: u64, passed: usize) {
+        for bucket in self.path(hash).take(passed) {
+            update(&bucket[CONTROL], |control| control.checked_sub(OVERFLOW_ONE).filter(|_| control >> 56 != 0xff));
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn occupied(self) -> usize {
+        self.buckets.iter().map(|bucket| (load(&bucket[CONTROL]) & HIGH_BITS).count_ones() as usize).sum()
+    }
+}

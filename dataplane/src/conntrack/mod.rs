@@ -1,0 +1,29 @@
+//! The flow table that all workers share: fixed in size, free of pointers and of locks.
+//!
+//! A `record` holds one flow, and is the stored format. The `index` finds a record from either direction's tuple, and
+//! is rebuilt from the records at every start. `table` ties the two together, `room` hands records out and takes them
+//! back, `phase` follows a connection's life, and `upkeep` is what the control thread does: recovery, expiry and listing.
+
+mod index;
+mod key;
+mod meta;
+mod phase;
+mod record;
+mod room;
+mod storage;
+mod table;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+mod word;
+
+pub(crate) use index::Slot;
+pub use key::HashKey;
+pub(crate) use meta::{Direction, Flags, Meta};
+pub use phase::Phase;
+pub(crate) use phase::{Lifetimes, Signal, advance_seq};
+pub(crate) use record::{Flow, Shortcut};
+pub use storage::{FlowTable, Layout, Memory, Storage};
+pub(crate) use table::{Conflict, Flows};
+pub use upkeep::{FlowInfo, Recovery};
+pub(crate) use word::{Line, load, store};

@@ -1,0 +1,319 @@
+//! A connection's life, followed just closely enough to choose its timeout and to ignore stray packets.
+//!
+//! Nothing here drops a packet: the endpoints judge what is valid, and this only decides what to believe.
+
+use super::meta::{Direction, Flags, Meta};
+use crate::clock::Tick;
+use crate::packet::{Sctp, Tcp};
+use crate::spec::{Protocol, Timeouts};
+
+/// Where a flow is in its life. The numbers are stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// TCP or SCTP: the client has asked to connect.
+    Opening = 0,
+    /// The backend has agreed, and the client has not yet confirmed.
+    Accepted = 1,
+    /// Picked up in mid-stream, with no word from the backend so far.
+    MidStream = 2,
+    Established = 3,
+    ClientClosed = 4,
+    BackendClosed = 5,
+    Closed = 6,
+    ClientReset = 7,
+    BackendReset = 8,
+    /// UDP or echo with no reply so far.
+    OneWay = 9,
+    /// Replied to, and the client has said nothing since.
+    Exchange = 10,
+    Stream = 11,
+}
+
+impl Phase {
+    #[inline(always)]
+    pub(super) fn from_bits(bits: u64) -> Self {
+        match bits {
+            0 => Self::Opening,
+            1 => Self::Accepted,
+            2 => Self::MidStream,
+            3 => Self::Established,
+            4 => Self::ClientClosed,
+            5 => Self::BackendClosed,
+            7 => Self::ClientReset,
+            8 => Self::BackendReset,
+            9 => Self::OneWay,
+            10 => Self::Exchange,
+            11 => Self::Stream,
+            _ => Self::Closed,
+        }
+    }
+
+    /// The name that `dpctl flows` shows.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Opening => "opening",
+            Self::Accepted => "accepted",
+            Self::MidStream => "mid-stream",
+            Self::Established => "established",
+            Self::ClientClosed => "client-closed",
+            Self::BackendClosed => "backend-closed",
+            Self::Closed => "closed",
+            Self::ClientReset => "client-reset",
+            Self::BackendReset => "backend-reset",
+            Self::OneWay => "one-way",
+            Self::Exchange => "exchange",
+            Self::Stream => "stream",
+        }
+    }
+
+    /// Whether a plain packet in `direction` leaves the phase as it is.
+    #[inline(always)]
+    pub(super) fn is_steady(self, direction: Direction) -> bool {
+        match self {
+            Self::Established | Self::ClientClosed | Self::BackendClosed | Self::Closed | Self::Stream => true,
+            Self::MidStream | Self::OneWay => direction == Direction::Forward,
+            Self::Exchange => direction == Direction::Reply,
+            Self::Opening | Self::Accepted | Self::ClientReset | Self::BackendReset => false,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_over(self) -> bool {
+        matches!(self, Self::Closed | Self::ClientReset | Self::BackendReset)
+    }
+
+    /// Whether a sender with a forged address could have brought the flow this far.
+    #[inline(always)]
+    pub(crate) fn is_unproven(self) -> bool {
+        matches!(self, Self::Opening | Self::Accepted | Self::MidStream | Self::OneWay)
+    }
+}
+
+/// How long each class of flow lives, in ticks.
+#[derive(Clone, Debug)]
+pub(crate) struct Lifetimes([Lifetime; Meta::CLASSES]);
+
+#[derive(Clone, Copy, Debug)]
+struct Lifetime {
+    /// `last_seen` is rewritten only once it is this stale, so that most packets write nothing.
+    slack: u32,
+    /// The timeout plus the slack: a flow may end a little late, and never early.
+    limit: u32,
+}
+
+impl Lifetimes {
+    pub fn new(timeouts: &Timeouts) -> Self {
+        Self(std::array::from_fn(|class| {
+            let timeout = Tick::span(seconds(Meta::of_class(class), timeouts));
+            let slack = (timeout / 64).min(Tick::span(16));
+            Lifetime { slack, limit: timeout + slack }
+        }))
+    }
+
+    #[inline(always)]
+    pub fn is_fresh(&self, meta: Meta, now: Tick) -> bool {
+        now.0.wrapping_sub(meta.last_seen().0).cast_signed() <= self.0[meta.class()].slack.cast_signed()
+    }
+
+    #[inline(always)]
+    pub fn is_expired(&self, meta: Meta, now: Tick) -> bool {
+        now.since(meta.last_seen()) > self.0[meta.class()].limit
+    }
+}
+
+fn seconds(meta: Meta, timeouts: &Timeouts) -> u32 {
+    match (meta.phase(), meta.protocol()) {
+        (_, Protocol::Icmp) => timeouts.icmp,
+        (Phase::Opening | Phase::Accepted | Phase::MidStream, _) => timeouts.tcp_opening,
+        (Phase::Established, Protocol::Sctp) => timeouts.sctp,
+        (Phase::Established, _) => timeouts.tcp_established,
+        (Phase::ClientClosed | Phase::BackendClosed, _) => timeouts.tcp_half_closed,
+        (Phase::Closed, _) => timeouts.tcp_closed,
+        (Phase::ClientReset | Phase::BackendReset, _) => timeouts.tcp_reset,
+        (Phase::OneWay | Phase::Exchange, _) if meta.has(Flags::DNS) => timeouts.udp_dns,
+        (Phase::Exchange, _) => timeouts.udp_exchange,
+        (Phase::OneWay | Phase::Stream, _) => timeouts.udp,
+    }
+}
+
+/// A side's sequence number is stored anew once it has moved this far.
+const SEQ_STEP: i32 = 1 << 14;
+/// A larger jump is a stray packet. Real gaps are retransmitted, so the real sequence always passes by.
+const SEQ_JUMP: i32 = 1 << 20;
+/// How far from the stored number a FIN, a reset or a first acknowledgement is believed.
+const SEQ_WINDOW: i32 = 1 << 16;
+
+/// The number to store for a side that was at `stored` and has sent `seq`, if it should change.
+#[inline(always)]
+pub(crate) fn advance_seq(stored: u32, seq: u32) -> Option<u32> {
+    (SEQ_STEP..=SEQ_JUMP).contains(&seq.wrapping_sub(stored).cast_signed()).then_some(seq)
+}
+
+fn is_near(stored: u32, seq: u32) -> bool {
+    (-SEQ_WINDOW..=SEQ_WINDOW + SEQ_STEP).contains(&seq.wrapping_sub(stored).cast_signed())
+}
+
+/// What a packet says about its connection.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Signal {
+    Tcp(Tcp),
+    Sctp(Sctp),
+    Datagram,
+}
+
+impl Signal {
+    /// Whether the sender wants a new connection.
+    #[inline]
+    pub fn opens(self) -> bool {
+        match self {
+            Self::Tcp(tcp) => tcp.opens(),
+            Self::Sctp(sctp) => sctp.opens(),
+            Self::Datagram => false,
+        }
+    }
+
+    /// The phase and marks of a flow that starts with this packet, if one can.
+    ///
+    /// A reset starts one only where the backend knows the client by its own address, and so may know the connection.
+    #[inline]
+    pub fn start(self, keeps_source: bool) -> Option<(Phase, [u32; 2])> {
+        match self {
+            Self::Datagram => Some((Phase::OneWay, [0; 2])),
+            Self::Sctp(sctp) => Some((Phase::Opening, [sctp.tag, 0])),
+            Self::Tcp(tcp) => {
+                let phase = match () {
+                    () if tcp.opens() => Phase::Opening,
+                    () if tcp.is_syn() => return None,
+                    () if tcp.is_rst() => keeps_source.then_some(Phase::ClientReset)?,
+                    () if !tcp.is_ack() => return None,
+                    () if tcp.is_fin() => Phase::Closed,
+                    () => Phase::MidStream,
+                };
+                Some((phase, [tcp.seq, tcp.ack]))
+            }
+        }
+    }
+}
+
+/// The changing part of a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Progress {
+    pub meta: Meta,
+    /// Per direction: TCP's recent sequence number, or SCTP's verification tag.
+    pub marks: [u32; 2],
+}
+
+impl Progress {
+    /// Takes one packet into account.
+    pub fn observe(&mut self, direction: Direction, signal: Signal) {
+        let phase = match signal {
+            Signal::Tcp(tcp) if tcp.is_rst() => self.after_reset(direction, tcp),
+            Signal::Tcp(tcp) if tcp.is_syn() => self.after_syn(direction, tcp),
+            Signal::Tcp(tcp) => self.after_segment(direction, tcp),
+            Signal::Sctp(sctp) => self.after_sctp(direction, sctp),
+            Signal::Datagram => match (self.meta.phase(), direction) {
+                (Phase::OneWay, Direction::Reply) => Phase::Exchange,
+                (Phase::Exchange, Direction::Forward) => Phase::Stream,
+                (phase, _) => phase,
+            },
+        };
+        self.meta = self.meta.with_phase(phase);
+    }
+
+    fn after_reset(&self, direction: Direction, tcp: Tcp) -> Phase {
+        let phase = self.meta.phase();
+        let believed = match (phase, direction) {
+            (Phase::Opening, Direction::Reply) => tcp.is_ack() && is_near(self.marks[0], tcp.ack),
+            _ => is_near(self.marks[direction as usize], tcp.seq),
+        };
+        match direction {
+            _ if !believed || phase.is_over() => phase,
+            Direction::Forward => Phase::ClientReset,
+            Direction::Reply => Phase::BackendReset,
+        }
+    }
+
+    fn after_syn(&mut self, direction: Direction, tcp: Tcp) -> Phase {
+        match (self.meta.phase(), direction) {
+            (Phase::Opening | Phase::MidStream, Direction::Forward) if !tcp.is_ack() => {
+                self.marks[0] = tcp.seq;
+                Phase::Opening
+            }
+            // With no ACK, this is a simultaneous open.
+            (Phase::Opening, Direction::Reply) => {
+                self.marks[1] = tcp.seq;
+                Phase::Accepted
+            }
+            (Phase::Accepted, Direction::Forward) if tcp.is_ack() && is_near(self.marks[1], tcp.ack) => {
+                Phase::Established
+            }
+            (phase, Direction::Forward) => {
+                self.meta = self.meta.with(Flags::SYN_AGAIN.when(tcp.opens() && phase != Phase::Accepted));
+                phase
+            }
+            // The backend took the second SYN, so the old connection was gone from both ends.
+            (_, Direction::Reply) if tcp.is_ack() && self.meta.has(Flags::SYN_AGAIN) => {
+                self.meta = self.meta.without(Flags::SYN_AGAIN);
+                self.marks = [tcp.ack, tcp.seq];
+                Phase::Accepted
+            }
+            (phase, Direction::Reply) => phase,
+        }
+    }
+
+    fn after_segment(&mut self, direction: Direction, tcp: Tcp) -> Phase {
+        let (forward, direct) = (direction == Direction::Forward, self.meta.has(Flags::DIRECT));
+        let phase = self.meta.phase();
+        if !tcp.is_ack() {
+            return phase;
+        }
+        if !forward || direct {
+            self.meta = self.meta.without(Flags::SYN_AGAIN);
+        }
+        let mark = &mut self.marks[direction as usize];
+        if phase == Phase::MidStream && !forward {
+            *mark = tcp.seq;
+        }
+        let was_near = is_near(*mark, tcp.seq);
+        *mark = advance_seq(*mark, tcp.seq).unwrap_or(*mark);
+        let closes = tcp.is_fin() && was_near;
+        let phase = match (phase, direction) {
+            (Phase::Opening, Direction::Forward) if direct => Phase::Established,
+            (Phase::Opening, Direction::Forward) => Phase::MidStream,
+            (Phase::Accepted, Direction::Forward) if is_near(self.marks[1], tcp.ack) => Phase::Established,
+            (Phase::Accepted | Phase::MidStream, Direction::Reply) => Phase::Established,
+            // Whoever seemed to reset the connection is still using it, so the reset was forged.
+            (Phase::ClientReset, Direction::Forward) | (Phase::BackendReset, Direction::Reply)
+                if was_near && self.meta.has(Flags::REPLIED | Flags::DIRECT) =>
+            {
+                Phase::Established
+            }
+            _ => phase,
+        };
+        match (phase, direction) {
+            _ if !closes => phase,
+            (Phase::Established, Direction::Forward) if !direct => Phase::ClientClosed,
+            (Phase::Established, Direction::Reply) => Phase::BackendClosed,
+            (Phase::Established | Phase::MidStream | Phase::BackendClosed, Direction::Forward)
+            | (Phase::ClientClosed, Direction::Reply) => Phase::Closed,
+            _ => phase,
+        }
+    }
+
+    fn after_sctp(&mut self, direction: Direction, sctp: Sctp) -> Phase {
+        let phase = self.meta.phase();
+        if sctp.ends() {
+            // An ABORT may carry either side's tag (RFC 9260 section 8.5.1).
+            return if phase == Phase::Opening || self.marks.contains(&sctp.tag) { Phase::Closed } else { phase };
+        }
+        let next = match (phase, direction) {
+            _ if sctp.opens() => return phase,
+            (Phase::Opening, Direction::Reply) => Phase::Accepted,
+            (Phase::Opening, Direction::Forward) if self.meta.has(Flags::DIRECT) => Phase::Established,
+            (Phase::Accepted, Direction::Forward) => Phase::Established,
+            _ => return phase,
+        };
+        self.marks[direction as usize] = sctp.tag;
+        next
+    }
+}

@@ -1,0 +1,234 @@
+//! One flow in one cache line, with a second line for IPv6 addresses. Words 0 to 5 are stored format.
+//!
+//! | Word | Holds |
+//! |---|---|
+//! | 0 | `Meta` |
+//! | 1, 2 | the IPv4 addresses of the forward and of the reply tuple |
+//! | 3 | the ports of both tuples |
+//! | 4 | the forward checksum deltas, and the tick of creation |
+//! | 5 | the marks of both directions |
+//! | 6, 7 | each direction's `Shortcut`, which a restart clears |
+//!
+//! Only words 0 and 5 to 7 change while a flow lives. A reader takes word 0, reads what it needs and takes word 0
+//! again: if the record went to another flow in between, the generation tells.
+
+use super::meta::{Direction, Life, Meta};
+use super::phase::Progress;
+use super::word::{Line, load, replace, store};
+use crate::address::Tuple;
+use crate::clock::Tick;
+use crate::counters::Meter;
+use crate::packet::plain::{Deltas, WireTuple};
+use crate::route::{HopId, Ticket};
+
+const META: usize = 0;
+const ADDRESSES: usize = 1;
+const PORTS: usize = 3;
+const DELTAS: usize = 4;
+const MARKS: usize = 5;
+const SHORTCUTS: usize = 6;
+
+const _: () = assert!(size_of::<Line>() == 64);
+
+/// What the last full check of one direction found, so that the next packet need not repeat it.
+///
+/// It holds while packets come with the same ticket and the meter's stamp stays the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shortcut(u64);
+
+impl Shortcut {
+    /// Its ticket is one that no packet has.
+    pub const NONE: Self = Self(0);
+
+    #[inline]
+    pub fn new(ticket: Ticket, meter: Meter, stamp: u16, hop: HopId) -> Self {
+        const _: () = assert!(Ticket::BITS == 12 && Meter::BITS == 20);
+        Self(u64::from(stamp) | u64::from(hop.0) << 16 | u64::from(ticket.0) << 32 | u64::from(meter.0) << 44)
+    }
+
+    #[inline(always)]
+    pub fn stamp(self) -> u16 {
+        self.0 as u16
+    }
+
+    #[inline(always)]
+    pub fn hop(self) -> HopId {
+        HopId((self.0 >> 16) as u16)
+    }
+
+    #[inline(always)]
+    pub fn ticket(self) -> Ticket {
+        Ticket((self.0 >> 32) as u16 & 0xfff)
+    }
+
+    #[inline(always)]
+    pub fn meter(self) -> Meter {
+        Meter((self.0 >> 44) as u32)
+    }
+}
+
+/// A consistent copy of a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Flow {
+    pub id: u32,
+    pub meta: Meta,
+    /// Each direction's packets as they arrive. They leave as the other direction's tuple, reversed.
+    pub tuples: [Tuple; 2],
+    pub marks: [u32; 2],
+    pub created: Tick,
+}
+
+impl Flow {
+    #[inline(always)]
+    pub fn forward(&self) -> &Tuple {
+        &self.tuples[0]
+    }
+
+    #[inline(always)]
+    pub fn reply(&self) -> &Tuple {
+        &self.tuples[1]
+    }
+
+    /// What a packet in `direction` leaves as.
+    #[inline(always)]
+    pub fn translated(&self, direction: Direction) -> Tuple {
+        self.tuples[direction.opposite() as usize].reversed()
+    }
+
+    #[inline(always)]
+    pub fn progress(&self) -> Progress {
+        Progress { meta: self.meta, marks: self.marks }
+    }
+}
+
+/// A record in the table's memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Record<'t> {
+    pub(super) line: &'t Line,
+    /// Touched only for IPv6 flows, so it costs IPv4 no memory.
+    pub(super) wide: &'t Line,
+}
+
+fn pack(pair: [u32; 2]) -> u64 {
+    u64::from(pair[0]) | u64::from(pair[1]) << 32
+}
+
+fn unpack(word: u64) -> [u32; 2] {
+    [word as u32, (word >> 32) as u32]
+}
+
+impl Record<'_> {
+    #[inline(always)]
+    pub fn meta(self) -> Meta {
+        Meta(load(&self.line[META]))
+    }
+
+    #[inline(always)]
+    pub fn replace_meta(self, old: Meta, new: Meta) -> bool {
+        replace(&self.line[META], old.0, new.0)
+    }
+
+    /// Only for the thread that owns a record that is not live.
+    #[inline(always)]
+    pub(super) fn set_meta(self, meta: Meta) {
+        store(&self.line[META], meta.0);
+    }
+
+    /// The tuple that packets in `direction` arrive with, and that of the other direction.
+    #[inline(always)]
+    pub fn wire_tuples(self, v6: bool, direction: Direction) -> (WireTuple, WireTuple) {
+        let addresses = |direction: Direction| {
+            let at = direction as usize;
+            if v6 {
+                std::array::from_fn(|n| load(&self.wide[4 * at + n]))
+            } else {
+                [load(&self.line[ADDRESSES + at]), 0, 0, 0]
+            }
+        };
+        let [own, other] = unpack(load(&self.line[PORTS]).rotate_left(32 * direction as u32));
+        (
+            WireTuple { addresses: addresses(direction), ports: own },
+            WireTuple { addresses: addresses(direction.opposite()), ports: other },
+        )
+    }
+
+    #[inline(always)]
+    pub fn deltas(self, direction: Direction) -> Deltas {
+        // The reply undoes what the forward direction did, and one's complement negation flips every bit.
+        let both = load(&self.line[DELTAS]) as u32 ^ 0u32.wrapping_sub(direction as u32);
+        Deltas { ip: both as u16, transport: (both >> 16) as u16 }
+    }
+
+    #[inline(always)]
+    pub fn marks(self) -> [u32; 2] {
+        unpack(load(&self.line[MARKS]))
+    }
+
+    /// Losing the race to another packet of the flow only leaves a mark one packet behind.
+    #[inline(always)]
+    pub fn replace_marks(self, old: [u32; 2], new: [u32; 2]) {
+        replace(&self.line[MARKS], pack(old), pack(new));
+    }
+
+    #[inline(always)]
+    pub fn shortcut(self, direction: Direction) -> Shortcut {
+        Shortcut(load(&self.line[SHORTCUTS + direction as usize]))
+    }
+
+    /// Sets a shortcut for the flow that `meta` was read from, and for no later tenant of the record.
+    #[inline]
+    pub fn set_shortcut(self, meta: Meta, direction: Direction, shortcut: Shortcut) {
+        let word = &self.line[SHORTCUTS + direction as usize];
+        let old = load(word);
+        if old != shortcut.0
+            && meta.continues_as(self.meta())
+            && replace(word, old, shortcut.0)
+            && !meta.continues_as(self.meta())
+        {
+            store(word, Shortcut::NONE.0);
+        }
+    }
+
+    pub(super) fn clear_shortcut(self, direction: Direction) {
+        store(&self.line[SHORTCUTS + direction as usize], Shortcut::NONE.0);
+    }
+
+    /// Fills a record that the caller owns, all but its first word.
+    #[inline]
+    pub(super) fn write(self, flow: &Flow, wires: &[WireTuple; 2], shortcut: Shortcut) {
+        for (at, wire) in wires.iter().enumerate() {
+            store(&self.line[ADDRESSES + at], wire.addresses[0]);
+            if flow.meta.is_v6() {
+                (0..4).for_each(|n| store(&self.wide[4 * at + n], wire.addresses[n]));
+            }
+        }
+        let deltas = Deltas::between(&wires[0], &wires[1]);
+        store(&self.line[PORTS], pack([wires[0].ports, wires[1].ports]));
+        store(&self.line[DELTAS], pack([u32::from(deltas.ip) | u32::from(deltas.transport) << 16, flow.created.0]));
+        store(&self.line[MARKS], pack(flow.marks));
+        store(&self.line[SHORTCUTS], shortcut.0);
+        store(&self.line[SHORTCUTS + 1], Shortcut::NONE.0);
+    }
+
+    /// Copies the record if it is live or pending.
+    #[inline]
+    pub(super) fn read(self, id: u32) -> Option<Flow> {
+        let meta = self.meta();
+        if meta.is(Life::Idle) {
+            return None;
+        }
+        let (forward, reply) = self.wire_tuples(meta.is_v6(), Direction::Forward);
+        let tuples = [forward, reply].map(|wire| Tuple::from_wire(&wire, meta.is_v6(), meta.protocol()));
+        let (marks, created) = (self.marks(), Tick(unpack(load(&self.line[DELTAS]))[1]));
+        // A pending record that went live meanwhile is still the same flow.
+        let later = self.meta();
+        let same = meta.with_life(Life::Live).continues_as(later.with_life(Life::Live)) && !later.is(Life::Idle);
+        same.then_some(Flow { id, meta: later, tuples, marks, created })
+    }
+
+    /// Whether the record agrees with itself. The deltas cover every address and port, so they double as a checksum.
+    pub(super) fn is_intact(self, meta: Meta) -> bool {
+        let (forward, reply) = self.wire_tuples(meta.is_v6(), Direction::Forward);
+        meta.with_phase(meta.phase()) == meta && self.deltas(Direction::Forward) == Deltas::between(&forward, &reply)
+    }
+}

@@ -1,0 +1,199 @@
+//! Hands out records, and decides who gives way when there are none left.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering};
+
+use super::meta::{Direction, Flags, Life, Meta};
+use super::phase::Lifetimes;
+use super::record::Flow;
+use super::storage::Layout;
+use super::table::Flows;
+use super::word::{load, store, update};
+use crate::address::{Tuple, spread};
+use crate::clock::Tick;
+
+/// Flows are counted per frontend, or per client for egress, in this many hashed shares.
+const SHARES: usize = 1 << 14;
+/// How many records one new flow looks at for a victim.
+const EVICTION_SCAN: usize = 32;
+/// How far ahead of the hand a record's buckets are fetched.
+const EVICTION_LEAD: usize = 4;
+const END: u32 = u32::MAX;
+
+/// A range of records: those never used, and a stack of those given back.
+#[repr(align(64))]
+struct Pool {
+    range: Range<u32>,
+    unused_from: AtomicU64,
+    /// The top record, and above it a count of changes, so that a stale `next` is never installed.
+    top: AtomicU64,
+}
+
+impl Pool {
+    fn new(range: Range<usize>) -> Self {
+        let range = range.start as u32..range.end as u32;
+        Self { unused_from: AtomicU64::new(range.start.into()), top: AtomicU64::new(END.into()), range }
+    }
+
+    #[inline]
+    fn with_top(old: u64, id: u32) -> u64 {
+        (old >> 32).wrapping_add(1) << 32 | u64::from(id)
+    }
+
+    #[inline]
+    fn take(&self, next: &[AtomicU32]) -> Option<u32> {
+        let below = |top: u64| Some(Self::with_top(top, next.get(top as u32 as usize)?.load(Ordering::SeqCst)));
+        let unused = |from: u64| (from < self.range.end.into()).then_some(from + 1);
+        update(&self.top, below).or_else(|| update(&self.unused_from, unused)).map(|word| word as u32)
+    }
+
+    #[inline]
+    fn give(&self, id: u32, next: &[AtomicU32]) {
+        update(&self.top, |top| {
+            // Published by the swap of `top`, which `take` loads first.
+            next.get(id as usize)?.store(top as u32, Ordering::Relaxed);
+            Some(Self::with_top(top, id))
+        });
+    }
+}
+
+/// The bookkeeping of a table. None of it is stored.
+pub(super) struct Room {
+    ordinary: Pool,
+    reserve: Pool,
+    next: Box<[AtomicU32]>,
+    shares: Box<[AtomicI32]>,
+    /// Where the search for a victim goes on. Workers that race for it only look at some records twice.
+    hand: AtomicU64,
+}
+
+#[inline]
+fn share_of(forward: &Tuple, meta: Meta) -> usize {
+    let hash = if meta.has(Flags::EGRESS) {
+        forward.src.stable_hash(0)
+    } else {
+        forward.dst.stable_hash(forward.dst_port.into())
+    };
+    spread(hash, SHARES)
+}
+
+impl Room {
+    pub fn new(layout: Layout) -> Self {
+        Self {
+            ordinary: Pool::new(0..layout.max_flows),
+            reserve: Pool::new(layout.max_flows..layout.records),
+            next: bytemuck::zeroed_slice_box(layout.records),
+            shares: bytemuck::zeroed_slice_box(SHARES),
+            hand: AtomicU64::new(0),
+        }
+    }
+
+    fn pool_of(&self, id: u32) -> &Pool {
+        if self.ordinary.range.contains(&id) { &self.ordinary } else { &self.reserve }
+    }
+
+    #[inline]
+    pub fn release(&self, id: u32) {
+        self.pool_of(id).give(id, &self.next);
+    }
+
+    /// Marks a recovered record as in use, and frees those skipped since the last. Calls must come in rising order.
+    pub fn adopt(&self, id: u32) {
+        let pool = self.pool_of(id);
+        (load(&pool.unused_from) as u32..id).for_each(|skipped| pool.give(skipped, &self.next));
+        store(&pool.unused_from, u64::from(id) + 1);
+    }
+
+    /// A record that no flow has, without evicting one.
+    pub fn take_any(&self) -> Option<u32> {
+        self.ordinary.take(&self.next).or_else(|| self.reserve.take(&self.next))
+    }
+
+    #[inline]
+    pub fn count(&self, flow: &Flow, change: i32) {
+        if let Some(share) = self.shares.get(share_of(flow.forward(), flow.meta)) {
+            // A statistic: nothing is published through it.
+            share.fetch_add(change, Ordering::Relaxed);
+        }
+    }
+
+    pub fn live(&self) -> usize {
+        self.shares.iter().map(|share| i64::from(share.load(Ordering::SeqCst))).sum::<i64>().max(0) as usize
+    }
+
+    /// The records that have ever been used.
+    pub fn used(&self) -> [Range<u32>; 2] {
+        [&self.ordinary, &self.reserve].map(|pool| pool.range.start..load(&pool.unused_from) as u32)
+    }
+
+    /// Whether a share holds so few flows that it cannot be what filled the table.
+    #[inline]
+    fn is_small(&self, share: usize) -> bool {
+        let held = self.shares.get(share).map_or(0, |share| share.load(Ordering::SeqCst));
+        i64::from(held) < self.reserve.range.len() as i64 / 4
+    }
+}
+
+impl Flows<'_> {
+    /// A record for a new flow: a free one, else that of a flow that matters less, else one from the reserve.
+    #[inline]
+    pub fn claim(&self, forward: &Tuple, meta: Meta, now: Tick, lifetimes: &Lifetimes) -> Option<u32> {
+        if meta.is_v6() && !self.takes_ipv6 {
+            return None;
+        }
+        let room = self.room;
+        if let Some(id) = room.ordinary.take(&room.next) {
+            self.prefetch_record(id + 4, meta.is_v6());
+            return Some(id);
+        }
+        let share = share_of(forward, meta);
+        self.evict(share, now, lifetimes).or_else(|| room.is_small(share).then(|| room.reserve.take(&room.next))?)
+    }
+
+    /// Whether `claim` would find a record, as far as can be told without taking one.
+    pub fn has_room(&self, forward: &Tuple, meta: Meta, now: Tick, lifetimes: &Lifetimes) -> bool {
+        let has_free = |pool: &Pool| load(&pool.top) as u32 != END || load(&pool.unused_from) < pool.range.end.into();
+        let share = share_of(forward, meta);
+        (self.takes_ipv6 || !meta.is_v6())
+            && (has_free(&self.room.ordinary)
+                || self.room.is_small(share) && has_free(&self.room.reserve)
+                || self.victim(share, now, lifetimes).0.is_some())
+    }
+
+    fn evict(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> Option<u32> {
+        let (victim, hand) = self.victim(share, now, lifetimes);
+        store(&self.room.hand, hand as u64);
+        self.prefetch_record((hand + 2 * EVICTION_LEAD) as u32, false);
+        if let Some(coming) = self.get((hand + EVICTION_LEAD) as u32) {
+            Direction::BOTH.iter().for_each(|&key| self.index.prefetch(self.key.hash(&coming.tuples[key as usize])));
+        }
+        victim.filter(|victim| self.unlink(victim)).map(|victim| victim.id)
+    }
+
+    /// The next flow that is expired, over, or unproven, and where the search ended.
+    ///
+    /// The unproven flows of a small share go last, so that a flood at one Service does not cut off others' handshakes.
+    fn victim(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> (Option<Flow>, usize) {
+        let len = self.room.ordinary.range.len();
+        let mut hand = load(&self.room.hand) as usize;
+        let mut last_resort = None;
+        for _ in 0..EVICTION_SCAN.min(len) {
+            let id = hand as u32;
+            hand = if hand + 1 < len { hand + 1 } else { 0 };
+            let Some(meta) = self.record(id).map(|record| record.meta()) else { continue };
+            let spent = meta.phase().is_over() || lifetimes.is_expired(meta, now);
+            if !meta.is(Life::Live) || !spent && !meta.phase().is_unproven() {
+                continue;
+            }
+            let Some(flow) = self.get(id).filter(|flow| flow.meta == meta) else { continue };
+            let theirs = share_of(flow.forward(), meta);
+            if spent || !self.room.is_small(theirs) {
+                return (Some(flow), hand);
+            }
+            if self.room.is_small(share) {
+                last_resort = last_resort.or(Some(flow));
+            }
+        }
+        (last_resort, hand)
+    }
+}

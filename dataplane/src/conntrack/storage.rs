@@ -1,0 +1,155 @@
+//! The table's memory: how much it needs, and who provides it.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use super::index::Index;
+use super::key::HashKey;
+use super::room::Room;
+use super::table::Flows;
+use super::word::Line;
+use crate::lb::Affinity;
+use crate::nat::Cursors;
+
+/// A run of words that starts on a cache line, such as a mapping of a file.
+pub trait Memory: Send + Sync {
+    fn words(&self) -> &[AtomicU64];
+}
+
+impl Memory for Vec<AtomicU64> {
+    fn words(&self) -> &[AtomicU64] {
+        self
+    }
+}
+
+/// The size of each part of a table, in 64-byte lines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub max_flows: usize,
+    /// `max_flows` and a sixteenth more, which only Services with few flows may use.
+    pub records: usize,
+    pub affinity: usize,
+    pub buckets: usize,
+    /// The buckets, then the bitmap of backends that answer clients by their own address.
+    pub index: usize,
+}
+
+impl Layout {
+    /// The most flows that a slot can number.
+    pub const MAX_FLOWS: usize = 1 << 27;
+    pub const LINE_BYTES: usize = size_of::<Line>();
+    const BITMAP_LINES: usize = 128;
+
+    pub fn new(max_flows: usize) -> Self {
+        let max_flows = max_flows.clamp(1, Self::MAX_FLOWS);
+        let records = max_flows + max_flows / 16;
+        // Two keys a flow, in buckets of seven that are half full.
+        let buckets = (records * 4).div_ceil(7).max(16);
+        Self { max_flows, records, affinity: (max_flows / 16).max(1024), buckets, index: buckets + Self::BITMAP_LINES }
+    }
+}
+
+/// The memory of a table, sized by its `Layout`. The index must be all zeros; the rest may hold an earlier run's flows.
+pub struct Storage {
+    pub records: Box<dyn Memory>,
+    /// One more line per record, written only for IPv6 flows.
+    pub wide: Box<dyn Memory>,
+    pub affinity: Box<dyn Memory>,
+    pub index: Box<dyn Memory>,
+}
+
+impl Storage {
+    /// Storage whose parts come from `allocate`, which is given a size in bytes and returns zeros.
+    pub fn allocate<M: Memory + 'static, E>(
+        layout: Layout,
+        mut allocate: impl FnMut(usize) -> Result<M, E>,
+    ) -> Result<Self, E> {
+        let mut part = |lines| allocate(lines * Layout::LINE_BYTES).map(Box::new);
+        Ok(Self {
+            records: part(layout.records)?,
+            wide: part(layout.records)?,
+            affinity: part(layout.affinity)?,
+            index: part(layout.index)?,
+        })
+    }
+}
+
+/// The flows and the affinity of one gateway.
+pub struct FlowTable {
+    layout: Layout,
+    key: HashKey,
+    storage: Storage,
+    room: Room,
+    cursors: Cursors,
+    takes_ipv6: AtomicBool,
+}
+
+impl FlowTable {
+    /// A table over `storage`. If that holds earlier flows, call `recover` before anything else.
+    ///
+    /// # Panics
+    /// If a part of `storage` is smaller than `layout` says.
+    pub fn new(layout: Layout, key: HashKey, storage: Storage) -> Self {
+        let parts = [
+            (&storage.records, layout.records),
+            (&storage.wide, layout.records),
+            (&storage.affinity, layout.affinity),
+            (&storage.index, layout.index),
+        ];
+        assert!(parts.iter().all(|(memory, needed)| lines(memory.as_ref(), *needed).len() == *needed));
+        Self {
+            layout,
+            key,
+            storage,
+            room: Room::new(layout),
+            cursors: Cursors::new(),
+            takes_ipv6: AtomicBool::new(true),
+        }
+    }
+
+    /// An empty table on the heap with the fixed key, for tests and for explaining offline.
+    pub fn on_heap(max_flows: usize) -> Self {
+        let layout = Layout::new(max_flows);
+        let zeros = |bytes| Ok::<Vec<_>, std::convert::Infallible>(bytemuck::zeroed_vec(bytes / 8));
+        let Ok(storage) = Storage::allocate(layout, zeros);
+        Self::new(layout, HashKey::fixed(), storage)
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    pub fn key(&self) -> HashKey {
+        self.key
+    }
+
+    /// Says whether the `wide` memory may be written. While it may not, new IPv6 flows find the table full.
+    pub fn set_takes_ipv6(&self, takes: bool) {
+        self.takes_ipv6.store(takes, Ordering::SeqCst);
+    }
+
+    #[inline]
+    pub(crate) fn flows(&self) -> Flows<'_> {
+        let index = lines(self.storage.index.as_ref(), self.layout.index);
+        let (buckets, bitmap) = index.split_at_checked(self.layout.buckets).unwrap_or_default();
+        Flows {
+            key: &self.key,
+            index: Index { buckets },
+            records: lines(self.storage.records.as_ref(), self.layout.records),
+            wide: lines(self.storage.wide.as_ref(), self.layout.records),
+            affinity: Affinity::new(lines(self.storage.affinity.as_ref(), self.layout.affinity)),
+            direct_repliers: bitmap.as_flattened(),
+            room: &self.room,
+            cursors: &self.cursors,
+            takes_ipv6: self.takes_ipv6.load(Ordering::SeqCst),
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn into_storage(self) -> Storage {
+        self.storage
+    }
+}
+
+fn lines(memory: &dyn Memory, count: usize) -> &[Line] {
+    memory.words().as_chunks().0.get(..count).unwrap_or_default()
+}

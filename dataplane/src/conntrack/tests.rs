@@ -1,0 +1,3 @@
+//! The table against a model, against rivals, and against sudden death.
+
+pub fn step() {}

@@ -1,0 +1,237 @@
+//! One worker's counts. Only that worker writes them; anyone may read them at any time.
+
+use std::ops::{AddAssign, Sub};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::{Zeroable, zeroed_slice_box};
+
+use crate::conntrack::Direction;
+use crate::pipeline::Frame;
+use crate::route::LinkId;
+use crate::verdict::{DropReason, Verdict};
+
+const REASONS: usize = DropReason::ALL.len();
+
+/// Numbers what traffic is counted against: a backend, or a Service port for flows whose backend has left it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Meter(pub(crate) u32);
+
+impl Meter {
+    /// Traffic of no Service, or of one that is gone.
+    pub const NONE: Self = Self(0);
+    /// Traffic of egress rules.
+    pub const EGRESS: Self = Self(1);
+    pub(crate) const BITS: u32 = 20;
+    pub(crate) const COUNT: usize = 1 << Self::BITS;
+}
+
+/// Numbers a Service for its drop counts. Zero is no Service.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct ServiceId(pub u16);
+
+/// Forwarded traffic. Each pair is from the client, then to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    pub packets: [u64; 2],
+    pub bytes: [u64; 2],
+    pub flows_created: u64,
+}
+
+impl Traffic {
+    fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
+        Self {
+            packets: [0, 1].map(|n| with(self.packets[n], other.packets[n])),
+            bytes: [0, 1].map(|n| with(self.bytes[n], other.bytes[n])),
+            flows_created: with(self.flows_created, other.flows_created),
+        }
+    }
+}
+
+impl AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        *self = self.combine(other, u64::wrapping_add);
+    }
+}
+
+impl Sub for Traffic {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.combine(other, u64::wrapping_sub)
+    }
+}
+
+/// What came in on a link and what became of it, and what went out on the link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub bytes: u64,
+    pub forwarded: u64,
+    pub passed: u64,
+    pub answered: u64,
+    /// By `DropReason as usize`.
+    pub drops: [u64; REASONS],
+    pub flows_created: u64,
+    pub sent_packets: u64,
+    pub sent_bytes: u64,
+}
+
+impl Tally {
+    pub fn dropped(&self) -> u64 {
+        self.drops.iter().sum()
+    }
+
+    /// Packets that have had their verdict.
+    pub fn packets(&self) -> u64 {
+        self.forwarded + self.passed + self.answered + self.dropped()
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.forwarded += other.forwarded;
+        self.passed += other.passed;
+        self.answered += other.answered;
+        self.drops.iter_mut().zip(other.drops).for_each(|(sum, more)| *sum += more);
+        self.flows_created += other.flows_created;
+        self.sent_packets += other.sent_packets;
+        self.sent_bytes += other.sent_bytes;
+    }
+}
+
+/// A link's `Tally` as it is kept.
+type LinkCounts = [AtomicU64; DROPS + REASONS];
+const BYTES: usize = 0;
+const FORWARDED: usize = 1;
+const PASSED: usize = 2;
+const ANSWERED: usize = 3;
+const FLOWS: usize = 4;
+const SENT_PACKETS: usize = 5;
+const SENT_BYTES: usize = 6;
+const DROPS: usize = 7;
+
+/// With one writer a load and a store make an increment, and readers need no order among counts.
+#[inline(always)]
+fn add(count: &AtomicU64, more: u64) {
+    count.store(read(count).wrapping_add(more), Ordering::Relaxed);
+}
+
+#[inline(always)]
+fn read(count: &AtomicU64) -> u64 {
+    count.load(Ordering::Relaxed)
+}
+
+/// Zeros that take no memory until they are written.
+fn untouched<T: Zeroable, const N: usize>() -> Box<[T; N]> {
+    zeroed_slice_box(N).try_into().unwrap_or_else(|_| unreachable!("the slice has N elements"))
+}
+
+pub struct Counters {
+    links: Box<[LinkCounts; LinkId::COUNT]>,
+    /// Packets and bytes, by `Fate::account`.
+    traffic: Box<[[AtomicU64; 2]; 2 * Meter::COUNT]>,
+    flows: Box<[AtomicU64; Meter::COUNT]>,
+    service_drops: Box<[[AtomicU64; REASONS]; 1 << 16]>,
+}
+
+impl Counters {
+    pub(crate) fn new() -> Self {
+        Self { links: untouched(), traffic: untouched(), flows: untouched(), service_drops: untouched() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn account(meter: Meter, direction: Direction) -> u32 {
+        meter.0 | (direction as u32) << Meter::BITS
+    }
+
+    #[inline(always)]
+    fn of_link(&self, link: LinkId) -> &LinkCounts {
+        &self.links[usize::from(link.0) % LinkId::COUNT]
+    }
+
+    /// Counts a batch, once it is known which of its frames could be sent. Only for the thread that runs the pipeline.
+    pub fn record(&self, frames: &[Frame<'_>]) {
+        let mut rest = frames;
+        while let Some(first) = rest.first() {
+            // Neighbours in a batch mostly fare alike, so the links' counts are written once per run.
+            let (course, link) = (first.fate.course, first.arrival.link);
+            let (mut run, mut bytes) = (0, 0);
+            for frame in rest.iter().take_while(|frame| frame.fate.course == course && frame.arrival.link == link) {
+                run += 1;
+                bytes += u64::from(frame.fate.len);
+                match course.verdict() {
+                    Verdict::Forwarded => {
+                        let [packets, bytes] = &self.traffic[frame.fate.account as usize % (2 * Meter::COUNT)];
+                        add(packets, course.packets().into());
+                        add(bytes, frame.fate.len.into());
+                    }
+                    Verdict::Dropped(reason) => {
+                        let drops = &self.service_drops[usize::from(frame.fate.service().0)];
+                        add(&drops[reason as usize], course.packets().into());
+                    }
+                    _ => {}
+                }
+            }
+            let packets = run as u64 * u64::from(course.packets());
+            self.record_unsent(link, course.verdict(), packets, bytes);
+            if course.verdict() == Verdict::Forwarded {
+                add(&self.of_link(course.outlet().link())[SENT_PACKETS], packets);
+                add(&self.of_link(course.outlet().link())[SENT_BYTES], bytes);
+            }
+            rest = rest.get(run..).unwrap_or_default();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn record_unsent(&self, link: LinkId, verdict: Verdict, packets: u64, bytes: u64) {
+        let at = match verdict {
+            Verdict::Forwarded => FORWARDED,
+            Verdict::Passed => PASSED,
+            Verdict::Answered => ANSWERED,
+            Verdict::Dropped(reason) => DROPS + reason as usize,
+            Verdict::Held => return,
+        };
+        add(&self.of_link(link)[at], packets);
+        add(&self.of_link(link)[BYTES], bytes);
+    }
+
+    #[inline]
+    pub(crate) fn record_flow(&self, link: LinkId, meter: Meter) {
+        add(&self.of_link(link)[FLOWS], 1);
+        add(&self.flows[meter.0 as usize % Meter::COUNT], 1);
+    }
+
+    pub fn link(&self, link: LinkId) -> Tally {
+        let count = |at: usize| read(&self.of_link(link)[at]);
+        Tally {
+            bytes: count(BYTES),
+            forwarded: count(FORWARDED),
+            passed: count(PASSED),
+            answered: count(ANSWERED),
+            drops: std::array::from_fn(|reason| count(DROPS + reason)),
+            flows_created: count(FLOWS),
+            sent_packets: count(SENT_PACKETS),
+            sent_bytes: count(SENT_BYTES),
+        }
+    }
+
+    /// The sum over all links, past and present.
+    pub fn total(&self) -> Tally {
+        let mut total = Tally::default();
+        (0..LinkId::COUNT as u16).for_each(|link| total += self.link(LinkId(link)));
+        total
+    }
+
+    pub fn traffic(&self, meter: Meter) -> Traffic {
+        let pair = |direction| &self.traffic[Self::account(meter, direction) as usize];
+        Traffic {
+            packets: Direction::BOTH.map(|direction| read(&pair(direction)[0])),
+            bytes: Direction::BOTH.map(|direction| read(&pair(direction)[1])),
+            flows_created: read(&self.flows[meter.0 as usize]),
+        }
+    }
+
+    pub(crate) fn service_drops(&self, service: ServiceId) -> [u64; REASONS] {
+        self.service_drops[usize::from(service.0)].each_ref().map(read)
+    }
+}

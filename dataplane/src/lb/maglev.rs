@@ -1,0 +1,118 @@
+//! Maglev hashing (Eisenbud et al., NSDI 2016): each backend claims slots in its own fixed order, in turn.
+//!
+//! Gateways agree without talking only while the hashes and sizes here stay as they are, across releases too.
+
+use std::sync::Arc;
+
+use crate::address::{Tuple, mix, spread};
+
+const SEED: u64 = 0x6d61_676c_6576_0001;
+/// The most backends for each table size. The sizes are prime, and give a backend at least 63 slots up to 1,040.
+const STEPS: [(usize, usize); 2] = [(16, 1021), (128, 8191)];
+const LARGEST: usize = 65521;
+
+/// A table from hash to backend.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Maglev(Arc<[u16]>);
+
+impl Maglev {
+    /// Builds the table for `members`: each a position to return, and an identity.
+    ///
+    /// With `fixed_size` the size does not follow the count, so that no change of the count reshuffles all flows.
+    pub fn new(members: impl Iterator<Item = (u16, u64)>, fixed_size: bool) -> Self {
+        let mut members: Vec<(u16, u64)> = members.take(LARGEST).collect();
+        members.sort_unstable_by_key(|member| member.1);
+        if members.len() < 2 {
+            return Self(members.iter().map(|&(position, _)| position).collect());
+        }
+        let step = STEPS.iter().find(|&&(most, _)| !fixed_size && members.len() <= most);
+        let size = step.map_or(LARGEST, |&(_, size)| size);
+
+        const FREE: u16 = u16::MAX;
+        let mut table = vec![FREE; size];
+        let walk = |identity: u64| (spread(mix(identity ^ SEED), size), spread(mix(!identity ^ SEED), size - 1) + 1);
+        let mut walks: Vec<_> = members.iter().map(|&(position, identity)| (position, walk(identity))).collect();
+        for turn in (0..walks.len()).cycle().take(size) {
+            let (position, (slot, skip)) = &mut walks[turn];
+            while table[*slot] != FREE {
+                *slot += *skip;
+                *slot -= if *slot >= size { size } else { 0 };
+            }
+            table[*slot] = *position;
+        }
+        Self(table.into())
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub fn slot(&self, hash: u64) -> Option<&u16> {
+        self.0.get(spread(hash, self.0.len()))
+    }
+}
+
+#[inline]
+pub(crate) fn flow_hash(tuple: &Tuple) -> u64 {
+    let ports = u64::from(tuple.src_port) << 16 | u64::from(tuple.dst_port) | (tuple.protocol as u64) << 32;
+    tuple.src.stable_hash(tuple.dst.stable_hash(SEED) ^ ports)
+}
+
+/// With affinity only the client's address counts, so every frontend and every gateway starts it on the same backend.
+#[inline]
+pub(crate) fn client_hash(tuple: &Tuple) -> u64 {
+    tuple.src.stable_hash(SEED)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::Protocol;
+
+    fn members(count: u16, salt: u64) -> Vec<(u16, u64)> {
+        (0..count).map(|n| (n, mix(u64::from(n) + (salt << 32)))).collect()
+    }
+
+    #[test]
+    fn shares_differ_by_at_most_one_slot() {
+        for count in [2, 3, 16, 17, 128, 129, 5000] {
+            let table = Maglev::new(members(count, 1).into_iter(), false);
+            let mut shares = vec![0; count.into()];
+            table.0.iter().for_each(|&position| shares[usize::from(position)] += 1);
+            assert!(shares.iter().max().unwrap() - shares.iter().min().unwrap() <= 1, "{count} backends");
+        }
+    }
+
+    #[test]
+    fn the_order_of_backends_does_not_matter() {
+        let forward = Maglev::new(members(40, 2).into_iter(), false);
+        assert_eq!(forward.0, Maglev::new(members(40, 2).into_iter().rev(), false).0);
+    }
+
+    #[test]
+    fn under_four_percent_of_other_backends_flows_move_when_one_leaves() {
+        for (count, fixed) in [(3, false), (8, false), (16, false), (18, false), (128, false), (500, false), (17, true)]
+        {
+            for salt in 0..20 {
+                let before = Maglev::new(members(count, salt).into_iter(), fixed);
+                let after = Maglev::new(members(count, salt).into_iter().skip(1), fixed);
+                assert_eq!(before.0.len(), after.0.len());
+                let others: Vec<_> = before.0.iter().zip(&*after.0).filter(|(was, _)| **was != 0).collect();
+                let moved = others.iter().filter(|(was, is)| was != is).count();
+                assert!(moved * 25 < others.len(), "{moved} of {} moved among {count} backends", others.len());
+            }
+        }
+    }
+
+    #[test]
+    fn the_choice_is_the_same_in_every_release() {
+        let table = Maglev::new(members(10, 0).into_iter(), true);
+        let choice = |port: u16| {
+            let client = ([198, 51, 100, 7], port).into();
+            *table.slot(flow_hash(&Tuple::new(Protocol::Tcp, client, ([203, 0, 113, 1], 443).into()))).unwrap()
+        };
+        assert_eq!([4000, 4001, 4002, 4003, 4004, 4005].map(choice), [0; 6]);
+    }
+}

@@ -1,0 +1,189 @@
+//! Chooses a SNAT port. A port is unique only per backend, and the flow table is the only record of which are in use.
+//!
+//! The first try is a secret function of the client's address and port, so a client keeps one mapping for all its
+//! destinations while that is free (RFC 4787 REQ-1). After that a shared cursor walks the range in a secret order, a
+//! bounded stretch per flow: it reaches every port in the end, and those it passed longest ago first (RFC 6056).
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::address::{Addr, Tuple, mix, spread};
+use crate::clock::Tick;
+use crate::conntrack::{Flow, Flows, Lifetimes};
+use crate::spec::Protocol;
+
+/// Ports that one flow tries on each address.
+const STRETCH: u32 = 64;
+/// Addresses that one flow tries.
+const MAX_ADDRESSES: usize = 16;
+/// What an address that is not the host's own may also use, once the configured range is taken.
+const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65535;
+/// A handshake that has hung this long gives up its port when none is free.
+const STALLED: u32 = Tick::span(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SnatAddress {
+    pub address: Addr,
+    /// The host's sockets share its ports.
+    pub is_local: bool,
+}
+
+/// The ports that may be used.
+#[derive(Clone)]
+pub(crate) struct PortPool {
+    range: RangeInclusive<u16>,
+    /// A bit for each port that a node port or a host socket has.
+    taken: Box<[u64; 1024]>,
+}
+
+impl PortPool {
+    pub fn new(range: RangeInclusive<u16>, taken_ports: impl Iterator<Item = u16>) -> Self {
+        let mut taken = Box::new([0; 1024]);
+        taken_ports.for_each(|port| taken[usize::from(port / 64)] |= 1 << (port % 64));
+        Self { range, taken }
+    }
+
+    #[inline]
+    fn allows(&self, source: SnatAddress, port: u16) -> bool {
+        !source.is_local || self.taken[usize::from(port / 64)] >> (port % 64) & 1 == 0
+    }
+}
+
+/// Counters that all workers share, one per hashed destination. Two destinations that share one only skip some values.
+pub(crate) struct Cursors(Box<[AtomicU32]>);
+
+impl Cursors {
+    pub fn new() -> Self {
+        Self(bytemuck::zeroed_slice_box(1 << 16))
+    }
+
+    fn of(&self, secret: u64) -> Option<&AtomicU32> {
+        self.0.get(spread(secret, self.0.len()))
+    }
+
+    /// A fragment id that no recent datagram between the addresses behind `secret` has had.
+    pub fn next_fragment_id(&self, secret: u64) -> u32 {
+        // Only the count matters; nothing is published through it.
+        self.of(secret).map_or(0, |count| count.fetch_add(1, Ordering::Relaxed)).wrapping_add(secret as u32)
+    }
+}
+
+/// A secret permutation of `0..len`: mix within the next power of two, and again until the result is in range.
+fn shuffle(position: u32, len: u32, secret: u64) -> u32 {
+    let bits = len.next_power_of_two().trailing_zeros();
+    let round = |x: u32, key: u64| {
+        let x = x.wrapping_mul(key as u32 | 1).wrapping_add((key >> 32) as u32) & ((1 << bits) - 1);
+        x ^ x >> (bits / 2 + 1)
+    };
+    let mut x = position;
+    loop {
+        x = round(round(round(x, secret), secret.rotate_left(21)), secret.rotate_left(42));
+        if x < len {
+            return x;
+        }
+    }
+}
+
+/// One flow's search for a port.
+pub(crate) struct PortSearch<'a> {
+    pub flows: &'a Flows<'a>,
+    pub pool: &'a PortPool,
+    pub lifetimes: &'a Lifetimes,
+    pub now: Tick,
+    pub addresses: &'a [SnatAddress],
+    pub forward: &'a Tuple,
+    pub backend: (Addr, u16),
+    /// Leave the cursors where they are.
+    pub dry_run: bool,
+}
+
+impl PortSearch<'_> {
+    #[inline]
+    fn reply(&self, source: SnatAddress, port: u16) -> Tuple {
+        let (src, src_port) = self.backend;
+        Tuple { src, src_port, dst: source.address, dst_port: port, protocol: self.forward.protocol }
+    }
+
+    /// Which address to start with: one client keeps to one (RFC 4787 REQ-2).
+    #[inline]
+    fn home(&self, client_secret: u64) -> usize {
+        spread(client_secret, self.addresses.len())
+    }
+
+    /// The reply tuple to try first. It depends on no state, so its bucket can be fetched ahead.
+    #[inline]
+    pub fn first_try(&self) -> Option<Tuple> {
+        let secret = self.flows.key.hash_address(self.forward.src, 0);
+        let source = *self.addresses.get(self.home(secret))?;
+        let offset = spread(mix(secret ^ u64::from(self.forward.src_port)), self.pool.range.len());
+        let port = self.pool.range.start().wrapping_add(offset as u16);
+        self.pool.allows(source, port).then(|| self.reply(source, port))
+    }
+
+    /// A reply tuple, and the flow that must be removed first if one holds it.
+    #[inline]
+    pub fn run(&self) -> Option<(Tuple, Option<Flow>)> {
+        self.first_try()
+            .filter(|reply| self.flows.find(reply).is_none())
+            .map(|reply| (reply, None))
+            .or_else(|| self.walk())
+    }
+
+    fn walk(&self) -> Option<(Tuple, Option<Flow>)> {
+        let home = self.home(self.flows.key.hash_address(self.forward.src, 0));
+        let sources = || self.addresses.iter().cycle().skip(home).take(self.addresses.len().min(MAX_ADDRESSES));
+        let configured = sources().map(|&source| (source, self.pool.range.clone()));
+        let wider = sources().filter(|source| !source.is_local).map(|&source| (source, UNPRIVILEGED));
+        let mut oldest: Option<(Tuple, Flow)> = None;
+        for (source, range) in configured.chain(wider) {
+            let (first, len) = (*range.start(), range.len() as u32);
+            let secret = mix(self.flows.key.hash(&self.reply(source, first)));
+            let cursor = self.flows.cursors.of(secret)?;
+            // A hint: workers that race for it try the same ports, and the table lets one of them win.
+            let start = cursor.load(Ordering::Relaxed);
+            let advance = |steps: u32| {
+                if !self.dry_run {
+                    cursor.store((start + steps) % len.max(1), Ordering::Relaxed);
+                }
+            };
+            for step in 0..STRETCH.min(len) {
+                let port = first + shuffle((start + step) % len, len, secret) as u16;
+                if !self.pool.allows(source, port) {
+                    continue;
+                }
+                let reply = self.reply(source, port);
+                let holder = self.flows.find(&reply).map(|(holder, _)| holder);
+                let Some(holder) = holder.filter(|holder| !self.lifetimes.is_expired(holder.meta, self.now)) else {
+                    advance(step + 1);
+                    return Some((reply, holder));
+                };
+                if self.claim_on(&holder) > oldest.map_or(None, |(_, oldest)| self.claim_on(&oldest)) {
+                    oldest = Some((reply, holder));
+                }
+            }
+            advance(STRETCH);
+        }
+        oldest.map(|(reply, holder)| (reply, Some(holder)))
+    }
+
+    /// How readily a flow gives up its port, if at all: closed ones first, the longest idle first.
+    fn claim_on(&self, holder: &Flow) -> Option<(bool, u32)> {
+        let (phase, idle) = (holder.meta.phase(), self.now.since(holder.meta.last_seen()));
+        let stalled = phase.is_unproven() && holder.meta.protocol() == Protocol::Tcp && idle > STALLED;
+        (phase.is_over() || stalled).then_some((phase.is_over(), idle))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_walk_visits_every_port_once() {
+        for len in [1, 2, 3, 100, 16384, 64512] {
+            let mut visited: Vec<_> =
+                (0..len).map(|position| super::shuffle(position, len, 0x1234_5678_9abc_def0)).collect();
+            assert!(len < 100 || !visited.is_sorted());
+            visited.sort_unstable();
+            assert!(visited.into_iter().eq(0..len), "{len} ports");
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Builds the packets that the gateway sends itself: resets, ICMP errors and echo replies.
+
+use super::checksum;
+use super::layout::*;
+use super::parse::{Packet, Tcp};
+use super::rewrite::{pseudo_sum, set_addresses};
+use crate::address::Addr;
+use crate::spec::Protocol;
+
+const TTL: u8 = 64;
+/// The longest errors: RFC 1812 section 4.3.2.3, and RFC 4443 section 2.4.
+const MAX_ERROR_V4: usize = 576;
+const MAX_ERROR_V6: usize = 1280;
+
+/// Room for any reset or error, with its Ethernet header.
+pub(crate) const MAX_ANSWER: usize = ETHERNET_LEN + MAX_ERROR_V6;
+
+/// The ICMP errors that the gateway sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IcmpError {
+    PortUnreachable,
+    TimeExceeded,
+    TooBig { mtu: u16 },
+}
+
+/// Writes the Ethernet type and an IP header, and returns where the payload starts.
+fn start(frame: &mut [u8], src: Addr, dst: Addr, protocol: Protocol, payload_len: usize) -> usize {
+    let v6 = src.is_v6();
+    let header = if v6 { v6::LEN } else { v4::LEN };
+    part_mut(frame, 0, ETHERNET_LEN + header + payload_len).fill(0);
+    put16(frame, ETHER_TYPE, if v6 { ETHER_IPV6 } else { ETHER_IPV4 });
+    let ip = part_mut(frame, ETHERNET_LEN, ETHERNET_LEN + header);
+    set_addresses(ip, v6, src, dst);
+    if v6 {
+        put(ip, 0, [6 << 4]);
+        put16(ip, v6::PAYLOAD_LEN, payload_len as u16);
+        put(ip, v6::NEXT_HEADER, [protocol.number(v6), TTL]);
+    } else {
+        put(ip, 0, [v4::PLAIN]);
+        put16(ip, v4::TOTAL_LEN, (header + payload_len) as u16);
+        // With DF set the id means nothing, so it can stay zero (RFC 6864).
+        put16(ip, v4::FRAGMENT, v4::DONT_FRAGMENT);
+        put(ip, v4::TTL, [TTL, protocol.number(v6)]);
+        checksum::fill(ip, v4::CHECKSUM, 0);
+    }
+    ETHERNET_LEN + header
+}
+
+/// Builds the reset that RFC 9293 section 3.10.7.1 gives for `segment`, and returns the frame's length.
+pub(crate) fn reset(frame: &mut [u8], ip: &[u8], packet: &Packet, segment: Tcp) -> usize {
+    let at = start(frame, packet.dst, packet.src, Protocol::Tcp, tcp::LEN);
+    let pseudo = pseudo_sum(part(frame, ETHERNET_LEN, at), packet.v6, number::TCP, tcp::LEN);
+    let header = part_mut(frame, at, at + tcp::LEN);
+    put16(header, SRC_PORT, get16(ip, packet.transport + DST_PORT));
+    put16(header, DST_PORT, get16(ip, packet.transport + SRC_PORT));
+    let flags = if segment.is_ack() {
+        put(header, tcp::SEQ, segment.ack.to_be_bytes());
+        tcp::FLAG_RST
+    } else {
+        let consumed = segment.data_len + u32::from(segment.is_syn()) + u32::from(segment.is_fin());
+        put(header, tcp::ACK, segment.seq.wrapping_add(consumed).to_be_bytes());
+        tcp::FLAG_RST | tcp::FLAG_ACK
+    };
+    put(header, tcp::DATA_OFFSET, [(tcp::LEN as u8 / 4) << 4, flags]);
+    checksum::fill(header, tcp::CHECKSUM, pseudo);
+    at + tcp::LEN
+}
+
+/// Builds an error from `src` that quotes as much of `packet` as fits, and returns the frame's length.
+pub(crate) fn error(frame: &mut [u8], ip: &[u8], packet: &Packet, src: Addr, error: IcmpError) -> usize {
+    let room = if packet.v6 { MAX_ERROR_V6 - v6::LEN } else { MAX_ERROR_V4 - v4::LEN } - icmp::LEN;
+    let quote = part(ip, 0, packet.len.min(room));
+    let len = icmp::LEN + quote.len();
+    let at = start(frame, src, packet.src, Protocol::Icmp, len);
+    let pseudo = if packet.v6 { pseudo_sum(part(frame, ETHERNET_LEN, at), true, number::ICMPV6, len) } else { 0 };
+    let message = part_mut(frame, at, at + len);
+    let (kind, code) = match (error, packet.v6) {
+        (IcmpError::PortUnreachable, false) => (3, 3),
+        (IcmpError::PortUnreachable, true) => (1, 4),
+        (IcmpError::TimeExceeded, false) => (11, 0),
+        (IcmpError::TimeExceeded, true) => (3, 0),
+        (IcmpError::TooBig { .. }, false) => (3, 4),
+        (IcmpError::TooBig { .. }, true) => (2, 0),
+    };
+    put(message, 0, [kind]);
+    put(message, icmp::CODE, [code]);
+    if let IcmpError::TooBig { mtu } = error {
+        put(message, icmp::REST, u32::from(mtu).to_be_bytes());
+    }
+    copy(message, icmp::LEN, quote);
+    checksum::fill(message, icmp::CHECKSUM, pseudo);
+    at + len
+}
+
+/// Turns an echo request into its reply, in place.
+pub(crate) fn echo(ip: &mut [u8], packet: &Packet) {
+    set_addresses(ip, packet.v6, packet.dst, packet.src);
+    if packet.v6 {
+        put(ip, v6::HOP_LIMIT, [TTL]);
+    } else {
+        replace_byte(ip, v4::TTL, TTL, v4::CHECKSUM);
+    }
+    replace_byte(part_mut(ip, packet.transport, packet.len), 0, icmp::echo_reply(packet.v6), icmp::CHECKSUM);
+}
+
+/// Replaces the byte at the even offset `at`, and patches the checksum that covers it.
+fn replace_byte(bytes: &mut [u8], at: usize, value: u8, checksum_at: usize) {
+    let added = checksum::difference(get8(bytes, at).into(), value.into());
+    put(bytes, at, [value]);
+    checksum::patch(bytes, checksum_at, added);
+}

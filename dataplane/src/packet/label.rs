@@ -1,0 +1,58 @@
+//! What frames on the host port carry in place of MACs. The steering program has the other half of this format.
+//!
+//! Towards the workers: `02 HOOK exit-ifindex 02 00 ingress-ifindex`. From them: `destination-MAC 02 ORDER ifindex`.
+//! Interface indexes are little-endian.
+
+use super::layout::{get, get8, put};
+use crate::route::Hook;
+use crate::spec::Mac;
+
+const LOCAL_UNICAST: u8 = 0x02;
+const HOOK: usize = 1;
+const EXIT: usize = 2;
+const SOURCE_MAC: usize = 6;
+const INGRESS: usize = 8;
+
+/// What the kernel's end of the host port should do with a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Order {
+    /// Send it out of the interface, to the next hop that the kernel resolves.
+    Out = 1,
+    /// Receive it on the interface.
+    Inject = 2,
+    /// Send it out of the interface, to the destination MAC that it has.
+    Send = 3,
+}
+
+fn source_field(order: Order, ifindex: u32) -> Mac {
+    let [a, b, c, d] = ifindex.to_le_bytes();
+    [LOCAL_UNICAST, order as u8, a, b, c, d]
+}
+
+/// The first twelve bytes of a frame from `source` to `destination`.
+pub(crate) fn macs(destination: Mac, source: Mac) -> [u8; 12] {
+    let mut macs = [0; 12];
+    put(&mut macs, 0, destination);
+    put(&mut macs, SOURCE_MAC, source);
+    macs
+}
+
+pub(crate) fn order(order: Order, ifindex: u32, destination: Mac) -> [u8; 12] {
+    macs(destination, source_field(order, ifindex))
+}
+
+/// Makes a frame that was ready for the wire of `ifindex` fit to go there through the host port.
+pub fn divert_to_host_port(frame: &mut [u8], ifindex: u32) {
+    put(frame, SOURCE_MAC, source_field(Order::Send, ifindex));
+}
+
+/// The hook that caught a frame, the interface it came in on (zero for the host's own), and the one it was leaving by.
+pub(crate) fn read(frame: &[u8]) -> Option<(Hook, u32, u32)> {
+    let hook = match (get8(frame, 0), get8(frame, HOOK)) {
+        (LOCAL_UNICAST, 1) => Hook::Ingress,
+        (LOCAL_UNICAST, 2) => Hook::Egress,
+        (LOCAL_UNICAST, 3) => Hook::Loopback,
+        _ => return None,
+    };
+    Some((hook, u32::from_le_bytes(get(frame, INGRESS)), u32::from_le_bytes(get(frame, EXIT))))
+}

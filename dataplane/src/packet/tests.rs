@@ -1,0 +1,1 @@
+//! The parsers and checksums, held against `etherparse`.

@@ -1,0 +1,220 @@
+//! Carries a judgement out: rewrites the packet or builds its answer, and splits what does not fit.
+
+use super::judge::{Action, Forward};
+use super::limiter::{Kind, Limiter};
+use super::{Context, Fate, Outbox};
+use crate::address::{Addr, mix};
+use crate::counters::ServiceId;
+use crate::packet::answer::{self, IcmpError, MAX_ANSWER};
+use crate::packet::fragment::{self, Stem};
+use crate::packet::{ETHERNET_LEN, Packet, rewrite};
+use crate::route::{Arrival, Exit, Hook, LinkId};
+use crate::verdict::{DropReason, Verdict};
+
+/// A whole packet in its frame.
+pub(super) struct Datagram<'f> {
+    pub frame: &'f mut [u8],
+    pub packet: Packet,
+    pub arrival: Arrival,
+    /// Set if it was put together from fragments, in which case `frame` is not one that can be sent.
+    pub pieces: Option<Pieces>,
+}
+
+/// How a datagram came in pieces. It leaves in pieces no larger, which path MTU discovery relies on.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pieces {
+    pub stem: Stem,
+    pub id: u32,
+    pub largest: usize,
+}
+
+pub(super) struct Courier<'a> {
+    pub context: &'a Context<'a>,
+    pub outbox: &'a mut Outbox,
+    pub limiter: &'a mut Limiter,
+    /// The frame's position in its batch.
+    pub position: usize,
+}
+
+impl Courier<'_> {
+    #[inline]
+    pub fn carry_out(&mut self, datagram: &mut Datagram<'_>, action: Action, service: ServiceId) -> Fate {
+        let result = match action {
+            Action::Forward(forward) => self.forward(datagram, &forward),
+            Action::Reject => self.answer(datagram, None),
+            Action::Error { error, from } => self.answer(datagram, Some((error, from))),
+            Action::Echo => self.way_back(datagram, datagram.packet.dst).and_then(|exit| {
+                answer::echo(rewrite::ip_of(datagram.frame), &datagram.packet);
+                self.send(datagram, exit, Verdict::Answered, 0, Some((datagram.packet.dst, datagram.packet.src)))
+            }),
+            Action::Pass if datagram.pieces.is_none() => Ok(self.hand_back(datagram.frame, datagram.arrival)),
+            Action::Pass => match self.way_on(datagram.arrival) {
+                Ok(Some(exit)) => self.send(datagram, exit, Verdict::Passed, 0, None),
+                other => other.map(|_| Fate::unsent(Verdict::Passed)),
+            },
+            Action::Drop(reason) => Err(reason),
+        };
+        result.unwrap_or_else(|reason| Fate::dropped(reason, service))
+    }
+
+    /// Returns a frame that is not ours to the kernel, as if it had never been taken.
+    pub fn hand_back(&mut self, frame: &mut [u8], arrival: Arrival) -> Fate {
+        match self.way_on(arrival) {
+            Ok(Some(exit)) => {
+                rewrite::set_macs(frame, exit.hop.macs);
+                Fate::in_place(Verdict::Passed, exit.hop.outlet, frame.len(), 0)
+            }
+            Ok(None) => Fate::unsent(Verdict::Passed),
+            Err(reason) => Fate::dropped(reason, ServiceId::default()),
+        }
+    }
+
+    /// The way back to the kernel; `None` for a capture, which has none.
+    pub fn way_on(&self, arrival: Arrival) -> Result<Option<Exit>, DropReason> {
+        if arrival.hook == Hook::Capture {
+            return Ok(None);
+        }
+        self.context.tables.network.resume(arrival).map(Some).ok_or(DropReason::NoRoute)
+    }
+
+    /// The way for an answer from `source` to the packet's sender.
+    fn way_back(&self, datagram: &Datagram<'_>, source: Addr) -> Result<Exit, DropReason> {
+        let (network, arrival) = (&self.context.tables.network, datagram.arrival);
+        if arrival.is_after_routing() {
+            network.inject_from(source)
+        } else {
+            network.exit_to(datagram.packet.src, arrival.link)
+        }
+        .ok_or(DropReason::NoRoute)
+    }
+
+    #[inline]
+    fn forward(&mut self, datagram: &mut Datagram<'_>, forward: &Forward) -> Result<Fate, DropReason> {
+        let (packet, to) = (&datagram.packet, &forward.to);
+        let ip = rewrite::ip_of(datagram.frame);
+        let mut source = to.src;
+        if let Some(quoted) = packet.quoted(ip) {
+            // A router's address gives way wherever the address of the peer behind it does.
+            if to.src == quoted.dst {
+                source = packet.src;
+            }
+            rewrite::translate_error(ip, packet, &quoted, source, &to.reversed());
+        } else {
+            rewrite::translate(ip, packet, to);
+        }
+        if forward.lowers_ttl {
+            rewrite::lower_ttl(ip, packet);
+        }
+        if packet.tcp(ip).is_some_and(|tcp| tcp.is_syn())
+            && let Some(mtu) = self.narrowest(datagram.arrival, forward)
+        {
+            rewrite::clamp_mss(ip, packet, mtu);
+        }
+        // Datagrams of many senders now share one source, so their own ids could clash.
+        let renumber = (source != packet.src).then_some((source, to.dst));
+        self.send(datagram, forward.exit, Verdict::Forwarded, forward.account, renumber)
+    }
+
+    /// The MTU to clamp a SYN's MSS to. On `lo` the host assumes 64 KiB, so its connections there are always clamped.
+    fn narrowest(&self, arrival: Arrival, forward: &Forward) -> Option<u16> {
+        let tables = self.context.tables;
+        let onward =
+            forward.exit.into_kernel.then(|| tables.network.exit_to(forward.to.dst, LinkId::UNKNOWN)).flatten();
+        let came_by = tables.network.link(arrival.link).map_or(u16::MAX, |link| link.mtu);
+        let mtu = came_by.min(onward.unwrap_or(forward.exit).hop.mtu);
+        (tables.policy.mss_clamp || arrival.hook == Hook::Loopback || forward.exit.link() == LinkId::HOST)
+            .then_some(mtu)
+    }
+
+    /// Sends the datagram as it is if it can, else as fragments. With `renumber`, these get an id that is new between
+    /// the two addresses.
+    #[inline]
+    fn send(
+        &mut self,
+        datagram: &mut Datagram<'_>,
+        exit: Exit,
+        verdict: Verdict,
+        account: u32,
+        renumber: Option<(Addr, Addr)>,
+    ) -> Result<Fate, DropReason> {
+        let (packet, hop) = (&datagram.packet, exit.hop);
+        let len = ETHERNET_LEN + packet.len;
+        rewrite::set_macs(datagram.frame, hop.macs);
+        if datagram.pieces.is_none() && packet.len <= hop.mtu.into() {
+            return Ok(Fate::in_place(verdict, hop.outlet, len, account));
+        }
+        self.split(datagram, exit, renumber)?;
+        Ok(Fate::emitted(verdict, hop.outlet, len, account))
+    }
+
+    fn split(
+        &mut self,
+        datagram: &mut Datagram<'_>,
+        exit: Exit,
+        renumber: Option<(Addr, Addr)>,
+    ) -> Result<(), DropReason> {
+        let (packet, flows) = (&datagram.packet, &self.context.flows);
+        let ip = rewrite::ip_of(datagram.frame);
+        if !fragment::header_is_intact(ip, packet) {
+            return Err(DropReason::Malformed);
+        }
+        let mut pieces = datagram.pieces.unwrap_or_else(|| {
+            fragment::allow_fragments(ip, packet);
+            Pieces { stem: Stem::of_whole(packet), id: fragment::ipv4_id(ip), largest: usize::MAX }
+        });
+        let has_no_id = datagram.pieces.is_none() && !packet.may_fragment;
+        if let Some((source, destination)) = renumber.or(has_no_id.then_some((packet.src, packet.dst))) {
+            pieces.id = flows.cursors.next_fragment_id(mix(flows.key.hash_address(source, destination.stable_hash(0))));
+        }
+        let data_len = packet.len.saturating_sub(pieces.stem.len);
+        let step = (pieces.largest.min(exit.hop.mtu.into()).saturating_sub(pieces.stem.fragment_len()) & !7).max(8);
+        let spans =
+            (0..data_len).step_by(step).map(|offset| (offset, step.min(data_len - offset), offset + step < data_len));
+        self.emit_fragments(datagram.frame, &pieces, exit, spans)
+    }
+
+    /// Puts fragments of the datagram in `frame` into the outbox: each an offset, a length, and whether more follow.
+    pub fn emit_fragments(
+        &mut self,
+        frame: &[u8],
+        pieces: &Pieces,
+        exit: Exit,
+        mut spans: impl Iterator<Item = (usize, usize, bool)>,
+    ) -> Result<(), DropReason> {
+        let emit = |(offset, len, more)| {
+            let room = ETHERNET_LEN + pieces.stem.fragment_len() + len;
+            self.outbox.push(self.position, exit.hop.outlet, room, |to| {
+                pieces.stem.split(frame, to, pieces.id, offset, len, more);
+                rewrite::set_macs(to, exit.hop.macs);
+                room
+            })
+        };
+        spans.try_for_each(emit).ok_or_else(|| {
+            self.outbox.withdraw(self.position);
+            DropReason::RingFull
+        })
+    }
+
+    /// Sends an ICMP error from the given address; with none, a rejection from the address that the packet was for.
+    fn answer(&mut self, datagram: &Datagram<'_>, error: Option<(IcmpError, Addr)>) -> Result<Fate, DropReason> {
+        let (packet, context) = (&datagram.packet, self.context);
+        let ip = datagram.frame.get(ETHERNET_LEN..).unwrap_or_default();
+        let reset = packet.tcp(ip).filter(|_| error.is_none());
+        let (error, from) = error.unwrap_or((IcmpError::PortUnreachable, packet.dst));
+        let exit = self.way_back(datagram, from)?;
+        let kind = if matches!(error, IcmpError::TooBig { .. }) { Kind::TooBig } else { Kind::Refusal };
+        if !self.limiter.allows(context.flows.key.hash_address(packet.src, 0), kind, context.now) {
+            return Err(DropReason::RateLimited);
+        }
+        let build = |frame: &mut [u8]| {
+            let len = match reset {
+                Some(segment) => answer::reset(frame, ip, packet, segment),
+                None => answer::error(frame, ip, packet, from, error),
+            };
+            rewrite::set_macs(frame, exit.hop.macs);
+            len
+        };
+        self.outbox.push(self.position, exit.hop.outlet, MAX_ANSWER, build).ok_or(DropReason::RingFull)?;
+        Ok(Fate::emitted(Verdict::Answered, exit.hop.outlet, ETHERNET_LEN + packet.len, 0))
+    }
+}

@@ -1,0 +1,265 @@
+//! Puts an imagined packet before the real judge, and tells each decision in words.
+
+use std::net::SocketAddr;
+
+use super::Context;
+use super::judge::{Action, Judge, Note, Observer, Query};
+use crate::acl::{self, Client};
+use crate::address::Tuple;
+use crate::clock::Tick;
+use crate::conntrack::{FlowTable, Signal};
+use crate::lb::BackendSet;
+use crate::packet::{Packet, Tcp};
+use crate::route::{Arrival, Exit, Hook, LinkId};
+use crate::spec::{FrontendKind, Protocol, Scheme, ServiceName};
+use crate::tables::{Frontend, Tables};
+use crate::verdict::{DropReason, Verdict};
+
+/// The first packet of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Question {
+    pub protocol: Protocol,
+    /// Of the same family as `to`. The port matters: it is part of what chooses the backend.
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    /// The link that it comes in on; by default that of the route back to `from`.
+    pub link: Option<LinkId>,
+}
+
+/// One decision.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// `interface`, `zone`, `service`, `access`, `flow`, `egress`, `backend`, `source`, `next hop` or `verdict`.
+    pub topic: &'static str,
+    pub text: String,
+}
+
+/// What would become of the packet, and why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Explanation {
+    pub verdict: Verdict,
+    pub steps: Vec<Step>,
+    /// What to change, if the packet does not get through.
+    pub remedy: Option<String>,
+    pub service: Option<ServiceName>,
+    pub backend: Option<SocketAddr>,
+    /// The source that the backend would see.
+    pub source: Option<SocketAddr>,
+}
+
+/// Says what the pipeline would do now with the first packet of a connection. It changes nothing.
+pub fn explain(tables: &Tables, table: &FlowTable, now: Tick, question: &Question) -> Explanation {
+    let tuple = match question.protocol {
+        Protocol::Icmp => Tuple { dst_port: 0, ..Tuple::new(Protocol::Icmp, question.from, question.to) },
+        protocol => Tuple::new(protocol, question.from, question.to),
+    };
+    let arrival = match question.link {
+        Some(link) => tables.network.arrival(Hook::Capture, link, LinkId::UNKNOWN),
+        None => tables.captured_arrival(Some(question.from.ip())),
+    };
+    let packet = Packet::imagined(&tuple);
+    let signal = if tuple.protocol == Protocol::Tcp { Signal::Tcp(Tcp::OPENING) } else { Signal::Datagram };
+    let query = Query {
+        packet: &packet,
+        arrival,
+        tuple: Some(tuple),
+        quoted: None,
+        signal,
+        unsplittable: 0,
+        answers_inbound: false,
+    };
+
+    let told = Explanation {
+        verdict: Verdict::Passed,
+        steps: Vec::new(),
+        remedy: None,
+        service: None,
+        backend: None,
+        source: None,
+    };
+    let mut narrator = Narrator { tables, tuple, told };
+    narrator.arrived(arrival, question.link.is_some());
+    let context = Context { tables, flows: table.flows(), now };
+    let mut judge = Judge::new(&context, narrator);
+    let action = judge.decide(&query);
+    judge.observer.conclude(action)
+}
+
+struct Narrator<'a> {
+    tables: &'a Tables,
+    tuple: Tuple,
+    told: Explanation,
+}
+
+impl Observer for Narrator<'_> {
+    const DRY_RUN: bool = true;
+
+    fn note(&mut self, note: Note<'_>) {
+        match note {
+            Note::Vetted(client) => self.vetted(client),
+            Note::Matched(frontend, client) => self.matched(frontend, client),
+            Note::Known(flow) => {
+                let text =
+                    format!("an open flow ({}) already leads to {}", flow.meta.phase().name(), flow.reply().source());
+                self.say("flow", text);
+            }
+            Note::UnlistedPort if self.tuple.protocol == Protocol::Icmp => {}
+            Note::UnlistedPort => {
+                let (protocol, to) = (self.tuple.protocol, self.tuple.destination());
+                self.say("service", format!("no Service on {} lists {protocol} port {}", to.ip(), to.port()));
+                self.told.remedy =
+                    Some("Use a port that `dpctl services` lists, or add this one to the Service.".into());
+            }
+            Note::Masqueraded(rule) => {
+                let link = self.link_name(rule.link);
+                self.say("egress", format!("an egress rule masquerades this source on {link}"));
+            }
+            Note::Chose { backend, set, by_affinity } => {
+                let address = SocketAddr::new(backend.address.ip(), backend.port);
+                let set = if set == BackendSet::Local { "this node's backends" } else { "the cluster's backends" };
+                let how = if by_affinity { "the client's affinity" } else { "Maglev" };
+                self.told.backend = Some(address);
+                self.say("backend", format!("{address}, chosen by {how} among {set}"));
+            }
+            Note::Source(rule, reply) if rule.translates() => {
+                self.say("source", format!("translated to {}, because {}", reply.destination(), rule.reason()));
+            }
+            Note::Source(rule, _) => self.say("source", format!("kept, because {}", rule.reason())),
+        }
+    }
+}
+
+impl Narrator<'_> {
+    fn say(&mut self, topic: &'static str, text: String) {
+        let step = Step { topic, text };
+        // A flow that has ended sends the packet round a second time.
+        if !self.told.steps.contains(&step) {
+            self.told.steps.push(step);
+        }
+    }
+
+    fn link_name(&self, link: LinkId) -> String {
+        self.tables.link_name(link).unwrap_or("an unknown interface").to_owned()
+    }
+
+    fn arrived(&mut self, arrival: Arrival, given: bool) {
+        let (source, name) = (self.tuple.src, self.link_name(arrival.link));
+        let back: Vec<_> = self.tables.network.next_hops(source).iter().map(|next| self.link_name(next.link)).collect();
+        let text = match () {
+            () if arrival.is_host() => "it comes from the host itself".to_owned(),
+            () if back.is_empty() => format!("it arrives on {name}, and there is no route back to {}", source.ip()),
+            () if given => {
+                format!("it arrives on {name}; the route back to {} leaves by {}", source.ip(), back.join(", "))
+            }
+            () => format!("it arrives on {name}, which has the route back to {}", source.ip()),
+        };
+        self.say("interface", text);
+    }
+
+    fn vetted(&mut self, client: &Client) {
+        let scheme = if client.scheme == Scheme::Internal { "internal" } else { "internet-facing" };
+        let zones = self.tables.policy.gate.zones.iter().filter(|zone| zone.holds(client));
+        let zones: Vec<_> = zones.map(|zone| zone.name.as_str()).collect();
+        let zones = if zones.is_empty() { "no zone".to_owned() } else { format!("zone {}", zones.join(", ")) };
+        self.say("zone", format!("it counts as {scheme}, and is in {zones}"));
+    }
+
+    fn matched(&mut self, frontend: &Frontend, client: &Client) {
+        let (service, source) = (&frontend.port.service, client.address);
+        let kind = match frontend.kind {
+            FrontendKind::ClusterIp => "the ClusterIP",
+            FrontendKind::NodePort => "a node port",
+            FrontendKind::IngressIp => "an ingress IP",
+            FrontendKind::ExternalIp => "an external IP",
+        };
+        self.told.service = Some(service.name.clone());
+        self.say("service", format!("{} is {kind} of {}", self.tuple.destination(), service.name));
+
+        let (access, ip) = (&service.access, source.ip());
+        let allow = access.allow.as_deref().filter(|_| acl::ranges_guard(frontend.kind, client.scheme));
+        let text = match frontend.port.access.admit(&self.tables.policy.gate, frontend.kind, client) {
+            Ok(()) => match allow.and_then(|ranges| acl::longest_match(ranges, source)) {
+                Some(range) => format!("admitted by the source range {range}"),
+                None if frontend.kind == FrontendKind::NodePort => format!("admitted: {ip} may use node ports"),
+                None => "admitted: no rule keeps this source out".to_owned(),
+            },
+            Err(DropReason::SourceRange) => {
+                self.told.remedy =
+                    Some(format!("Add a range that holds {ip} to `loadBalancerSourceRanges` of {}.", service.name));
+                format!("refused: {ip} is in none of the source ranges ({})", listed(allow.unwrap_or_default()))
+            }
+            Err(DropReason::DenyRange) => {
+                format!(
+                    "refused: {ip} is in the denied range {}",
+                    listed(acl::longest_match(&access.deny, source).as_slice())
+                )
+            }
+            Err(DropReason::Zone) => {
+                format!(
+                    "refused: the Service answers only these zones: {}",
+                    listed(access.zones.as_deref().unwrap_or_default())
+                )
+            }
+            Err(DropReason::InternalOnly) if access.internal_only => "refused: the Service is internal".to_owned(),
+            Err(DropReason::InternalOnly) => "refused: a ClusterIP answers only through internal interfaces".to_owned(),
+            Err(DropReason::NodePortRange) => format!("refused: {ip} may not use node ports"),
+            Err(_) => "refused: the Service is closed".to_owned(),
+        };
+        self.say("access", text);
+    }
+
+    fn next_hop(&mut self, exit: Exit, destination: &Tuple) {
+        let name = self.link_name(exit.link());
+        let gateway = self.tables.network.next_hops(destination.dst).iter().find(|next| next.link == exit.link());
+        let text = match gateway.and_then(|next| next.gateway) {
+            _ if exit.into_kernel => "delivered to the host".to_owned(),
+            Some(gateway) if destination.dst != self.tuple.dst || self.told.backend.is_none() => {
+                format!("out of {name} by way of {}, MTU {}", gateway.ip(), exit.hop.mtu)
+            }
+            _ => format!("out of {name}, MTU {}", exit.hop.mtu),
+        };
+        self.say("next hop", text);
+    }
+
+    fn conclude(mut self, action: Action) -> Explanation {
+        let (verdict, text) = match action {
+            Action::Forward(forward) => {
+                self.next_hop(forward.exit, &forward.to);
+                self.told.source = Some(forward.to.source());
+                self.told.backend.get_or_insert(forward.to.destination());
+                (Verdict::Forwarded, "forwarded".to_owned())
+            }
+            Action::Echo => (Verdict::Answered, "answered with an echo reply".to_owned()),
+            Action::Reject | Action::Error { .. } => {
+                if self.told.remedy.is_none() {
+                    self.say("backend", "the Service has no ready backend on this port".into());
+                    self.told.remedy = Some(DropReason::NoBackend.remedy().into());
+                }
+                let answer = if self.tuple.protocol == Protocol::Tcp { "a reset" } else { "port unreachable" };
+                (Verdict::Answered, format!("rejected with {answer}"))
+            }
+            Action::Pass => {
+                self.told.remedy =
+                    Some("If this should be a Service, check its address and port in `dpctl services`.".into());
+                (Verdict::Passed, "left to the kernel: it goes to no frontend, and no egress rule matches".to_owned())
+            }
+            Action::Drop(reason) => {
+                self.told.remedy.get_or_insert_with(|| reason.remedy().into());
+                (Verdict::Dropped(reason), format!("dropped as {}. {}", reason.name(), reason.meaning()))
+            }
+        };
+        self.say("verdict", text);
+        Explanation { verdict, ..self.told }
+    }
+}
+
+/// The first few items.
+fn listed<T: ToString>(items: &[T]) -> String {
+    const SHOWN: usize = 8;
+    let shown = items.iter().take(SHOWN).map(T::to_string).collect::<Vec<_>>().join(", ");
+    match items.len() {
+        0 => "none".to_owned(),
+        ..=SHOWN => shown,
+        all => format!("{shown} and {} more", all - SHOWN),
+    }
+}

@@ -1,0 +1,164 @@
+//! A packet of a known flow that the fast path would not take: check everything afresh, and leave a shortcut.
+
+use super::{Action, Judge, Note, Observer, Query, Stop};
+use crate::acl::Client;
+use crate::conntrack::{Direction, Flags, Flow, Phase, Shortcut};
+use crate::counters::{Counters, Meter};
+use crate::route::{Exit, LinkId};
+use crate::spec::{Protocol, Scheme};
+use crate::tables::Readiness;
+use crate::verdict::DropReason;
+
+/// What the flow's Service says of it now.
+pub(super) struct Standing {
+    pub meter: Meter,
+    /// Its backend, or its whole Service, is no longer there.
+    orphaned: bool,
+}
+
+fn scheme(internal: bool) -> Scheme {
+    if internal { Scheme::Internal } else { Scheme::InternetFacing }
+}
+
+impl<O: Observer> Judge<'_, O> {
+    /// `None` if the flow has ended, and the packet is to be judged as if it had none.
+    #[inline]
+    pub(super) fn known(
+        &mut self,
+        query: &Query<'_>,
+        flow: &Flow,
+        direction: Direction,
+    ) -> Result<Option<Action>, Stop> {
+        let (flows, now) = (&self.context.flows, self.context.now);
+        let sender = self.vet(query)?;
+        if !self.is_expected(flow, direction, &sender) {
+            return Err(DropReason::Spoofed.into());
+        }
+        let standing = self.standing(flow, direction, &sender)?;
+        let (meta, phase) = (flow.meta, flow.meta.phase());
+        let opens = direction == Direction::Forward && query.signal.opens();
+        // A SYN alone is not believed over an open connection, unless the backend is gone and did not answer the last.
+        let abandoned = standing.orphaned && (phase != Phase::Established || meta.has(Flags::SYN_AGAIN));
+        if opens && (phase.is_over() || abandoned) {
+            if !O::DRY_RUN {
+                flows.supersede(flow);
+            }
+            return Ok(None);
+        }
+        if standing.orphaned && meta.protocol() == Protocol::Udp {
+            self.end(flow)?;
+            return Ok(None);
+        }
+        self.observer.note(Note::Known(flow));
+
+        let exit = self.exit_of(query, flow, direction)?;
+        let to = if meta.has(Flags::DIRECT) { *flow.forward() } else { flow.translated(direction) };
+        let action = self.forward(query, to, exit, Counters::account(standing.meter, direction));
+        if O::DRY_RUN || !matches!(action, Action::Forward(_)) {
+            return Ok(Some(action));
+        }
+
+        let mut progress = flow.progress();
+        progress.observe(direction, query.signal);
+        if direction == Direction::Reply && !meta.has(Flags::REPLIED) {
+            progress.meta =
+                progress.meta.with(Flags::REPLIED | Flags::REPLY_INTERNAL.when(sender.scheme == Scheme::Internal));
+        }
+        if progress.meta != meta || !self.context.tables.lifetimes().is_fresh(meta, now) {
+            progress.meta = progress.meta.seen_at(now);
+        }
+        if !flows.advance(flow, progress) {
+            return Err(Stop::Again);
+        }
+        if let (Some(shortcut), Some(record)) = (self.shortcut(query, exit, standing.meter), flows.record(flow.id)) {
+            record.set_shortcut(meta, direction, shortcut);
+        }
+        Ok(Some(action))
+    }
+
+    /// A direction must keep to the scheme that it first came by. The first reply may not come from further out than
+    /// the backend lies.
+    #[inline]
+    pub(super) fn is_expected(&self, flow: &Flow, direction: Direction, sender: &Client) -> bool {
+        let meta = flow.meta;
+        match direction {
+            Direction::Forward => {
+                sender.scheme == scheme(meta.has(Flags::CLIENT_INTERNAL))
+                    && sender.is_host() == meta.has(Flags::FROM_HOST)
+            }
+            Direction::Reply if meta.has(Flags::REPLIED) => sender.scheme == scheme(meta.has(Flags::REPLY_INTERNAL)),
+            Direction::Reply => {
+                let backend = flow.reply().src;
+                let mut ways = self.context.tables.network.next_hops(backend).iter();
+                sender.scheme == Scheme::Internal
+                    || ways.any(|next| self.scheme_on(next.link, backend) == sender.scheme)
+            }
+        }
+    }
+
+    /// Asks the Service again whether it admits the client, for packets in both directions.
+    #[inline]
+    pub(super) fn standing(
+        &mut self,
+        flow: &Flow,
+        direction: Direction,
+        sender: &Client,
+    ) -> Result<Standing, DropReason> {
+        let tables = self.context.tables;
+        if flow.meta.has(Flags::EGRESS) {
+            return Ok(Standing { meter: Meter::EGRESS, orphaned: false });
+        }
+        let is_certain = tables.readiness == Readiness::Synced;
+        let Some(frontend) = tables.frontend(flow.forward()) else {
+            return Ok(Standing { meter: Meter::NONE, orphaned: is_certain });
+        };
+        let client = if direction == Direction::Forward { *sender } else { self.client_of(flow) };
+        self.service = frontend.port.id;
+        self.observer.note(Note::Matched(frontend, &client));
+        frontend.port.access.admit(&tables.policy.gate, frontend.kind, &client)?;
+        let backend = frontend.port.backend(flow.reply().src, flow.reply().src_port);
+        Ok(Standing {
+            meter: backend.map_or(frontend.port.meter, |backend| backend.meter),
+            orphaned: backend.is_none() && is_certain,
+        })
+    }
+
+    /// The client as far as it can be known without a packet from it.
+    pub(super) fn client_of(&self, flow: &Flow) -> Client {
+        let (address, meta) = (flow.forward().src, flow.meta);
+        let link = if meta.has(Flags::FROM_HOST) {
+            Some(LinkId::HOST)
+        } else {
+            self.context.tables.network.only_link_from(address)
+        };
+        Client { address, scheme: scheme(meta.has(Flags::CLIENT_INTERNAL)), link }
+    }
+
+    #[inline]
+    pub(super) fn exit_of(&self, query: &Query<'_>, flow: &Flow, direction: Direction) -> Result<Exit, DropReason> {
+        let network = &self.context.tables.network;
+        let (forward, reply) = (flow.forward(), flow.reply());
+        match direction {
+            Direction::Forward if flow.meta.has(Flags::DIRECT) => {
+                return network.exit_at(reply.dst).ok_or(DropReason::NoNeighbour);
+            }
+            Direction::Forward if network.is_local(reply.src) => {
+                let translated = network.is_local(reply.dst);
+                network.inject(if translated { LinkId::HOST } else { query.arrival.link })
+            }
+            Direction::Forward => {
+                let routed = if flow.meta.has(Flags::EGRESS) { query.arrival.exit } else { LinkId::UNKNOWN };
+                network.exit_to(reply.src, routed)
+            }
+            Direction::Reply if flow.meta.has(Flags::VIA_KERNEL) => network.inject_from(forward.dst),
+            Direction::Reply => network.exit_to(forward.src, LinkId::UNKNOWN),
+        }
+        .ok_or(DropReason::NoRoute)
+    }
+
+    /// What lets the next packet that arrives the same way skip all this.
+    #[inline]
+    pub(super) fn shortcut(&self, query: &Query<'_>, exit: Exit, meter: Meter) -> Option<Shortcut> {
+        Some(Shortcut::new(query.arrival.ticket()?, meter, self.context.tables.stamp(meter)?, exit.id?))
+    }
+}

@@ -1,0 +1,326 @@
+//! Decides what to do with a whole packet. It reads the tables and keeps the flows, and never touches the packet's bytes.
+//!
+//! This file finds out whether the packet is ours, and vets its source. `first` judges one that has no flow, `known`
+//! one that has, and `relay` an ICMP error about one.
+
+mod first;
+mod known;
+mod relay;
+
+use super::Context;
+use super::deliver::Datagram;
+use crate::acl::Client;
+use crate::address::{Addr, Tuple};
+use crate::conntrack::{Direction, Flags, Flow, Signal};
+use crate::counters::{Counters, Meter, ServiceId};
+use crate::lb::{Backend, BackendSet};
+use crate::nat::SourceRule;
+use crate::packet::answer::IcmpError;
+use crate::packet::{Body, ETHERNET_LEN, Packet};
+use crate::route::{Arrival, Exit, Hook, LinkId};
+use crate::spec::{Protocol, Scheme};
+use crate::tables::{EgressRule, Frontend, FrontendAddress, Readiness};
+use crate::verdict::DropReason;
+
+/// Races with other workers that one packet may lose before it is given up.
+const ATTEMPTS: usize = 16;
+
+/// What the judge knows of a packet.
+pub(super) struct Query<'q> {
+    pub packet: &'q Packet,
+    pub arrival: Arrival,
+    pub tuple: Option<Tuple>,
+    /// The tuple of the packet that an ICMP error quotes.
+    pub quoted: Option<Tuple>,
+    pub signal: Signal,
+    /// The size that must fit the next link, or zero if the packet may be split.
+    pub unsplittable: usize,
+    /// It answers a conversation that came in without us.
+    pub answers_inbound: bool,
+}
+
+impl<'q> Query<'q> {
+    #[inline]
+    pub fn new(datagram: &'q Datagram<'_>) -> Self {
+        let (packet, arrival) = (&datagram.packet, datagram.arrival);
+        let ip = datagram.frame.get(ETHERNET_LEN..).unwrap_or_default();
+        let tcp = packet.tcp(ip);
+        // The host has split such a datagram already, or took `lo`'s MTU for the path's. It may be split on its behalf.
+        let own = arrival.is_host() && tcp.is_none() && (datagram.pieces.is_some() || arrival.hook == Hook::Loopback);
+        let largest = datagram.pieces.map_or(packet.len, |pieces| pieces.largest);
+        Self {
+            packet,
+            arrival,
+            tuple: packet.tuple(),
+            quoted: packet.quoted(ip).and_then(|quoted| quoted.tuple()).filter(|quoted| quoted.src == packet.dst),
+            signal: tcp.map(Signal::Tcp).or_else(|| packet.sctp(ip).map(Signal::Sctp)).unwrap_or(Signal::Datagram),
+            unsplittable: if packet.may_fragment || own { 0 } else { largest },
+            answers_inbound: false,
+        }
+    }
+
+    /// The tuple of the direction that the packet travels in. An error goes against the packet that it quotes.
+    #[inline]
+    pub fn flow_tuple(&self) -> Option<Tuple> {
+        self.tuple.or_else(|| self.quoted.map(|quoted| quoted.reversed()))
+    }
+
+    /// A stand-in tuple for a protocol that has no ports.
+    pub fn portless_tuple(&self) -> Option<Tuple> {
+        let Packet { src, dst, body, protocol, .. } = *self.packet;
+        let port = protocol.into();
+        (body == Body::Other).then_some(Tuple { src, dst, src_port: port, dst_port: port, protocol: Protocol::Icmp })
+    }
+}
+
+/// What to do with a packet.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Action {
+    Forward(Forward),
+    /// A reset for TCP, else port unreachable.
+    Reject,
+    Echo,
+    Error {
+        error: IcmpError,
+        from: Addr,
+    },
+    Pass,
+    Drop(DropReason),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Forward {
+    /// What the packet becomes. For an ICMP error, the reverse of what its quote becomes.
+    pub to: Tuple,
+    pub exit: Exit,
+    pub lowers_ttl: bool,
+    pub account: u32,
+}
+
+/// Why an attempt ended without an action of its own.
+enum Stop {
+    Drop(DropReason),
+    /// Another worker changed the flow meanwhile.
+    Again,
+}
+
+impl From<DropReason> for Stop {
+    #[inline]
+    fn from(reason: DropReason) -> Self {
+        Self::Drop(reason)
+    }
+}
+
+/// A decision on the way, for `explain`.
+pub(super) enum Note<'a> {
+    Vetted(&'a Client),
+    Known(&'a Flow),
+    Matched(&'a Frontend, &'a Client),
+    UnlistedPort,
+    Masqueraded(&'a EgressRule),
+    Chose { backend: &'a Backend, set: BackendSet, by_affinity: bool },
+    Source(SourceRule, &'a Tuple),
+}
+
+/// Sits in on a judgement.
+pub(super) trait Observer {
+    /// Change nothing.
+    const DRY_RUN: bool;
+
+    fn note(&mut self, _note: Note<'_>) {}
+
+    fn flow_created(&mut self, _link: LinkId, _meter: Meter) {}
+}
+
+/// The observer of real packets.
+pub(super) struct Silent<'a>(pub &'a Counters);
+
+impl Observer for Silent<'_> {
+    const DRY_RUN: bool = false;
+
+    #[inline]
+    fn flow_created(&mut self, link: LinkId, meter: Meter) {
+        self.0.record_flow(link, meter);
+    }
+}
+
+/// What makes a packet with no flow ours.
+enum Target<'a> {
+    Frontend(&'a Frontend),
+    /// An address that is all ours, on a port or protocol that no Service lists.
+    Address(&'a FrontendAddress),
+    Egress(&'a EgressRule, LinkId),
+    /// Ours, and nothing can come of it.
+    Void(DropReason),
+}
+
+pub(super) struct Judge<'a, O> {
+    context: &'a Context<'a>,
+    pub observer: O,
+    service: ServiceId,
+}
+
+impl<'a, O: Observer> Judge<'a, O> {
+    #[inline]
+    pub fn new(context: &'a Context<'a>, observer: O) -> Self {
+        Self { context, observer, service: ServiceId::default() }
+    }
+
+    /// The Service that the last packet was for.
+    pub fn service(&self) -> ServiceId {
+        self.service
+    }
+
+    #[inline]
+    pub fn decide(&mut self, query: &Query<'_>) -> Action {
+        for _ in 0..ATTEMPTS {
+            match self.attempt(query) {
+                Ok(action) => return action,
+                Err(Stop::Drop(reason)) => return Action::Drop(reason),
+                Err(Stop::Again) => {}
+            }
+        }
+        Action::Drop(DropReason::FlowClash)
+    }
+
+    #[inline]
+    fn attempt(&mut self, query: &Query<'_>) -> Result<Action, Stop> {
+        if let Some((flow, direction)) = self.flow_of(query) {
+            let expired = self.context.tables.lifetimes().is_expired(flow.meta, self.context.now);
+            if query.tuple.is_none() && !expired {
+                return self.relay(query, &flow, direction);
+            }
+            if expired {
+                self.end(&flow)?;
+            } else if let Some(action) = self.known(query, &flow, direction)? {
+                return Ok(action);
+            }
+            if direction == Direction::Reply {
+                return Err(DropReason::NoFlow.into());
+            }
+        }
+        match self.target(query) {
+            Some(target) => self.first(query, target),
+            None => Ok(Action::Pass),
+        }
+    }
+
+    /// Whether a datagram that begins with this fragment is ours.
+    pub fn is_ours(&self, query: &Query<'_>) -> bool {
+        self.flow_of(query).is_some() || self.target(query).is_some()
+    }
+
+    /// Whether a datagram between these addresses could be ours, whatever its ports.
+    pub fn may_be_ours(&self, query: &Query<'_>) -> bool {
+        let (tables, packet) = (self.context.tables, query.packet);
+        tables.frontend_address(packet.dst).is_some()
+            || tables.network.is_local(packet.dst)
+            || self.context.flows.may_be_replier(packet.src)
+            || self.target(query).is_some()
+    }
+
+    #[inline]
+    fn flow_of(&self, query: &Query<'_>) -> Option<(Flow, Direction)> {
+        let (flow, direction) = self.context.flows.find(&query.flow_tuple()?)?;
+        // The kernel's firewall must see masqueraded packets first. They come back at the egress hook.
+        let early =
+            query.arrival.hook == Hook::Ingress && direction == Direction::Forward && flow.meta.has(Flags::EGRESS);
+        (!early).then_some((flow, direction))
+    }
+
+    #[inline]
+    fn target(&self, query: &Query<'_>) -> Option<Target<'a>> {
+        let (tables, destination) = (self.context.tables, query.packet.dst);
+        if let Some(frontend) = query.flow_tuple().and_then(|tuple| tables.frontend(&tuple)) {
+            return Some(Target::Frontend(frontend));
+        }
+        if let Some(address) = tables.frontend_address(destination).filter(|address| !address.owners.is_empty()) {
+            return Some(Target::Address(address));
+        }
+        let starting = tables.readiness == Readiness::Starting;
+        if tables.policy.service_cidrs.contains(destination) && !tables.network.is_local(destination) {
+            return Some(Target::Void(if starting { DropReason::Starting } else { DropReason::NoService }));
+        }
+        if tables.policy.foreign_snat_addresses.binary_search(&destination).is_ok() {
+            return Some(Target::Void(DropReason::NoFlow));
+        }
+        // Steering took it for a reason that the tables do not know yet.
+        if starting {
+            return Some(Target::Void(DropReason::Starting));
+        }
+        let link = match query.arrival.hook {
+            Hook::Egress => query.arrival.exit,
+            Hook::Capture if !query.answers_inbound => tables.network.exit_to(destination, LinkId::UNKNOWN)?.link(),
+            _ => return None,
+        };
+        tables.policy.egress_rule(query.packet.src, destination, link).map(|rule| Target::Egress(rule, link))
+    }
+
+    /// The checks that every packet of ours must pass. XDP runs before `rp_filter`, and every ACL rests on the source.
+    #[inline]
+    fn vet(&mut self, query: &Query<'_>) -> Result<Client, DropReason> {
+        let (tables, packet, id) = (self.context.tables, query.packet, query.arrival.link);
+        match () {
+            () if tables.halted => return Err(DropReason::HostPolicy),
+            () if packet.malformed => return Err(DropReason::Malformed),
+            () if packet.source_routed => return Err(DropReason::SourceRoute),
+            () => {}
+        }
+        let mut client = Client { address: packet.src, scheme: Scheme::Internal, link: Some(id) };
+        if !client.is_host() {
+            let link = tables.network.link(id).ok_or(DropReason::Spoofed)?;
+            client.scheme = self.scheme_on(id, packet.src);
+            if !packet.src.is_routable()
+                || !tables.network.has_reverse_path(packet.src, id, link)
+                || client.scheme == Scheme::InternetFacing && tables.policy.cluster_cidrs.contains(packet.src)
+            {
+                return Err(DropReason::Spoofed);
+            }
+        }
+        self.observer.note(Note::Vetted(&client));
+        Ok(client)
+    }
+
+    /// The scheme with which `source` arrives on a link.
+    #[inline]
+    fn scheme_on(&self, id: LinkId, source: Addr) -> Scheme {
+        let tables = self.context.tables;
+        let internal = tables.network.link(id).is_some_and(|link| match link.scheme {
+            Some(Scheme::Internal) => true,
+            Some(Scheme::InternetFacing) => link.internal_sources.contains(source),
+            None => id == LinkId::HOST || tables.policy.cluster_cidrs.contains(source),
+        });
+        if internal { Scheme::Internal } else { Scheme::InternetFacing }
+    }
+
+    /// Forwards the packet by `exit`, unless it has no hop left or does not fit.
+    #[inline]
+    fn forward(&self, query: &Query<'_>, to: Tuple, exit: Exit, account: u32) -> Action {
+        let (network, packet, arrival) = (&self.context.tables.network, query.packet, query.arrival);
+        // One pass through the gateway costs one hop, also where the kernel forwards the packet before or after us.
+        let forwarded_before = arrival.hook == Hook::Egress && !arrival.is_host();
+        let forwarded_after = exit.into_kernel && !network.is_local(to.dst);
+        let lowers_ttl = !forwarded_before && !forwarded_after;
+        let error = if lowers_ttl && packet.ttl <= 1 {
+            IcmpError::TimeExceeded
+        } else if query.unsplittable > exit.hop.mtu.into() {
+            IcmpError::TooBig { mtu: exit.hop.mtu }
+        } else {
+            return Action::Forward(Forward { to, exit, lowers_ttl, account });
+        };
+        // The address that the sender was using is the one most sure to get back to it, but traceroute wants ours.
+        let own = network.link(arrival.link).filter(|_| !arrival.is_after_routing()).and_then(|link| {
+            link.addresses.iter().map(|own| Addr::from(own.addr())).find(|own| own.is_v6() == packet.v6)
+        });
+        let is_ours = to.dst != packet.dst;
+        Action::Error {
+            error,
+            from: own.filter(|_| error == IcmpError::TimeExceeded || !is_ours).unwrap_or(packet.dst),
+        }
+    }
+
+    #[inline]
+    fn end(&self, flow: &Flow) -> Result<(), Stop> {
+        if O::DRY_RUN || self.context.flows.remove(flow) { Ok(()) } else { Err(Stop::Again) }
+    }
+}

@@ -1,0 +1,152 @@
+//! The order in which a packet meets everything else.
+//!
+//! `fast` handles plain packets of known flows, in stages over the whole batch. Every other packet is parsed in full,
+//! waits in `reassembly` if it is a fragment, is judged by `judge`, and is rewritten or answered by `deliver`.
+//! `explain` runs the same judge with its side effects off.
+
+mod deliver;
+mod explain;
+mod fast;
+mod frame;
+mod inbound;
+mod judge;
+mod limiter;
+mod reassembly;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub use explain::{Explanation, Question, Step, explain};
+pub use frame::{Fate, Frame, Outbox};
+
+use self::deliver::{Courier, Datagram};
+use self::fast::Lookahead;
+use self::inbound::Inbound;
+use self::judge::{Judge, Query, Silent};
+use self::limiter::Limiter;
+use self::reassembly::Reassembly;
+use crate::clock::Tick;
+use crate::conntrack::{FlowTable, Flows};
+use crate::counters::Counters;
+use crate::packet::{Packet, rewrite};
+use crate::route::Hook;
+use crate::tables::Tables;
+use crate::verdict::Verdict;
+
+/// The most frames that are staged together. Longer batches are taken in parts.
+pub const MAX_BATCH: usize = 256;
+
+/// One worker's pipeline. After `new` it never allocates.
+pub struct Pipeline {
+    table: Arc<FlowTable>,
+    counters: Arc<Counters>,
+    lookahead: Box<Lookahead>,
+    outbox: Outbox,
+    limiter: Limiter,
+    inbound: Inbound,
+    reassembly: Reassembly,
+}
+
+/// What every stage of one batch reads.
+#[derive(Clone, Copy)]
+struct Context<'a> {
+    tables: &'a Tables,
+    flows: Flows<'a>,
+    now: Tick,
+}
+
+/// The general path: all that a packet may touch when it is not plain, or its flow is not settled.
+struct General<'a> {
+    context: &'a Context<'a>,
+    counters: &'a Counters,
+    outbox: &'a mut Outbox,
+    limiter: &'a mut Limiter,
+    inbound: &'a mut Inbound,
+}
+
+impl Pipeline {
+    pub fn new(table: Arc<FlowTable>) -> Self {
+        Self {
+            table,
+            counters: Arc::new(Counters::new()),
+            lookahead: Box::default(),
+            outbox: Outbox::new(),
+            limiter: Limiter::new(),
+            inbound: Inbound::new(),
+            reassembly: Reassembly::new(),
+        }
+    }
+
+    /// This pipeline's counts. The caller adds each batch with `Counters::record`, once it has tried to send it.
+    pub fn counters(&self) -> &Arc<Counters> {
+        &self.counters
+    }
+
+    /// Gives each frame its fate, in order, with the same result as one at a time.
+    ///
+    /// What is to be sent for a frame is the frame itself if `Frame::outgoing` says so, else its entries in `outbox`.
+    pub fn run(&mut self, tables: &Tables, now: Tick, frames: &mut [Frame<'_>]) {
+        let Self { table, counters, lookahead, outbox, limiter, inbound, reassembly } = self;
+        outbox.clear();
+        reassembly.expire(now, counters);
+        let context = Context { tables, flows: table.flows(), now };
+        let mut general = General { context: &context, counters, outbox, limiter, inbound };
+        for (part, frames) in frames.chunks_mut(MAX_BATCH).enumerate() {
+            lookahead.run(&context, frames, |at, frame| general.process(reassembly, part * MAX_BATCH + at, frame));
+        }
+    }
+
+    /// The frames that the last batch gave rise to: answers and fragments.
+    pub fn outbox(&self) -> &Outbox {
+        &self.outbox
+    }
+
+    /// Counts every fragment that is still held as dropped, as at the end of a capture.
+    pub fn drop_held_fragments(&mut self) {
+        self.reassembly.clear(&self.counters);
+    }
+}
+
+impl General<'_> {
+    #[inline(never)]
+    fn process(&mut self, reassembly: &mut Reassembly, position: usize, frame: &mut Frame<'_>) {
+        let (arrival, len) = (frame.arrival, frame.bytes.len());
+        frame.fate = match Packet::from_frame(frame.bytes) {
+            None => self.courier(position).hand_back(frame.bytes, arrival),
+            Some(packet) if packet.fragment.is_some() => reassembly.take(self, position, frame, &packet),
+            Some(packet) => self.settle(position, &mut Datagram { frame: frame.bytes, packet, arrival, pieces: None }),
+        };
+        if frame.fate.verdict() != Verdict::Forwarded && frame.fate.len == 0 {
+            frame.fate.len = len as u32;
+        }
+    }
+
+    /// Judges a whole datagram and carries the judgement out.
+    #[inline]
+    fn settle(&mut self, position: usize, datagram: &mut Datagram<'_>) -> Fate {
+        let ip = rewrite::ip_of(datagram.frame);
+        if datagram.arrival.is_virtual {
+            rewrite::finish_checksum(ip, &datagram.packet);
+        }
+        let query = self.query(datagram);
+        let mut judge = Judge::new(self.context, Silent(self.counters));
+        let action = judge.decide(&query);
+        let service = judge.service();
+        self.courier(position).carry_out(datagram, action, service)
+    }
+
+    #[inline]
+    fn query<'q>(&mut self, datagram: &'q Datagram<'_>) -> Query<'q> {
+        let mut query = Query::new(datagram);
+        if datagram.arrival.hook == Hook::Capture && !self.context.tables.policy.egress.is_empty() {
+            query.answers_inbound = self.inbound.observe(self.context, &query);
+        }
+        query
+    }
+
+    #[inline]
+    fn courier(&mut self, position: usize) -> Courier<'_> {
+        Courier { context: self.context, outbox: self.outbox, limiter: self.limiter, position }
+    }
+}

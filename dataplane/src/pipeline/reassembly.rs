@@ -1,0 +1,280 @@
+//! Holds the fragments of our datagrams until they are whole, in fixed memory and for a fixed time.
+//!
+//! Nothing leaves before the whole datagram has been judged, so no fragment gets round an ACL, and one overlap
+//! discards them all (RFC 5722). Fragments of a datagram that turns out not to be ours go on as they came.
+
+use super::deliver::{Datagram, Pieces};
+use super::judge::{Judge, Silent};
+use super::{Fate, Frame, General};
+use crate::address::Addr;
+use crate::clock::Tick;
+use crate::counters::{Counters, ServiceId};
+use crate::packet::fragment::{self, Stem};
+use crate::packet::{ETHERNET_LEN, Fragment, Packet, rewrite};
+use crate::route::{Arrival, LinkId};
+use crate::verdict::{DropReason, Verdict};
+
+/// Datagrams at a time, per worker. The oldest gives way to a new one.
+const DATAGRAMS: usize = 256;
+const MAX_PIECES: usize = 128;
+const TIMEOUT: u32 = Tick::span(10);
+/// Room before the data for the Ethernet header and the stem.
+const HEAD: usize = 512;
+const MAX_DATA: usize = 65535;
+const BUFFER: usize = HEAD + MAX_DATA + 1;
+
+/// Fragments from different links never join, so a forged one cannot ride on a genuine one's reverse path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Key {
+    id: u32,
+    link: LinkId,
+    /// IPv4 only: IPv6 fragments may disagree on it (RFC 8200 section 4.5).
+    protocol: u8,
+    src: Addr,
+    dst: Addr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Collecting,
+    /// Its first fragment showed that it is not ours.
+    Foreign,
+    /// Its fragments contradicted each other.
+    Spoilt,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Span {
+    start: u16,
+    end: u16,
+    more: bool,
+}
+
+struct Entry {
+    key: Key,
+    state: State,
+    since: Tick,
+    /// Orders entries made within one tick.
+    serial: u64,
+    spans: Vec<Span>,
+    bytes: usize,
+    largest: usize,
+    congested: bool,
+    /// Known once the first fragment has come.
+    stem: Option<Stem>,
+    /// Its part of `Reassembly::buffers`.
+    buffer: usize,
+}
+
+impl Entry {
+    fn total(&self) -> Option<u16> {
+        self.spans.iter().find(|span| !span.more).map(|last| last.end)
+    }
+
+    fn contradicts(&self, new: Span) -> bool {
+        let ends_too_soon = |last: Span, other: Span| !last.more && other.end > last.end;
+        (self.spans.iter()).any(|&old| {
+            old.start < new.end && new.start < old.end || ends_too_soon(old, new) || ends_too_soon(new, old)
+        })
+    }
+
+    /// Counts the held fragments as dropped.
+    fn discard(&mut self, reason: DropReason, counters: &Counters) {
+        counters.record_unsent(self.key.link, Verdict::Dropped(reason), self.spans.len() as u64, self.bytes as u64);
+        self.spans.clear();
+        self.bytes = 0;
+    }
+}
+
+pub(super) struct Reassembly {
+    /// The first `used` are in use.
+    entries: Box<[Entry]>,
+    used: usize,
+    buffers: Box<[u8]>,
+    serial: u64,
+    checked: Tick,
+}
+
+fn dropped(reason: DropReason) -> Fate {
+    Fate::dropped(reason, ServiceId::default())
+}
+
+impl Reassembly {
+    pub fn new() -> Self {
+        let key = Key { id: 0, link: LinkId::UNKNOWN, protocol: 0, src: Addr(0), dst: Addr(0) };
+        let entry = |buffer| Entry {
+            key,
+            state: State::Spoilt,
+            since: Tick::default(),
+            serial: 0,
+            spans: Vec::with_capacity(MAX_PIECES),
+            bytes: 0,
+            largest: 0,
+            congested: false,
+            stem: None,
+            buffer,
+        };
+        let (entries, buffers) = ((0..DATAGRAMS).map(entry).collect(), vec![0; DATAGRAMS * BUFFER].into());
+        Self { entries, used: 0, buffers, serial: 0, checked: Tick::default() }
+    }
+
+    #[inline]
+    pub fn expire(&mut self, now: Tick, counters: &Counters) {
+        if self.used > 0 && std::mem::replace(&mut self.checked, now) != now {
+            for at in (0..self.used).rev() {
+                if self.entries.get(at).is_some_and(|entry| now.since(entry.since) > TIMEOUT) {
+                    self.close(at, counters);
+                }
+            }
+        }
+    }
+
+    pub fn clear(&mut self, counters: &Counters) {
+        (0..self.used).rev().for_each(|at| self.close(at, counters));
+    }
+
+    fn close(&mut self, at: usize, counters: &Counters) {
+        if at < self.used && self.used <= self.entries.len() {
+            self.used -= 1;
+            self.entries.swap(at, self.used);
+            self.entries[self.used].discard(DropReason::FragmentIncomplete, counters);
+        }
+    }
+
+    fn find(&self, key: &Key) -> Option<usize> {
+        self.entries.iter().take(self.used).position(|entry| entry.key == *key)
+    }
+
+    /// Starts an entry. When all are in use, one that holds no fragments gives way first.
+    fn open(&mut self, key: Key, now: Tick, counters: &Counters) -> usize {
+        if self.used == DATAGRAMS {
+            let oldest =
+                self.entries.iter().enumerate().min_by_key(|(_, entry)| (!entry.spans.is_empty(), entry.serial));
+            self.close(oldest.map_or(0, |(at, _)| at), counters);
+        }
+        self.serial += 1;
+        if let Some(entry) = self.entries.get_mut(self.used) {
+            (entry.key, entry.state, entry.since, entry.serial) = (key, State::Collecting, now, self.serial);
+            (entry.largest, entry.congested, entry.stem) = (0, false, None);
+        }
+        self.used += 1;
+        self.used - 1
+    }
+
+    /// Takes one fragment, and settles its datagram if it was the last.
+    pub fn take(&mut self, general: &mut General<'_>, position: usize, frame: &mut Frame<'_>, packet: &Packet) -> Fate {
+        let Some(fragment) = packet.fragment else { return dropped(DropReason::Malformed) };
+        let (arrival, counters) = (frame.arrival, general.counters);
+        let protocol = if packet.v6 { 0 } else { packet.protocol };
+        let key = Key { id: fragment.id, link: arrival.link, protocol, src: packet.src, dst: packet.dst };
+        let mut known = self.find(&key);
+
+        let piece = Datagram { frame: frame.bytes, packet: *packet, arrival, pieces: None };
+        let query = general.query(&piece);
+        let judge = Judge::new(general.context, Silent(counters));
+        if known.is_none() && !judge.may_be_ours(&query) && !judge.is_ours(&query) {
+            return general.courier(position).hand_back(frame.bytes, arrival);
+        }
+        let is_foreign = fragment.offset == 0 && !packet.malformed && !judge.is_ours(&query);
+        let state = known.and_then(|at| self.entries.get(at)).map(|entry| entry.state);
+        match (state, known) {
+            (Some(State::Spoilt), _) => return dropped(DropReason::FragmentOverlap),
+            (Some(State::Foreign), _) if fragment.offset != 0 || is_foreign => {
+                return general.courier(position).hand_back(frame.bytes, arrival);
+            }
+            // The id has come round again, for a datagram of ours.
+            (Some(State::Foreign), Some(at)) => {
+                self.close(at, counters);
+                known = None;
+            }
+            _ => {}
+        }
+        let Some(span) = span_of(frame.bytes, packet, &fragment) else { return dropped(DropReason::Malformed) };
+        let at = known.unwrap_or_else(|| self.open(key, general.context.now, counters));
+        let Some((entry, buffer)) = self.entries.get_mut(at).and_then(|entry| {
+            let buffer = self.buffers.get_mut(entry.buffer * BUFFER..(entry.buffer + 1) * BUFFER)?;
+            Some((entry, buffer))
+        }) else {
+            return dropped(DropReason::FragmentIncomplete);
+        };
+
+        if entry.spans.contains(&span) {
+            return dropped(DropReason::FragmentOverlap);
+        }
+        if entry.contradicts(span) || entry.spans.len() == MAX_PIECES {
+            let reason =
+                if entry.contradicts(span) { DropReason::FragmentOverlap } else { DropReason::FragmentIncomplete };
+            entry.discard(reason, counters);
+            entry.state = State::Spoilt;
+            return dropped(reason);
+        }
+        hold(entry, buffer, frame.bytes, packet, &fragment, span);
+
+        let Some(stem) = entry.stem else { return Fate::unsent(Verdict::Held) };
+        let held: usize = entry.spans.iter().map(|span| usize::from(span.end - span.start)).sum();
+        if !is_foreign && entry.total().is_none_or(|total| usize::from(total) != held) {
+            return Fate::unsent(Verdict::Held);
+        }
+        let pieces = Pieces { stem, id: key.id, largest: entry.largest };
+        let whole = buffer.get_mut(HEAD - stem.len - ETHERNET_LEN..).unwrap_or_default();
+        let mut fate = if is_foreign {
+            entry.state = State::Foreign;
+            release(general, position, whole, &pieces, &entry.spans, arrival)
+        } else if stem.join(rewrite::ip_of(whole), held, entry.congested)
+            && let Some(packet) = Packet::from_frame(whole).filter(|packet| packet.fragment.is_none())
+        {
+            general.settle(position, &mut Datagram { frame: whole, packet, arrival, pieces: Some(pieces) })
+        } else {
+            dropped(DropReason::Malformed)
+        };
+        fate = Fate { len: entry.bytes as u32, ..fate.standing_for(entry.spans.len() as u8) };
+        entry.spans.clear();
+        entry.bytes = 0;
+        if !is_foreign {
+            self.close(at, counters);
+        }
+        fate
+    }
+}
+
+/// The fragment's place in its datagram, if it is a possible one.
+fn span_of(frame: &[u8], packet: &Packet, fragment: &Fragment) -> Option<Span> {
+    let len =
+        packet.len.checked_sub(fragment.data.into()).filter(|&len| len > 0 && (!fragment.more || len % 8 == 0))?;
+    let end = u16::try_from(usize::from(fragment.offset) + len).ok()?;
+    let sound = !packet.malformed
+        && fragment::header_is_intact(frame.get(ETHERNET_LEN..)?, packet)
+        && ETHERNET_LEN + usize::from(fragment.data) <= HEAD;
+    sound.then_some(Span { start: fragment.offset, end, more: fragment.more })
+}
+
+fn hold(entry: &mut Entry, buffer: &mut [u8], frame: &[u8], packet: &Packet, fragment: &Fragment, span: Span) {
+    let ip = frame.get(ETHERNET_LEN..).unwrap_or_default();
+    fragment::copy_data(ip, packet, fragment, buffer.get_mut(HEAD..).unwrap_or_default());
+    if span.start == 0 {
+        let stem = Stem::of_fragment(packet, fragment);
+        stem.keep(frame, buffer.get_mut(HEAD - stem.len - ETHERNET_LEN..HEAD).unwrap_or_default());
+        entry.stem = Some(stem);
+    }
+    entry.spans.push(span);
+    entry.bytes += ETHERNET_LEN + packet.len;
+    entry.largest = entry.largest.max(packet.len);
+    entry.congested |= fragment::is_congested(ip, packet.v6);
+}
+
+/// Hands the fragments that were held back to the kernel, cut as they came.
+fn release(
+    general: &mut General<'_>,
+    position: usize,
+    whole: &[u8],
+    pieces: &Pieces,
+    spans: &[Span],
+    arrival: Arrival,
+) -> Fate {
+    let mut courier = general.courier(position);
+    let spans = spans.iter().map(|span| (span.start.into(), (span.end - span.start).into(), span.more));
+    let released = courier
+        .way_on(arrival)
+        .and_then(|exit| exit.map_or(Ok(()), |exit| courier.emit_fragments(whole, pieces, exit, spans)));
+    released.map_or_else(dropped, |()| Fate::unsent(Verdict::Passed))
+}

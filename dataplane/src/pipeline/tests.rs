@@ -1,0 +1,1 @@
+//! Dialogues with the pipeline.

@@ -1,0 +1,94 @@
+//! How a frame reached the pipeline.
+
+use super::{LinkId, Network, Route};
+use crate::address::Addr;
+use crate::packet::label;
+
+/// What caught a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hook {
+    /// XDP or tc ingress: the kernel has not seen the packet.
+    Ingress,
+    /// tc egress: the kernel made or forwarded it.
+    Egress,
+    /// tc egress of `lo`: the host is talking to one of its own addresses.
+    Loopback,
+    /// A capture file. There is no kernel, so egress rules apply at once.
+    Capture,
+}
+
+/// Stands for an arrival in a flow's shortcut: packets with the same ticket pass the same checks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket(pub u16);
+
+impl Ticket {
+    pub const BITS: u32 = 12;
+    /// Too wide for a shortcut to hold, so it matches none.
+    const NONE: Self = Self(u16::MAX);
+}
+
+/// Where a frame came from. It is only good with the `Tables` that made it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, align(8))]
+pub struct Arrival {
+    pub(crate) ticket: Ticket,
+    pub(crate) link: LinkId,
+    /// After routing: the link that the kernel was sending it out of.
+    pub(crate) exit: LinkId,
+    pub(crate) hook: Hook,
+    /// Its checksum may be unfinished.
+    pub(crate) is_virtual: bool,
+}
+
+impl Arrival {
+    /// The link that the packet came in on.
+    #[inline(always)]
+    pub fn link(&self) -> LinkId {
+        self.link
+    }
+
+    #[inline]
+    pub(crate) fn is_host(&self) -> bool {
+        self.link == LinkId::HOST
+    }
+
+    #[inline]
+    pub(crate) fn is_after_routing(&self) -> bool {
+        matches!(self.hook, Hook::Egress | Hook::Loopback) || self.is_host()
+    }
+
+    #[inline]
+    pub(crate) fn ticket(&self) -> Option<Ticket> {
+        (self.ticket != Ticket::NONE).then_some(self.ticket)
+    }
+}
+
+impl Network {
+    #[inline]
+    pub fn arrival(&self, hook: Hook, link: LinkId, exit: LinkId) -> Arrival {
+        let is_virtual = self.link(link).is_none_or(|link| link.is_virtual);
+        let mut arrival = Arrival { ticket: Ticket::NONE, link, exit, hook, is_virtual };
+        if !arrival.is_after_routing() && link != LinkId::UNKNOWN {
+            arrival.ticket = Ticket(link.0);
+        }
+        arrival
+    }
+
+    /// The arrival that a frame on the host port declares.
+    pub fn labelled_arrival(&self, frame: &[u8]) -> Arrival {
+        match label::read(frame) {
+            Some((Hook::Loopback, ..)) => self.arrival(Hook::Loopback, LinkId::HOST, LinkId::HOST),
+            Some((Hook::Egress, 0, exit)) => self.arrival(Hook::Egress, LinkId::HOST, self.link_id(exit)),
+            Some((hook, ingress, exit)) => self.arrival(hook, self.link_id(ingress), self.link_id(exit)),
+            None => self.arrival(Hook::Ingress, LinkId::UNKNOWN, LinkId::UNKNOWN),
+        }
+    }
+
+    /// The link that a packet from `source` is taken to come in on: that of the route back, else `otherwise`.
+    pub fn presumed_link(&self, source: Addr, otherwise: LinkId) -> LinkId {
+        match self.route(source) {
+            Some(Route::Local(_)) => LinkId::HOST,
+            route => route.and_then(|route| route.next_hop(source, otherwise)).map_or(otherwise, |next| next.link),
+        }
+    }
+}

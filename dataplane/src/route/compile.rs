@@ -1,0 +1,176 @@
+//! Compiles the host's links, routes and neighbours into a `Network`.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ahash::{HashMap, HashSet};
+use ipnet::IpNet;
+
+use super::*;
+use crate::spec::{InterfaceSpec, LinkSpec, NeighbourSpec, NetworkSpec, NextHopSpec, PolicySpec, RouteSpec};
+
+/// How the gateway is attached to the kernel, by interface index.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wiring {
+    /// Links on which the workers have AF_XDP sockets.
+    pub direct: Vec<u32>,
+    /// Links that have the tc hooks.
+    pub hooked: Vec<u32>,
+    /// The kernel's end of the host port. With none there is no kernel, and every link is direct.
+    pub host_port: Option<u32>,
+}
+
+/// Gives each link name a `LinkId`, and keeps it for as long as there is room.
+#[derive(Default)]
+pub(crate) struct LinkIds(HashMap<String, LinkId>);
+
+impl LinkIds {
+    fn assign<'a>(&mut self, links: &[&'a LinkSpec]) -> Vec<(LinkId, &'a LinkSpec)> {
+        if self.0.len() + links.len() > LinkId::COUNT / 2 {
+            let present: HashSet<&str> = links.iter().map(|link| link.name.as_str()).collect();
+            self.0.retain(|name, _| present.contains(name.as_str()));
+        }
+        let taken: HashSet<LinkId> = self.0.values().copied().collect();
+        let mut free = (LinkId::UNKNOWN.0 + 1..LinkId::COUNT as u16).map(LinkId).filter(|id| !taken.contains(id));
+        let mut id_of = |link: &LinkSpec| match self.0.get(&link.name) {
+            Some(&id) => Some(id),
+            None => free.next().inspect(|&id| _ = self.0.insert(link.name.clone(), id)),
+        };
+        links.iter().filter_map(|&link| Some((id_of(link)?, link))).collect()
+    }
+}
+
+/// What routes are compiled against.
+struct Host<'a> {
+    spec: &'a NetworkSpec,
+    policy: &'a PolicySpec,
+    local: HashSet<IpAddr>,
+}
+
+impl Host<'_> {
+    fn interface(&self, index: u32) -> Option<&InterfaceSpec> {
+        self.policy.interfaces.iter().find(|interface| interface.link == index)
+    }
+
+    /// The configured addresses, else the link's own (on the next hop's subnet, if one is), else the Node's, else any.
+    fn snat_addresses(&self, link: &Link, towards: IpAddr, v6: bool) -> Box<[SnatAddress]> {
+        let fits = |address: &IpAddr| address.is_ipv6() == v6 && !address.is_loopback();
+        let configured = self.interface(link.index).into_iter().flat_map(|interface| &interface.snat_addresses);
+        let mut addresses: Vec<IpAddr> = configured.copied().filter(fits).collect();
+        if addresses.is_empty() {
+            let near = link.addresses.iter().filter(|own| own.contains(&towards));
+            let own = near.chain(&link.addresses).map(IpNet::addr);
+            let node = self.policy.own_node_addresses.iter().copied().filter(|address| self.local.contains(address));
+            let any = self.spec.links.iter().flat_map(|link| &link.addresses).map(IpNet::addr);
+            let declared = self.policy.own_node_addresses.iter().copied();
+            addresses.extend(own.chain(node).chain(any).chain(declared).find(fits));
+        }
+        addresses.into_iter().map(|ip| SnatAddress { address: ip.into(), is_local: self.local.contains(&ip) }).collect()
+    }
+
+    fn link(&self, spec: &LinkSpec, wiring: &Wiring) -> Link {
+        let interface = self.interface(spec.index);
+        Link {
+            index: spec.index,
+            name: spec.name.clone(),
+            kind: Some(spec.kind),
+            mac: spec.mac,
+            mtu: capped(spec.mtu),
+            is_virtual: spec.is_virtual,
+            reach: match () {
+                () if wiring.host_port.is_none() || wiring.direct.contains(&spec.index) => Reach::Direct,
+                () if wiring.hooked.contains(&spec.index) => Reach::HostPort,
+                () => Reach::Unhooked,
+            },
+            addresses: spec.addresses.clone(),
+            scheme: interface.map(|interface| interface.scheme),
+            internal_sources: PrefixSet::new(interface.map_or(&[], |interface| &interface.internal_sources)),
+            loose: interface.is_some_and(|interface| interface.loose_reverse_path),
+        }
+    }
+}
+
+fn capped(mtu: u32) -> u16 {
+    mtu.min(MAX_MTU.into()) as u16
+}
+
+impl Network {
+    pub fn new(spec: &NetworkSpec, policy: &PolicySpec, wiring: &Wiring, ids: &mut LinkIds) -> Self {
+        let local = spec.links.iter().flat_map(|link| &link.addresses).map(IpNet::addr).collect();
+        let host = Host { spec, policy, local };
+        let mut specs: Vec<_> = spec.links.iter().filter(|link| link.kind != LinkKind::Loopback).collect();
+        // Should ids run out, the listed links must have theirs.
+        specs.sort_by_key(|link| host.interface(link.index).is_none());
+
+        let own =
+            Link { index: LOOPBACK_IFINDEX, name: "host".into(), mtu: MAX_MTU, is_virtual: true, ..Link::default() };
+        let (mut links, mut by_index) = (vec![own], HashMap::default());
+        for (id, link) in ids.assign(&specs) {
+            links.resize_with(links.len().max(usize::from(id.0) + 1), Link::default);
+            links[usize::from(id.0)] = host.link(link, wiring);
+            by_index.insert(link.index, id);
+        }
+
+        let offline = wiring.host_port.is_none();
+        let mut hop_ids = HashMap::default();
+        let mut next_hop = |route: &RouteSpec, next: &NextHopSpec| {
+            let id = *by_index.get(&next.link)?;
+            let link = &links[usize::from(id.0)];
+            let mtu = route.mtu.map_or(link.mtu, |mtu| capped(mtu).min(link.mtu));
+            let addressed = link.reach == Reach::Direct && !offline;
+            let gateway = next.gateway.map(Addr::from);
+            let towards = next.gateway.unwrap_or(route.destination.addr());
+            Some(NextHop {
+                link: id,
+                gateway,
+                hop: intern(&mut hop_ids, (id, gateway.filter(|_| addressed), mtu))?,
+                by_neighbour: addressed && gateway.is_none() && mtu == link.mtu,
+                snat: host.snat_addresses(link, towards, route.destination.addr().is_ipv6()),
+            })
+        };
+        let own_address =
+            |&ip: &IpAddr| (ip.into(), Route::Local([SnatAddress { address: ip.into(), is_local: true }]));
+        let routed = spec.routes.iter().map(|route| {
+            (route.destination, Route::Via(route.next_hops.iter().filter_map(|next| next_hop(route, next)).collect()))
+        });
+        let routes = PrefixMap::new(host.local.iter().map(own_address).chain(routed).collect());
+
+        let host_port = wiring.host_port.and_then(|index| by_index.get(&index)).copied();
+        let asymmetric = links.iter().any(|link| link.loose);
+        let topology = Arc::new(Topology { links, by_index, routes, host_port, asymmetric, offline });
+        let mut network = Self { topology, hops: Vec::new(), hop_ids, neighbours: HashMap::default() };
+        network.set_neighbours(&spec.neighbours);
+        network
+    }
+
+    /// Follows the neighbour table. Every `HopId` keeps its meaning, so no flow needs to look again.
+    pub fn set_neighbours(&mut self, neighbours: &[NeighbourSpec]) {
+        let known =
+            |neighbour: &NeighbourSpec| ((self.link_id(neighbour.link), neighbour.address.into()), neighbour.mac);
+        self.neighbours = neighbours.iter().map(known).collect();
+        for &(id, address) in self.neighbours.keys() {
+            if let Some(link) = self.topology.links.get(usize::from(id.0)).filter(|link| link.reach == Reach::Direct) {
+                intern(&mut self.hop_ids, (id, Some(address), link.mtu));
+            }
+        }
+        self.hops = vec![Hop { macs: [0; 12], outlet: Outlet::NOWHERE, mtu: 0 }; self.hop_ids.len()];
+        for (&(id, neighbour, mtu), hop) in &self.hop_ids {
+            let link = &self.topology.links[usize::from(id.0)];
+            let mac = neighbour.and_then(|neighbour| self.neighbours.get(&(id, neighbour)).copied());
+            self.hops[usize::from(hop.0)] = match mac.or(self.topology.offline.then_some(OFFLINE_MAC)) {
+                Some(mac) => Hop { macs: label::macs(mac, link.mac), outlet: Outlet(id.0), mtu },
+                None => Hop { mtu, ..kernel_hop(Order::Out, id, link) },
+            };
+        }
+    }
+
+    /// Whether so many hops belong to neighbours long gone that it is time to number them afresh.
+    pub fn is_cluttered(&self) -> bool {
+        self.hop_ids.len() > 2 * self.neighbours.len() + 4096
+    }
+}
+
+fn intern(ids: &mut HashMap<HopKey, HopId>, key: HopKey) -> Option<HopId> {
+    let next = u16::try_from(ids.len()).ok().map(HopId);
+    ids.get(&key).copied().or_else(|| next.inspect(|&id| _ = ids.insert(key, id)))
+}

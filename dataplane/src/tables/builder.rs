@@ -1,0 +1,284 @@
+//! Keeps the next snapshot up to date, at a cost that follows the size of each change.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ahash::HashMap;
+
+use super::ledger::{BackendTotals, Ledger, ServiceTotals};
+use super::sharded::Sharded;
+use super::{Frontend, FrontendKey, Policy, Readiness, ServicePort, Tables};
+use crate::address::Addr;
+use crate::counters::{Counters, Meter, ServiceId, Traffic};
+use crate::nat::PortPool;
+use crate::route::{LinkIds, Network, Wiring};
+use crate::spec::{FrontendKind, FrontendSpec, NetworkSpec, PolicySpec, PortSpec, ServiceName, ServiceSpec};
+
+struct Service {
+    spec: Arc<ServiceSpec>,
+    id: ServiceId,
+    ports: Vec<Arc<ServicePort>>,
+    /// The counts of meters that have been closed.
+    past: Traffic,
+}
+
+impl Service {
+    fn frontends(&self) -> impl Iterator<Item = (FrontendKey, &FrontendSpec, &Arc<ServicePort>)> {
+        self.spec.ports.iter().zip(&self.ports).flat_map(|(spec, port)| {
+            spec.frontends.iter().map(move |frontend| {
+                (FrontendKey::new(frontend.address.ip().into(), frontend.address.port(), spec.protocol), frontend, port)
+            })
+        })
+    }
+}
+
+fn meters(port: &ServicePort) -> impl Iterator<Item = Meter> {
+    port.backends.iter().map(|backend| backend.meter).chain([port.meter])
+}
+
+/// Owns the tables between snapshots. Cloning `tables()` takes a snapshot, and costs a few reference counts.
+pub struct TablesBuilder {
+    tables: Tables,
+    services: BTreeMap<ServiceName, Service>,
+    ledger: Ledger,
+    link_ids: LinkIds,
+    /// What the network and the policy were compiled from.
+    host: (NetworkSpec, PolicySpec, Wiring),
+    host_ports: Vec<u16>,
+    /// How many frontends use each node port that lies in the SNAT range or may come to.
+    node_ports: HashMap<u16, u32>,
+}
+
+impl TablesBuilder {
+    /// Empty tables. `workers` are the counters that `service_totals` adds up.
+    pub fn new(workers: Vec<Arc<Counters>>) -> Self {
+        let host: (NetworkSpec, PolicySpec, Wiring) = Default::default();
+        let mut link_ids = LinkIds::default();
+        let network = Network::new(&host.0, &host.1, &host.2, &mut link_ids);
+        let tables = Tables {
+            policy: Arc::new(Policy::new(&host.1, &network)),
+            network: Arc::new(network),
+            ports: Arc::new(PortPool::new(host.1.snat_ports.clone(), [].into_iter())),
+            frontends: Sharded::new(),
+            addresses: Sharded::new(),
+            stamps: Arc::new(vec![0; Meter::EGRESS.0 as usize + 1]),
+            readiness: Readiness::Starting,
+            halted: false,
+        };
+        let ledger = Ledger::new(workers);
+        Self {
+            tables,
+            services: BTreeMap::new(),
+            ledger,
+            link_ids,
+            host,
+            host_ports: Vec::new(),
+            node_ports: HashMap::default(),
+        }
+    }
+
+    pub fn tables(&self) -> &Tables {
+        &self.tables
+    }
+
+    /// Sets the network and the policy. If only neighbours changed, no flow has to look again.
+    pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, wiring: &Wiring) {
+        let (old, old_policy, old_wiring) = &self.host;
+        let same =
+            (&old.links, &old.routes, old_policy, old_wiring) == (&network.links, &network.routes, policy, wiring);
+        if same && old.neighbours == network.neighbours {
+            return;
+        }
+        if same && !self.tables.network.is_cluttered() {
+            Arc::make_mut(&mut self.tables.network).set_neighbours(&network.neighbours);
+            self.host.0.neighbours.clone_from(&network.neighbours);
+            return;
+        }
+        self.host = (network.clone(), policy.clone(), wiring.clone());
+        self.tables.network = Arc::new(Network::new(network, policy, wiring, &mut self.link_ids));
+        self.tables.policy = Arc::new(Policy::new(policy, &self.tables.network));
+        self.compile_ports();
+        self.restamp_all();
+    }
+
+    /// Sets the ports of the host's own sockets, which SNAT must leave alone.
+    pub fn set_host_ports(&mut self, ports: &[u16]) {
+        if self.host_ports != ports {
+            self.host_ports = ports.to_vec();
+            self.compile_ports();
+        }
+    }
+
+    pub fn set_readiness(&mut self, readiness: Readiness) {
+        if std::mem::replace(&mut self.tables.readiness, readiness) != readiness {
+            self.restamp_all();
+        }
+    }
+
+    /// While halted, all our traffic is dropped as `host-policy`.
+    pub fn set_halted(&mut self, halted: bool) {
+        if std::mem::replace(&mut self.tables.halted, halted) != halted {
+            self.restamp_all();
+        }
+    }
+
+    /// Adds, replaces or (for `None`) removes Services. One may take over a frontend that another gives up in the same call.
+    pub fn set_services(&mut self, changes: impl IntoIterator<Item = (ServiceName, Option<Arc<ServiceSpec>>)>) {
+        let mut snat_ports_changed = false;
+        let mut withdrawn = Vec::new();
+        for (name, spec) in changes {
+            let old = self.services.remove(&name);
+            if let Some(old) = &old {
+                snat_ports_changed |= self.withdraw(old);
+            }
+            withdrawn.push((name, old, spec));
+        }
+        for (name, old, spec) in withdrawn {
+            let new = spec.map(|spec| self.compile(spec, old.as_ref()));
+            let closed = old.as_ref().map(|old| self.retire(old, new.as_ref())).unwrap_or_default();
+            if let Some(mut new) = new {
+                new.past += closed;
+                snat_ports_changed |= self.offer(&new);
+                self.services.insert(name, new);
+            }
+        }
+        // Flows whose Service was gone may have one again, and so may those for which the meters ran out.
+        self.restamp(Meter::NONE);
+        if snat_ports_changed {
+            self.compile_ports();
+        }
+    }
+
+    pub fn service(&self, name: &ServiceName) -> Option<&Arc<ServiceSpec>> {
+        self.services.get(name).map(|service| &service.spec)
+    }
+
+    /// All Services, by name.
+    pub fn services(&self) -> impl Iterator<Item = &Arc<ServiceSpec>> {
+        self.services.values().map(|service| &service.spec)
+    }
+
+    pub fn service_totals(&self, name: &ServiceName) -> Option<ServiceTotals> {
+        let service = self.services.get(name)?;
+        let mut totals =
+            ServiceTotals { traffic: service.past, drops: self.ledger.drops(service.id), backends: Vec::new() };
+        for (spec, port) in service.spec.ports.iter().zip(&service.ports) {
+            totals.traffic += self.ledger.traffic(port.meter);
+            for backend in &port.backends {
+                let (address, traffic) =
+                    ((backend.address.ip(), backend.port).into(), self.ledger.traffic(backend.meter));
+                totals.traffic += traffic;
+                totals.backends.push(BackendTotals { port: spec.port, protocol: spec.protocol, address, traffic });
+            }
+        }
+        Some(totals)
+    }
+
+    /// Compiles a Service, giving its ports and backends the meters that they had in `old`.
+    fn compile(&mut self, spec: Arc<ServiceSpec>, old: Option<&Service>) -> Service {
+        let id = old.map_or_else(|| self.ledger.open_service(), |old| old.id);
+        let identity = |port: &PortSpec| (port.port, port.protocol, port.ipv6);
+        let mut unclaimed: Vec<_> = old.iter().flat_map(|old| old.spec.ports.iter().zip(&old.ports)).collect();
+        let mut ports = Vec::with_capacity(spec.ports.len());
+        for (position, port) in spec.ports.iter().enumerate() {
+            let found = unclaimed.iter().position(|(theirs, _)| identity(theirs) == identity(port));
+            let previous = found.map(|found| unclaimed.swap_remove(found).1.as_ref());
+            let meter = previous.map_or_else(|| self.open_meter(), |previous| previous.meter);
+            let meter_of = |address, port| {
+                let known = previous.and_then(|previous| previous.backend(address, port));
+                known.map_or_else(|| self.open_meter(), |backend| backend.meter)
+            };
+            let compiled = ServicePort::new(&spec, position, (id, meter), previous, meter_of);
+            let same_rules = previous.is_none_or(|previous| {
+                previous.service.access == spec.access
+                    && previous.spec().is_some_and(|old| old.frontends == port.frontends)
+            });
+            if same_rules {
+                // Flows whose backend had left may have it back.
+                self.restamp(meter);
+            } else {
+                meters(&compiled).for_each(|meter| self.restamp(meter));
+            }
+            ports.push(Arc::new(compiled));
+        }
+        Service { spec, id, ports, past: old.map(|old| old.past).unwrap_or_default() }
+    }
+
+    /// Closes the meters that `new` did not take over, and returns their counts.
+    fn retire(&mut self, old: &Service, new: Option<&Service>) -> Traffic {
+        let kept: ahash::HashSet<Meter> = new.iter().flat_map(|new| &new.ports).flat_map(|port| meters(port)).collect();
+        let mut closed = Traffic::default();
+        for meter in old.ports.iter().flat_map(|port| meters(port)).filter(|meter| !kept.contains(meter)) {
+            closed += self.ledger.close_meter(meter);
+            self.restamp(meter);
+        }
+        if new.is_none() {
+            self.ledger.close_service(old.id);
+        }
+        closed
+    }
+
+    /// Enters a Service's frontends, and returns whether one is a node port in the SNAT range.
+    fn offer(&mut self, service: &Service) -> bool {
+        let mut in_snat_range = false;
+        for (key, spec, port) in service.frontends() {
+            let frontend = Frontend { kind: spec.kind, port: port.clone() };
+            self.tables.frontends.shard_mut(&key).insert(key, frontend.clone());
+            if spec.kind == FrontendKind::NodePort {
+                *self.node_ports.entry(spec.address.port()).or_default() += 1;
+                in_snat_range |= self.host.1.snat_ports.contains(&spec.address.port());
+                continue;
+            }
+            let address = Addr::from(spec.address.ip());
+            let entry = self.tables.addresses.shard_mut(&address).entry(address).or_default();
+            if spec.exclusive { entry.owners.push(frontend) } else { entry.shared += 1 }
+        }
+        in_snat_range
+    }
+
+    /// The reverse of `offer`.
+    fn withdraw(&mut self, service: &Service) -> bool {
+        let mut in_snat_range = false;
+        for (key, spec, port) in service.frontends() {
+            self.tables.frontends.shard_mut(&key).remove(&key);
+            if spec.kind == FrontendKind::NodePort {
+                self.node_ports.entry(spec.address.port()).and_modify(|users| *users -= 1);
+                in_snat_range |= self.host.1.snat_ports.contains(&spec.address.port());
+                continue;
+            }
+            let address = Addr::from(spec.address.ip());
+            let shard = self.tables.addresses.shard_mut(&address);
+            if let Some(entry) = shard.get_mut(&address) {
+                entry.owners.retain(|owner| !Arc::ptr_eq(&owner.port, port));
+                entry.shared -= u32::from(!spec.exclusive);
+                if entry.owners.is_empty() && entry.shared == 0 {
+                    shard.remove(&address);
+                }
+            }
+        }
+        in_snat_range
+    }
+
+    fn compile_ports(&mut self) {
+        self.node_ports.retain(|_, users| *users > 0);
+        let taken = self.host_ports.iter().chain(self.node_ports.keys()).copied();
+        self.tables.ports = Arc::new(PortPool::new(self.host.1.snat_ports.clone(), taken));
+    }
+
+    fn open_meter(&mut self) -> Meter {
+        let meter = self.ledger.open_meter();
+        self.restamp(meter);
+        meter
+    }
+
+    /// Makes the flows on `meter` look again at their Service and their route.
+    fn restamp(&mut self, meter: Meter) {
+        let (stamps, at) = (Arc::make_mut(&mut self.tables.stamps), meter.0 as usize);
+        stamps.resize(stamps.len().max(at + 1), 0);
+        stamps[at] = stamps[at].wrapping_add(1);
+    }
+
+    fn restamp_all(&mut self) {
+        Arc::make_mut(&mut self.tables.stamps).iter_mut().for_each(|stamp| *stamp = stamp.wrapping_add(1));
+    }
+}

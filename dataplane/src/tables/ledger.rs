@@ -1,0 +1,118 @@
+//! Hands out meters and Service ids, and turns the workers' counts by number into counts by Service.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ahash::HashMap;
+
+use crate::counters::{Counters, Meter, ServiceId, Traffic};
+use crate::spec::Protocol;
+use crate::verdict::DropReason;
+
+pub(super) type Drops = [u64; DropReason::ALL.len()];
+
+/// A Service's counts since it appeared.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServiceTotals {
+    /// Backends that have left are included.
+    pub traffic: Traffic,
+    /// By `DropReason as usize`.
+    pub drops: Drops,
+    pub backends: Vec<BackendTotals>,
+}
+
+/// A backend's counts since it joined one port of a Service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BackendTotals {
+    pub port: u16,
+    pub protocol: Protocol,
+    pub address: SocketAddr,
+    pub traffic: Traffic,
+}
+
+/// Numbers from a range. A freed one waits behind many others, so that no worker is still counting on it.
+struct Numbers {
+    unused: std::ops::Range<u32>,
+    freed: VecDeque<u32>,
+}
+
+impl Numbers {
+    const QUARANTINE: usize = 1024;
+
+    fn take(&mut self) -> Option<u32> {
+        let fresh = if self.freed.len() < Self::QUARANTINE { self.unused.next() } else { None };
+        fresh.or_else(|| self.freed.pop_front())
+    }
+}
+
+/// Workers never reset a count, so a number that is reused starts from what it showed then.
+pub(super) struct Ledger {
+    workers: Vec<Arc<Counters>>,
+    meters: Numbers,
+    services: Numbers,
+    traffic_before: HashMap<Meter, Traffic>,
+    drops_before: HashMap<ServiceId, Drops>,
+}
+
+impl Ledger {
+    pub fn new(workers: Vec<Arc<Counters>>) -> Self {
+        Self {
+            workers,
+            meters: Numbers { unused: Meter::EGRESS.0 + 1..Meter::COUNT as u32, freed: VecDeque::new() },
+            services: Numbers { unused: 1..1 << 16, freed: VecDeque::new() },
+            traffic_before: HashMap::default(),
+            drops_before: HashMap::default(),
+        }
+    }
+
+    /// `Meter::NONE` once all are in use: the traffic then flows, uncounted for its Service.
+    pub fn open_meter(&mut self) -> Meter {
+        let meter = self.meters.take().map_or(Meter::NONE, Meter);
+        let before = self.traffic(meter);
+        if before != Traffic::default() {
+            self.traffic_before.insert(meter, before);
+        }
+        meter
+    }
+
+    /// Returns the meter's final count.
+    pub fn close_meter(&mut self, meter: Meter) -> Traffic {
+        let traffic = self.traffic(meter);
+        if meter != Meter::NONE {
+            self.traffic_before.remove(&meter);
+            self.meters.freed.push_back(meter.0);
+        }
+        traffic
+    }
+
+    pub fn traffic(&self, meter: Meter) -> Traffic {
+        let mut sum = Traffic::default();
+        self.workers.iter().filter(|_| meter != Meter::NONE).for_each(|worker| sum += worker.traffic(meter));
+        sum - self.traffic_before.get(&meter).copied().unwrap_or_default()
+    }
+
+    pub fn open_service(&mut self) -> ServiceId {
+        let id = ServiceId(self.services.take().unwrap_or(0) as u16);
+        let before = self.drops(id);
+        if before != Drops::default() {
+            self.drops_before.insert(id, before);
+        }
+        id
+    }
+
+    pub fn close_service(&mut self, id: ServiceId) {
+        if id != ServiceId::default() {
+            self.drops_before.remove(&id);
+            self.services.freed.push_back(id.0.into());
+        }
+    }
+
+    pub fn drops(&self, id: ServiceId) -> Drops {
+        let mut drops = self.drops_before.get(&id).copied().unwrap_or_default().map(u64::wrapping_neg);
+        for worker in self.workers.iter().filter(|_| id != ServiceId::default()) {
+            drops.iter_mut().zip(worker.service_drops(id)).for_each(|(sum, more)| *sum = sum.wrapping_add(more));
+        }
+        drops
+    }
+}

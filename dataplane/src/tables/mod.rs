@@ -1,0 +1,148 @@
+//! Everything that the pipeline reads, as one immutable snapshot. A new snapshot shares all that did not change.
+
+mod builder;
+mod ledger;
+mod policy;
+mod service;
+mod sharded;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+pub use builder::TablesBuilder;
+pub use ledger::{BackendTotals, ServiceTotals};
+pub(crate) use policy::{EgressRule, Policy};
+pub(crate) use service::{Frontend, FrontendAddress, FrontendKey, ServicePort};
+use sharded::Sharded;
+
+use crate::address::{Addr, Tuple};
+use crate::conntrack::Lifetimes;
+use crate::counters::Meter;
+use crate::nat::PortPool;
+use crate::route::{Arrival, Hook, LinkId, Network, Wiring};
+use crate::spec::{NetworkSpec, PolicySpec, Protocol, ServiceName, ServiceSpec};
+
+/// How far the Services in the tables can be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// They are not all there yet. Known flows go on; new ones are dropped.
+    Starting,
+    /// They are the last good ones, and may be behind. They serve new flows, but end no old one.
+    Restored,
+    Synced,
+}
+
+/// One snapshot.
+#[derive(Clone)]
+pub struct Tables {
+    pub(crate) network: Arc<Network>,
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) ports: Arc<PortPool>,
+    frontends: Sharded<FrontendKey, Frontend>,
+    addresses: Sharded<Addr, FrontendAddress>,
+    /// By meter. A flow's shortcut holds while the stamp is what it was, so changing one makes those flows look again.
+    pub(crate) stamps: Arc<Vec<u16>>,
+    pub(crate) readiness: Readiness,
+    /// The host has a policy that forwarding would bypass, so all our traffic is dropped.
+    pub(crate) halted: bool,
+}
+
+impl Tables {
+    /// Tables for replay and for explaining offline.
+    ///
+    /// There is no kernel. Frames leave with the destination MAC `02:00:00:00:00:00`, for the caller to complete from
+    /// their destination address; only direct server return, whose next hop is not that address, sets it in full.
+    /// A frame whose outlet is the host port is for the host, and its MACs mean nothing.
+    pub fn offline(network: &NetworkSpec, policy: &PolicySpec, services: &[Arc<ServiceSpec>]) -> Self {
+        let mut builder = TablesBuilder::new(Vec::new());
+        builder.set_host(network, policy, &Wiring::default());
+        builder.set_services(services.iter().map(|service| (service.name.clone(), Some(service.clone()))));
+        builder.set_readiness(Readiness::Synced);
+        builder.tables().clone()
+    }
+
+    /// The arrival of frames from the AF_XDP socket of the interface `index`.
+    pub fn wire_arrival(&self, index: u32) -> Arrival {
+        self.network.arrival(Hook::Ingress, self.network.link_id(index), LinkId::UNKNOWN)
+    }
+
+    /// The arrival of a frame from the host port, by its label.
+    pub fn host_port_arrival(&self, frame: &[u8]) -> Arrival {
+        self.network.labelled_arrival(frame)
+    }
+
+    /// The arrival of a captured packet: the host's if `source` is, else by the route back, else the first listed link.
+    ///
+    /// The pipeline then plays the kernel's part itself: it applies egress rules, and lets replies to inbound
+    /// conversations pass them.
+    pub fn captured_arrival(&self, source: Option<IpAddr>) -> Arrival {
+        let first = self.policy.first_listed;
+        let link = source.map_or(first, |source| self.network.presumed_link(source.into(), first));
+        self.network.arrival(Hook::Capture, link, LinkId::UNKNOWN)
+    }
+
+    /// Each link's id, name and interface index. The host's own stack is among them, as "host".
+    pub fn links(&self) -> impl Iterator<Item = (LinkId, &str, u32)> {
+        self.network.links().map(|(id, link)| (id, link.name.as_str(), link.index))
+    }
+
+    pub fn link_name(&self, link: LinkId) -> Option<&str> {
+        self.network.link(link).map(|link| link.name.as_str())
+    }
+
+    #[inline]
+    pub fn link_index(&self, link: LinkId) -> Option<u32> {
+        self.network.link(link).map(|link| link.index)
+    }
+
+    pub fn link_mtu(&self, link: LinkId) -> Option<u16> {
+        self.network.link(link).map(|link| link.mtu)
+    }
+
+    /// The interface indexes by which the host reaches `address`.
+    pub fn links_towards(&self, address: IpAddr) -> impl Iterator<Item = u32> {
+        self.network.next_hops(address.into()).iter().filter_map(|next| self.link_index(next.link))
+    }
+
+    /// The interface index and address of the neighbour that direct server return uses for a backend.
+    pub fn direct_neighbour(&self, backend: IpAddr, node: Option<IpAddr>) -> Option<(u32, IpAddr)> {
+        let neighbour = self.network.direct_neighbour(backend.into(), node.map(Addr::from))?;
+        Some((self.link_index(self.network.on_link(neighbour)?.link)?, neighbour.ip()))
+    }
+
+    /// The Service that has this frontend.
+    pub fn service_at(&self, protocol: Protocol, frontend: SocketAddr) -> Option<&ServiceName> {
+        self.frontend(&Tuple::new(protocol, frontend, frontend)).map(|frontend| &frontend.port.service.name)
+    }
+
+    pub fn readiness(&self) -> Readiness {
+        self.readiness
+    }
+
+    /// The frontend that `tuple` goes to. A node port comes before a Service that claims the host's own address.
+    #[inline]
+    pub(crate) fn frontend(&self, tuple: &Tuple) -> Option<&Frontend> {
+        let at = |address| self.frontends.get(&FrontendKey::new(address, tuple.dst_port, tuple.protocol));
+        if self.policy.node_port_addresses.binary_search(&tuple.dst).is_ok()
+            && let Some(node_port) = at(tuple.dst.unspecified())
+        {
+            return Some(node_port);
+        }
+        at(tuple.dst).filter(|_| tuple.dst != tuple.dst.unspecified())
+    }
+
+    #[inline]
+    pub(crate) fn frontend_address(&self, address: Addr) -> Option<&FrontendAddress> {
+        self.addresses.get(&address)
+    }
+
+    #[inline]
+    pub(crate) fn lifetimes(&self) -> &Lifetimes {
+        &self.policy.lifetimes
+    }
+
+    #[inline]
+    pub(crate) fn stamp(&self, meter: Meter) -> Option<u16> {
+        self.stamps.get(meter.0 as usize).copied()
+    }
+}

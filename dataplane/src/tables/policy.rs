@@ -1,0 +1,83 @@
+//! The gateway's own rules, compiled.
+
+use std::net::IpAddr;
+
+use crate::acl::{Gate, PrefixSet, Zone};
+use crate::address::Addr;
+use crate::conntrack::Lifetimes;
+use crate::nat::SnatAddress;
+use crate::route::{LinkId, Network};
+use crate::spec::PolicySpec;
+
+pub(crate) struct EgressRule {
+    pub from: PrefixSet,
+    pub link: LinkId,
+    pub except: PrefixSet,
+    /// By family, IPv4 first. With none, the link's are used.
+    pub addresses: [Box<[SnatAddress]>; 2],
+}
+
+pub(crate) struct Policy {
+    pub cluster_cidrs: PrefixSet,
+    pub service_cidrs: PrefixSet,
+    pub gate: Gate,
+    /// Sorted.
+    pub node_port_addresses: Vec<Addr>,
+    /// SNAT addresses that the host does not have, so that nothing but our replies has any business there. Sorted.
+    pub foreign_snat_addresses: Vec<Addr>,
+    pub egress: Vec<EgressRule>,
+    pub first_listed: LinkId,
+    pub snat_always: bool,
+    pub mss_clamp: bool,
+    pub lifetimes: Lifetimes,
+}
+
+fn sorted(addresses: impl Iterator<Item = IpAddr>) -> Vec<Addr> {
+    let mut addresses: Vec<_> = addresses.map(Addr::from).collect();
+    addresses.sort_unstable();
+    addresses
+}
+
+impl Policy {
+    pub fn new(spec: &PolicySpec, network: &Network) -> Self {
+        let is_local = |ip: IpAddr| network.is_local(ip.into());
+        let of_family = |addresses: &[IpAddr], v6: bool| {
+            let addresses = addresses.iter().filter(|ip| ip.is_ipv6() == v6);
+            addresses.map(|&ip| SnatAddress { address: ip.into(), is_local: is_local(ip) }).collect()
+        };
+        let zones = spec.zones.iter().map(|zone| Zone {
+            name: zone.name.clone(),
+            links: zone.links.as_ref().map(|links| links.iter().map(|&index| network.link_id(index)).collect()),
+            sources: zone.sources.as_deref().map(PrefixSet::new),
+        });
+        let egress = spec.egress.iter().map(|rule| EgressRule {
+            from: PrefixSet::new(&rule.from),
+            link: network.link_id(rule.link),
+            except: PrefixSet::new(&rule.except),
+            addresses: [false, true].map(|v6| of_family(&rule.addresses, v6)),
+        });
+        Self {
+            cluster_cidrs: PrefixSet::new(&spec.cluster_cidrs),
+            service_cidrs: PrefixSet::new(&spec.service_cidrs),
+            gate: Gate {
+                zones: zones.collect(),
+                node_port_sources: PrefixSet::new(&spec.node_ports.sources),
+                node_port_internal_sources: PrefixSet::new(&spec.node_ports.internal_sources),
+            },
+            node_port_addresses: sorted(spec.node_ports.addresses.iter().copied()),
+            foreign_snat_addresses: sorted(spec.snat_addresses().filter(|&ip| !is_local(ip))),
+            egress: egress.collect(),
+            first_listed: spec.interfaces.first().map_or(LinkId::UNKNOWN, |first| network.link_id(first.link)),
+            snat_always: spec.snat_always,
+            mss_clamp: spec.mss_clamp,
+            lifetimes: Lifetimes::new(&spec.timeouts),
+        }
+    }
+
+    /// The rule that masquerades a packet leaving by `link`. The first that matches decides, exceptions included.
+    pub fn egress_rule(&self, source: Addr, destination: Addr, link: LinkId) -> Option<&EgressRule> {
+        let rule = self.egress.iter().find(|rule| rule.link == link && rule.from.contains(source))?;
+        let left_alone = rule.except.contains(destination) || self.cluster_cidrs.contains(destination);
+        (destination.is_routable() && !left_alone).then_some(rule)
+    }
+}

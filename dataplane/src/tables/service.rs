@@ -1,0 +1,160 @@
+//! A Service, compiled.
+
+use std::sync::Arc;
+
+use super::sharded::ShardKey;
+use crate::acl::Access;
+use crate::address::{Addr, mix};
+use crate::clock::Tick;
+use crate::counters::{Meter, ServiceId};
+use crate::lb::{Backend, BackendSet, Maglev};
+use crate::spec::{Forwarding, FrontendKind, PortSpec, Protocol, ServiceSpec};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct FrontendKey {
+    /// Halves rather than an `Addr`, whose alignment would pad every entry.
+    address: (u64, u64),
+    port_and_protocol: u32,
+}
+
+impl FrontendKey {
+    #[inline]
+    pub fn new(address: Addr, port: u16, protocol: Protocol) -> Self {
+        let port_and_protocol = u32::from(port) | (protocol as u32) << 16;
+        Self { address: ((address.0 >> 64) as u64, address.0 as u64), port_and_protocol }
+    }
+}
+
+impl ShardKey for FrontendKey {
+    #[inline]
+    fn shard_bits(&self) -> u64 {
+        self.address.1 ^ u64::from(self.port_and_protocol) << 20
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Frontend {
+    pub kind: FrontendKind,
+    pub port: Arc<ServicePort>,
+}
+
+/// The frontends on one address.
+#[derive(Clone, Default)]
+pub(crate) struct FrontendAddress {
+    /// How many frontends have only their own port there.
+    pub shared: u32,
+    /// The frontends that make the whole address ours.
+    pub owners: Vec<Frontend>,
+}
+
+/// `ClientIP` affinity for one port.
+pub(crate) struct Stickiness {
+    pub timeout: u32,
+    /// Names the port in the stored affinity table, so it may never depend on anything but the port's name.
+    pub salt: u64,
+    /// Each backend's fingerprint and position, sorted.
+    by_fingerprint: Box<[(u32, u16)]>,
+}
+
+/// One port of a Service in one family.
+#[repr(C)]
+pub(crate) struct ServicePort {
+    /// By `BackendSet`.
+    pub maglev: [Maglev; 2],
+    /// Sorted by address and port.
+    pub backends: Box<[Backend]>,
+    pub access: Access,
+    pub stickiness: Option<Box<Stickiness>>,
+    pub meter: Meter,
+    pub id: ServiceId,
+    pub internal_local: bool,
+    pub external_local: bool,
+    pub forwarding: Option<Forwarding>,
+    pub service: Arc<ServiceSpec>,
+    /// The port's position in `service`.
+    position: usize,
+}
+
+impl ServicePort {
+    /// `meter_of` gives each backend its meter. What `previous` had and is still right is shared.
+    pub(super) fn new(
+        service: &Arc<ServiceSpec>,
+        position: usize,
+        (id, meter): (ServiceId, Meter),
+        previous: Option<&Self>,
+        mut meter_of: impl FnMut(Addr, u16) -> Meter,
+    ) -> Self {
+        let spec = &service.ports[position];
+        let mut backends: Vec<_> = (spec.backends.iter().take(u16::MAX.into()))
+            .map(|backend| {
+                let (address, port) = (backend.address.ip().into(), backend.address.port());
+                let sets = [backend.in_cluster_set, backend.in_local_set];
+                Backend { address, port, sets, meter: meter_of(address, port) }
+            })
+            .collect();
+        backends.sort_unstable_by_key(|backend| (backend.address, backend.port));
+
+        let same_choices = |previous: &&Self| {
+            let shape = |port: &ServiceSpec| (port.forwarding, port.internal_local, port.external_local);
+            *previous.backends == *backends && shape(&previous.service) == shape(service)
+        };
+        let maglev = previous.filter(same_choices).map(|previous| previous.maglev.clone()).unwrap_or_else(|| {
+            // Gateways pick up each other's flows in these modes, so their tables must agree while the counts differ.
+            let fixed_size = matches!(service.forwarding, Some(Forwarding::Nat | Forwarding::Dsr));
+            [BackendSet::Cluster, BackendSet::Local].map(|set| {
+                let wanted = set == BackendSet::Cluster || service.internal_local || service.external_local;
+                let members = (0..).zip(&backends).filter(|(_, backend)| wanted && backend.is_in(set));
+                Maglev::new(members.map(|(position, backend)| (position, backend.identity())), fixed_size)
+            })
+        });
+        Self {
+            maglev,
+            stickiness: service.affinity.map(|seconds| Box::new(Stickiness::new(service, spec, seconds, &backends))),
+            backends: backends.into(),
+            access: Access::new(&service.access),
+            meter,
+            id,
+            internal_local: service.internal_local,
+            external_local: service.external_local,
+            forwarding: service.forwarding,
+            service: service.clone(),
+            position,
+        }
+    }
+
+    pub fn spec(&self) -> Option<&PortSpec> {
+        self.service.ports.get(self.position)
+    }
+
+    #[inline]
+    pub fn backend(&self, address: Addr, port: u16) -> Option<&Backend> {
+        let position = self.backends.binary_search_by_key(&(address, port), |backend| (backend.address, backend.port));
+        self.backends.get(position.ok()?)
+    }
+
+    pub fn backend_by_fingerprint(&self, fingerprint: u32) -> Option<&Backend> {
+        let known = &self.stickiness.as_ref()?.by_fingerprint;
+        let &(_, position) = known.get(known.binary_search_by_key(&fingerprint, |entry| entry.0).ok()?)?;
+        self.backends.get(usize::from(position))
+    }
+
+    pub fn node_of(&self, backend: &Backend) -> Option<Addr> {
+        let backends = &self.spec()?.backends;
+        let position = backends.binary_search_by_key(&(backend.address.ip(), backend.port).into(), |spec| spec.address);
+        backends.get(position.ok()?)?.node_address.map(Addr::from)
+    }
+
+    pub fn has_backends(&self) -> bool {
+        self.maglev.iter().any(|table| !table.is_empty())
+    }
+}
+
+impl Stickiness {
+    fn new(service: &ServiceSpec, port: &PortSpec, seconds: u32, backends: &[Backend]) -> Self {
+        let name = format!("{}:{}/{}", service.name, port.name, port.protocol);
+        let mut by_fingerprint: Box<[_]> = backends.iter().map(Backend::fingerprint).zip(0..).collect();
+        by_fingerprint.sort_unstable();
+        let salt = name.bytes().fold(0, |hash, byte| mix(hash ^ u64::from(byte)));
+        Self { timeout: Tick::span(seconds), salt, by_fingerprint }
+    }
+}

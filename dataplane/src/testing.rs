@@ -1,0 +1,1 @@
+//! A packet builder and a small gateway for tests.
