@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use causeway_dataplane::spec::ServiceName;
 
+pub(crate) use api::escaped;
 pub use api::{Api, ApiError, check_access};
 pub use events::{Events, Warning};
 pub use file_watch::FileWatcher;

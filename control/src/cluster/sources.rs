@@ -60,7 +60,9 @@ impl Sources {
         if let Some(api) = &api {
             for kind in Kind::ALL {
                 let state = state.clone();
-                let report = move |error: Option<&ApiError>| drop(state.send_if_modified(|s| s.note(kind, error)));
+                let report = move |error: Option<&ApiError>| {
+                    state.send_if_modified(|state| state.note(kind, error));
+                };
                 tasks.spawn(super::watch::follow(api.clone(), kind, updates.clone(), report));
             }
             let (mut addresses, state) = (api.addresses(), state.clone());

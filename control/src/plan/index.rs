@@ -76,7 +76,7 @@ pub(super) struct Index {
     /// The backends of `default/kubernetes`.
     pub api_servers: Vec<SocketAddr>,
     /// Services with external or ingress IPs, which the host and the ranges may refuse.
-    claimants: Names,
+    pub claimants: Names,
     /// Services that send to their backends' Nodes.
     direct_returners: Names,
     /// Services that must be planned again.

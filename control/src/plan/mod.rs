@@ -11,7 +11,7 @@ mod offline;
 mod planner;
 mod policy;
 mod service;
-mod settings;
+pub(crate) mod settings;
 mod snapshot;
 mod store;
 

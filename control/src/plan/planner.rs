@@ -310,6 +310,19 @@ impl Planner {
         self.index.node_addresses.iter()
     }
 
+    /// What no pool may hand out: the addresses of machines, of translation, and of Services in manifests.
+    pub fn reserved_addresses(&self) -> BTreeSet<IpAddr> {
+        let from_manifests = self.index.claimants.iter().filter(|name| self.is_from_manifest(name));
+        let services = from_manifests.filter_map(|name| self.index.groups.get(name)?.service.as_ref());
+        (services.flat_map(|(service, _)| service.ingress_ips.iter().chain(&service.external_ips)))
+            .chain(&self.host.addresses)
+            .chain(self.config.interfaces.iter().flat_map(|interface| &interface.snat_addresses))
+            .chain(self.config.egress.iter().flat_map(|rule| &rule.addresses))
+            .copied()
+            .chain(self.node_addresses())
+            .collect()
+    }
+
     pub(super) fn own_node_addresses(&self) -> &[IpAddr] {
         self.index.own_node().map_or(&[], |node| &node.addresses)
     }

@@ -1,0 +1,259 @@
+//! Elects one gateway by a Kubernetes Lease.
+//!
+//! No clock is compared with another machine's: a Lease has expired once it has been seen unchanged for its duration.
+
+use std::time::Duration;
+
+use http::Method;
+use k8s_openapi::jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use crate::cluster::{Api, ApiError};
+use crate::config::Config;
+use crate::config::error::quoted;
+
+/// How often a waiting gateway reads the Lease. It bounds the time to take over one that was given up.
+const POLL: Duration = Duration::from_millis(250);
+/// How long leaving waits for the API server. After that the Lease just runs out.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// A stretch of time in which no other gateway can hold the Lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Tenure {
+    /// Changes whenever another may have held the Lease in between.
+    pub term: u64,
+    pub until: Instant,
+}
+
+/// This gateway's part in one election. Dropping it leaves the Lease to run out, or to be resumed after a restart.
+pub struct Election {
+    eligible: watch::Sender<bool>,
+    leading: watch::Sender<bool>,
+    pub(super) standing: watch::Receiver<Standing>,
+    _task: JoinSet<()>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Standing {
+    /// As last seen, the Lease names this gateway.
+    holds: bool,
+    pub tenure: Option<Tenure>,
+    holder: Option<String>,
+    error: Option<String>,
+}
+
+impl Election {
+    /// The election of the gateway that announces addresses. It starts ineligible.
+    ///
+    /// `was_leading` is what the previous run last knew; it stands until the API server says otherwise. With no API
+    /// server there is nobody to share with, and the gateway leads whenever it is eligible.
+    pub fn spawn(api: Option<&Api>, config: &Config, was_leading: bool) -> Self {
+        Self::for_role(api, config, "announce", was_leading)
+    }
+
+    pub(super) fn for_role(api: Option<&Api>, config: &Config, role: &str, was_leading: bool) -> Self {
+        let (eligible, leading) = (watch::Sender::new(false), watch::Sender::new(false));
+        let (standing, receiver) =
+            watch::channel(Standing { holds: was_leading || api.is_none(), ..Standing::default() });
+        let mut task = JoinSet::new();
+        if let Some(api) = api {
+            let lease = &config.fleet.lease;
+            let candidate = Candidate {
+                api: api.clone(),
+                collection: format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", lease.namespace),
+                name: format!("{}-{role}", lease.name),
+                identity: config.node_name.clone(),
+                duration: lease.duration,
+                seen: None,
+                term: 0,
+                eligible: eligible.subscribe(),
+                leading: leading.clone(),
+                standing,
+            };
+            task.spawn(candidate.run());
+        }
+        Self { eligible, leading, standing: receiver, _task: task }
+    }
+
+    /// An ineligible gateway stops leading before this returns, and gives up the Lease as soon as it can.
+    pub fn set_eligible(&self, eligible: bool) {
+        set(&self.eligible, eligible);
+        set(&self.leading, eligible && self.standing.borrow().holds);
+    }
+
+    /// Whether this gateway leads. A holder that loses the API server goes on leading until it learns of a successor.
+    pub fn leading(&self) -> watch::Receiver<bool> {
+        self.leading.subscribe()
+    }
+
+    /// The node that held the Lease when it was last read.
+    pub fn holder(&self) -> Option<String> {
+        self.standing.borrow().holder.clone()
+    }
+
+    /// Why the Lease cannot be read or written just now.
+    pub fn last_error(&self) -> Option<String> {
+        self.standing.borrow().error.clone()
+    }
+
+    /// Gives up the Lease, so that another gateway need not wait for it to run out. Takes a second at most.
+    pub async fn resign(mut self) {
+        self.set_eligible(false);
+        let _ = timeout(FAREWELL, self.standing.wait_for(|standing| !standing.holds)).await;
+    }
+}
+
+fn set(flag: &watch::Sender<bool>, value: bool) {
+    flag.send_if_modified(|known| std::mem::replace(known, value) != value);
+}
+
+#[derive(Deserialize)]
+struct Lease {
+    metadata: LeaseMetadata,
+    #[serde(default)]
+    spec: LeaseSpec,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LeaseMetadata {
+    resource_version: String,
+}
+
+#[derive(Clone, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "camelCase")]
+struct LeaseSpec {
+    holder_identity: Option<String>,
+    lease_duration_seconds: Option<u32>,
+    lease_transitions: Option<i32>,
+    renew_time: Option<String>,
+}
+
+struct Candidate {
+    api: Api,
+    collection: String,
+    name: String,
+    identity: String,
+    duration: Duration,
+    /// Another holder's record, and since when it has been seen unchanged.
+    seen: Option<(LeaseSpec, Instant)>,
+    term: u64,
+    eligible: watch::Receiver<bool>,
+    leading: watch::Sender<bool>,
+    standing: watch::Sender<Standing>,
+}
+
+impl Candidate {
+    async fn run(mut self) {
+        let mut eligibility = self.eligible.clone();
+        loop {
+            let eligible = *eligibility.borrow_and_update();
+            let round = async {
+                let next = self.step(eligible).await.unwrap_or_else(|error| self.failed(&error));
+                sleep_until(next).await;
+            };
+            tokio::select! {
+                () = round => {}
+                changed = eligibility.changed() => if changed.is_err() { return },
+            }
+        }
+    }
+
+    /// Reads the Lease and acts on it. Gives the time of the next step.
+    async fn step(&mut self, eligible: bool) -> Result<Instant, ApiError> {
+        let lease = match self.call(Method::GET, None).await {
+            Err(ApiError::Refused { code: 404, .. }) => None,
+            body => Some(serde_json::from_slice::<Lease>(&body?).map_err(ApiError::garbled)?),
+        };
+        let now = Instant::now();
+        let spec = lease.as_ref().map(|lease| lease.spec.clone()).unwrap_or_default();
+        let holder = spec.holder_identity.clone().filter(|holder| !holder.is_empty());
+        let is_ours = holder.as_ref() == Some(&self.identity);
+        let mut free_from = now;
+        if !is_ours {
+            self.term += 1;
+            self.note(holder.clone(), None);
+            if holder.is_some() {
+                self.seen.take_if(|(seen, _)| *seen != spec);
+                let duration = spec.lease_duration_seconds.map_or(self.duration, |s| Duration::from_secs(s.into()));
+                free_from = self.seen.get_or_insert((spec.clone(), now)).1 + duration;
+            }
+        }
+
+        match (eligible, is_ours) {
+            (false, false) => Ok(now + POLL * 4),
+            (false, true) => {
+                self.write(lease.as_ref(), json!({"holderIdentity": null})).await?;
+                self.note(None, None);
+                Ok(now + POLL * 4)
+            }
+            (true, _) if now < free_from => Ok(free_from.min(now + POLL)),
+            (true, _) => {
+                let time = format!("{:.6}", Timestamp::now());
+                let mut claim = json!({
+                    "holderIdentity": self.identity,
+                    "leaseDurationSeconds": self.duration.as_secs(),
+                    "renewTime": time,
+                });
+                if !is_ours {
+                    claim["acquireTime"] = time.into();
+                    claim["leaseTransitions"] = spec.lease_transitions.map_or(0, |n| n.saturating_add(1)).into();
+                }
+                self.write(lease.as_ref(), claim).await?;
+                self.note(Some(self.identity.clone()), Some(Tenure { term: self.term, until: now + self.duration }));
+                Ok(now + self.duration / 3)
+            }
+        }
+    }
+
+    /// Fails with a conflict if the Lease is no longer as it was read.
+    async fn write(&self, read: Option<&Lease>, spec: Value) -> Result<(), ApiError> {
+        let (method, metadata) = match read {
+            Some(lease) => (Method::PATCH, json!({"resourceVersion": lease.metadata.resource_version})),
+            None => (Method::POST, json!({"name": self.name})),
+        };
+        let body = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec});
+        self.call(method, Some(&body)).await.map(drop)
+    }
+
+    async fn call(&self, method: Method, body: Option<&Value>) -> Result<Vec<u8>, ApiError> {
+        let path =
+            if method == Method::POST { self.collection.clone() } else { format!("{}/{}", self.collection, self.name) };
+        let limit = (self.duration / 2).clamp(Duration::from_secs(1), Duration::from_secs(5));
+        self.api.call(method, &path, body, limit).await
+    }
+
+    fn note(&self, holder: Option<String>, tenure: Option<Tenure>) {
+        let holds = holder.as_ref() == Some(&self.identity);
+        if holder != self.standing.borrow().holder {
+            tracing::info!("Lease {} is held by {}", self.name, holder.as_deref().map_or("nobody".into(), quoted));
+        }
+        // Reading may work where writing does not, so only a success to write, or another holder, ends an error.
+        let error = self.standing.borrow().error.clone().filter(|_| holder.is_none() && *self.eligible.borrow());
+        let standing = Standing { holds, tenure, holder, error };
+        self.standing.send_if_modified(|known| std::mem::replace(known, standing) != *known);
+        set(&self.leading, holds && *self.eligible.borrow());
+    }
+
+    /// Gives the time of the next step.
+    fn failed(&mut self, error: &ApiError) -> Instant {
+        let mut pause = POLL;
+        if error.code() != Some(409) {
+            // The holder may have been shut out just as long, and gets a whole duration to come back.
+            self.seen = None;
+            let message = format!("Lease {}: {error}", self.name);
+            if self.standing.borrow().error.is_none() {
+                tracing::warn!("{message}");
+            }
+            self.standing.send_modify(|standing| standing.error = Some(message));
+        }
+        if let ApiError::Refused { retry_after: Some(asked), .. } = error {
+            pause = pause.max(self.duration.min(*asked));
+        }
+        Instant::now() + pause
+    }
+}

@@ -1,0 +1,122 @@
+//! Asks backends whether they are well, for Services with `causeway/health-check`.
+
+use std::io;
+use std::sync::Arc;
+
+use ahash::{AHashMap, AHashSet};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+
+use crate::config::ProbeConfig;
+use crate::plan::{Probe, ProbeKind};
+
+/// Runs probes, and sends each one's first verdict and every change of it, for `Planner::set_probe`.
+pub struct Prober {
+    config: ProbeConfig,
+    verdicts: mpsc::Sender<(Probe, bool)>,
+    slots: Arc<Semaphore>,
+    running: AHashMap<Probe, AbortHandle>,
+    tasks: JoinSet<()>,
+}
+
+impl Prober {
+    pub fn new(config: ProbeConfig, verdicts: mpsc::Sender<(Probe, bool)>) -> Self {
+        let slots = Arc::new(Semaphore::new(config.concurrency));
+        Self { config, verdicts, slots, running: AHashMap::new(), tasks: JoinSet::new() }
+    }
+
+    /// Takes what `Planner::take_probes` gives. Probes that already run keep their counts. Needs a tokio runtime.
+    pub fn set_probes(&mut self, probes: Vec<Probe>) {
+        let wanted: AHashSet<_> = probes.into_iter().collect();
+        self.running.extract_if(|probe, _| !wanted.contains(probe)).for_each(|(_, task)| task.abort());
+        while self.tasks.try_join_next().is_some() {}
+        for probe in wanted {
+            self.running.entry(probe).or_insert_with_key(|probe| {
+                self.tasks.spawn(run(probe.clone(), self.config, self.slots.clone(), self.verdicts.clone()))
+            });
+        }
+    }
+
+    pub fn set_config(&mut self, config: ProbeConfig) {
+        if config != self.config {
+            let probes = self.running.keys().cloned().collect();
+            *self = Self::new(config, self.verdicts.clone());
+            self.set_probes(probes);
+        }
+    }
+}
+
+/// Turns results into verdicts.
+#[derive(Default)]
+struct Streak {
+    passed: bool,
+    length: u32,
+    verdict: Option<bool>,
+}
+
+impl Streak {
+    /// Whether this result changes the verdict to its own.
+    fn record(&mut self, passed: bool, config: &ProbeConfig) -> bool {
+        self.length = if passed == self.passed { self.length.saturating_add(1) } else { 1 };
+        self.passed = passed;
+        self.length >= if passed { config.rise } else { config.fall } && self.verdict.replace(passed) != Some(passed)
+    }
+}
+
+async fn run(probe: Probe, config: ProbeConfig, slots: Arc<Semaphore>, verdicts: mpsc::Sender<(Probe, bool)>) {
+    // A random phase spreads many probes over the interval.
+    let mut ticks = interval_at(Instant::now() + config.interval.mul_f64(fastrand::f64()), config.interval);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut streak = Streak::default();
+    loop {
+        ticks.tick().await;
+        let result = {
+            let _slot = slots.acquire().await;
+            timeout(config.timeout, ask(&probe)).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+        };
+        // The gateway's own shortage says nothing about the backend.
+        let errno = result.as_ref().err().and_then(io::Error::raw_os_error);
+        if matches!(errno, Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)) {
+            continue;
+        }
+        let before = streak.verdict;
+        if streak.record(result.is_ok(), &config) {
+            let Probe { address, kind } = &probe;
+            match &result {
+                Err(error) => tracing::warn!("backend {address} fails the `{kind}` probe: {error}"),
+                Ok(()) if before.is_some() => tracing::info!("backend {address} passes the `{kind}` probe again"),
+                Ok(()) => {}
+            }
+            if verdicts.send((probe.clone(), result.is_ok())).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+/// As the kubelet has it, any status from 200 to 399 passes. A redirect is not followed.
+async fn ask(probe: &Probe) -> io::Result<()> {
+    let mut stream = TcpStream::connect(probe.address).await?;
+    let ProbeKind::Http(path) = &probe.kind else { return Ok(()) };
+    let host = probe.address;
+    let request =
+        format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: causeway-probe\r\nConnection: close\r\n\r\n");
+    stream.write_all(request.as_bytes()).await?;
+    // Room for a small answer whole, since closing on unread bytes sends the backend a reset.
+    let (mut answer, mut length) = (vec![0; 4096], 0);
+    while length < b"HTTP/1.1 200".len() {
+        match stream.read(&mut answer[length..]).await? {
+            0 => return Err(io::Error::other("it closed the connection without an answer")),
+            more => length += more,
+        }
+    }
+    let status = answer.strip_prefix(b"HTTP/1.").and_then(|rest| str::from_utf8(&rest[2..5]).ok()?.parse::<u16>().ok());
+    match status {
+        Some(200..400) => Ok(()),
+        Some(status) => Err(io::Error::other(format!("it answered with status {status}"))),
+        None => Err(io::Error::other("its answer is not plain HTTP")),
+    }
+}
