@@ -11,7 +11,7 @@ use super::file_watch::{Found, Stamp, scan};
 use super::tree::Tree;
 use super::wire::Document;
 use super::{Kind, Manifest, Object, Update};
-use crate::config::error::{Fault, quoted};
+use crate::config::error::{Fault, likely_meant, quoted};
 use crate::config::yaml::{Documents, Node, Value};
 use crate::config::{ConfigError, text};
 
@@ -107,13 +107,35 @@ fn collect(node: &Node, implied: Option<&str>, objects: &mut Vec<Object>) -> Res
     if let (Some(item_kind), Some(items)) = (kind.strip_suffix("List"), node.get("items")) {
         return collect(items, Some(item_kind).filter(|kind| !kind.is_empty()), objects);
     }
-    let Some(kind) = Kind::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(kind)) else { return Ok(()) };
     // Knative's Service and Longhorn's Node are other kinds under the same names.
     let group = node.get("apiVersion").and_then(Node::text).and_then(|version| version.split_once('/'));
     if group.is_some_and(|(group, _)| !matches!(group.trim(), "core" | "discovery.k8s.io" | "networking.k8s.io")) {
         return Ok(());
     }
+    let Some(kind) = Kind::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(kind)) else {
+        // Not Node: too many real words are a letter away from it.
+        return likely_meant(kind, [Kind::Service, Kind::Slice].map(Kind::name)).map_or(Ok(()), |meant| {
+            let line = node.get("kind").map_or(node.line, |kind| kind.line);
+            Err(Fault::at(line, format!("unknown kind {}; did you mean `{meant}`?", quoted(kind))))
+        });
+    };
+    check_placement(node)?;
     let object = Document::deserialize(Tree { key: kind.name(), node })?.object(kind);
     objects.push(object.ok_or_else(|| Fault::at(node.line, format!("the {kind} has no name; add `metadata.name`")))?);
     Ok(())
 }
+
+/// A restriction at the wrong indentation would be skipped as an unknown field, and leave the Service open.
+fn check_placement(object: &Node) -> Result<(), Fault> {
+    for (key, home) in [("loadBalancerSourceRanges", "spec"), ("annotations", "metadata")] {
+        let others = object.entries().iter().filter(|entry| entry.key != home).map(|entry| &entry.value);
+        let mut entries = others.chain([object]).flat_map(Node::entries);
+        if let Some(entry) = entries.find(|entry| entry.key == key) {
+            return Err(Fault::at(entry.line, format!("`{key}` is misplaced; indent it under `{home}`")));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;

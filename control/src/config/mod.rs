@@ -235,3 +235,6 @@ impl Config {
 fn find_interface<'a>(listed: &'a [InterfaceConfig], name: &str) -> Option<&'a InterfaceConfig> {
     listed.iter().find(|interface| name_matches(&interface.name, name))
 }
+
+#[cfg(test)]
+mod tests;

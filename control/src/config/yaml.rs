@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::rc::Rc;
 
 use ahash::{AHashMap, AHashSet};
-use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput, Tag};
+use serde_saphyr::granit_parser::{ErrorKind, Event, Parser, ScalarStyle, StrInput, Tag};
 
 use super::error::{Fault, quoted};
 
@@ -134,6 +134,10 @@ impl<'a> Documents<'a> {
                 None | Some(Ok((Event::SequenceEnd { .. } | Event::MappingEnd { .. }, _))) => return Ok(None),
                 Some(Ok((event, span))) if event.is_node() => break (event, span.start.line() as u32),
                 Some(Ok(_)) => {}
+                // The scanner reads ahead, and so may meet its own, wider limit first.
+                Some(Err(error)) if matches!(error.kind(), ErrorKind::RecursionLimitExceeded { .. }) => {
+                    return Err(too_deep(error.marker().line() as u32));
+                }
                 Some(Err(error)) => {
                     let (line, column) = (error.marker().line() as u32, error.marker().col() + 1);
                     let cause = error.info();
@@ -182,13 +186,7 @@ impl<'a> Documents<'a> {
 
     fn reach(&mut self, depth: usize, line: u32) -> Result<(), Fault> {
         self.deepest = self.deepest.max(depth);
-        if depth > MAX_DEPTH {
-            return Err(Fault::at(
-                line,
-                format!("values are nested deeper than the limit of {MAX_DEPTH}; flatten them"),
-            ));
-        }
-        Ok(())
+        if depth > MAX_DEPTH { Err(too_deep(line)) } else { Ok(()) }
     }
 
     fn alias(&mut self, id: Option<usize>, depth: usize, line: u32) -> Result<Value<'a>, Fault> {
@@ -228,6 +226,10 @@ impl<'a> Documents<'a> {
         merge(&mut entries)?;
         Ok(Value::Map(entries.into()))
     }
+}
+
+fn too_deep(line: u32) -> Fault {
+    Fault::at(line, format!("values are nested deeper than the limit of {MAX_DEPTH}; flatten them"))
 }
 
 /// Whether the tag makes its value a string.

@@ -188,3 +188,6 @@ fn usable(span: &RangeInclusive<IpAddr>) -> impl Iterator<Item = IpAddr> + use<>
         false => Ipv4Addr::from_bits(n as u32).into(),
     })
 }
+
+#[cfg(test)]
+mod tests;

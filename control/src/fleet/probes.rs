@@ -120,3 +120,18 @@ async fn ask(probe: &Probe) -> io::Result<()> {
         None => Err(io::Error::other("its answer is not plain HTTP")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_verdict_takes_its_count_in_a_row_and_is_given_once() {
+        let time = std::time::Duration::ZERO;
+        let config = ProbeConfig { interval: time, timeout: time, rise: 2, fall: 3, concurrency: 1 };
+        let mut streak = Streak::default();
+        let results = "+++--+----+-+++";
+        let verdicts = results.chars().map(|result| if streak.record(result == '+', &config) { result } else { ' ' });
+        assert_eq!(verdicts.collect::<String>(), " +      -    + ");
+    }
+}

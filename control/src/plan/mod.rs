@@ -21,3 +21,6 @@ pub use planner::{HealthCheckPort, Planner, ServiceInfo};
 pub use policy::policy;
 pub use settings::{Probe, ProbeKind};
 pub use snapshot::{Snapshot, SnapshotError};
+
+#[cfg(test)]
+mod tests;

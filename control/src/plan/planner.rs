@@ -323,6 +323,11 @@ impl Planner {
             .collect()
     }
 
+    #[cfg(test)]
+    pub(super) fn stale_count(&self) -> usize {
+        self.index.stale.len()
+    }
+
     pub(super) fn own_node_addresses(&self) -> &[IpAddr] {
         self.index.own_node().map_or(&[], |node| &node.addresses)
     }

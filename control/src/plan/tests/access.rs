@@ -1,0 +1,115 @@
+//! Source ranges and annotations.
+
+use causeway_dataplane::spec::{AccessSpec, Forwarding};
+
+use super::*;
+
+const BETA: &str = "service.beta.kubernetes.io";
+
+fn annotated(changes: &str, annotations: &str, spec: &str) -> (Arc<ServiceSpec>, Vec<String>) {
+    let service = service_with("s", 1, &format!("annotations: {{{annotations}}}"), spec, "{ip: 192.0.2.1}");
+    let info = info(&planned(changes, &[service]), "s");
+    (info.spec.unwrap(), info.warnings)
+}
+
+#[test]
+fn source_ranges_fail_closed() {
+    for (field, annotation, allowed, warning) in [
+        ("", "", "None", ""),
+        ("' 10.1.2.3/8 ', '2001:db8::1/32'", "", "Some([10.0.0.0/8, 2001:db8::/32])", ""),
+        ("010.001.0.0/16, '::ffff:9.0.0.0/104'", "", "Some([9.0.0.0/8, 10.1.0.0/16])", ""),
+        ("", " 10.0.0.0/8 , 11.0.0.0/8,", "Some([10.0.0.0/8, 11.0.0.0/8])", ""),
+        ("12.0.0.0/8", "10.0.0.0/8", "Some([12.0.0.0/8])", ""),
+        ("10.0.0.0/8, 10.0.0.0/33", "", "Some([10.0.0.0/8])", "invalid source ranges admit nobody (\"10.0.0.0/33\")"),
+        ("everybody", "10.0.0.0/8", "Some([])", "no source range is valid"),
+        ("''", "", "Some([])", "no source range is valid"),
+        ("", ",", "Some([])", "no source range is valid"),
+        ("'::/0'", "", "Some([::/0])", "no IPv4 range, so IPv4 is closed"),
+    ] {
+        let annotation = format!("{BETA}/load-balancer-source-ranges: '{annotation}'");
+        let (spec, warnings) = annotated("", &annotation, &format!("loadBalancerSourceRanges: [{field}]"));
+        assert_eq!(format!("{:?}", spec.access.allow), allowed, "{field} {annotation}");
+        assert_warning(&warnings, warning);
+    }
+}
+
+#[test]
+fn annotations_set_access_or_close_the_service() {
+    let open = AccessSpec::default;
+    let internal = || AccessSpec { internal_only: true, ..open() };
+    let closed = || AccessSpec { closed: true, ..open() };
+    let zones = |names: &[&str]| Some(names.iter().map(|name| name.to_string()).collect());
+    let deny = vec!["10.0.0.0/8".parse().unwrap(), "2001:db8::1/128".parse().unwrap()];
+    let cases: &[(&str, AccessSpec, &str)] = &[
+        ("causeway/scheme: ' internal '", internal(), ""),
+        ("causeway/scheme: internet-facing", open(), ""),
+        ("causeway/scheme: private", closed(), "holds \"private\", so the Service admits nobody"),
+        ("causeway/scheme: ''", closed(), "admits nobody"),
+        ("BETA/aws-load-balancer-scheme: internal", internal(), ""),
+        ("BETA/aws-load-balancer-internal: 0.0.0.0/0", internal(), ""),
+        ("BETA/aws-load-balancer-internal: 'false'", open(), ""),
+        ("networking.gke.io/load-balancer-type: Internal", internal(), ""),
+        ("cloud.google.com/load-balancer-type: internal", internal(), ""),
+        ("BETA/azure-load-balancer-internal: true", internal(), ""),
+        ("BETA/azure-load-balancer-internal: maybe", closed(), "admits nobody"),
+        ("BETA/openstack-internal-load-balancer: 'true'", internal(), ""),
+        ("BETA/aws-load-balancer-scheme: internal, causeway/scheme: internet-facing", internal(), "says otherwise"),
+        ("causeway/zones: ' vpn , office'", AccessSpec { zones: zones(&["vpn", "office"]), ..open() }, ""),
+        (
+            "causeway/zones: 'vpn,dc'",
+            AccessSpec { zones: zones(&["vpn", "dc"]), ..open() },
+            "zone \"dc\" admits nobody",
+        ),
+        ("causeway/zones: ''", AccessSpec { zones: zones(&[]), ..closed() }, "admits nobody"),
+        ("causeway/deny-source-ranges: '10.1.0.0/8, 2001:db8::1'", AccessSpec { deny, ..open() }, ""),
+        ("causeway/deny-source-ranges: ''", open(), ""),
+        ("causeway/deny-source-ranges: 10.0.0/8", closed(), "holds \"10.0.0/8\""),
+        ("causeway/forwarding: masquerade", open(), "is ignored"),
+        ("causeway/health-check: \"http:/a\\r\\nX: y\"", open(), "is ignored"),
+        ("causeway/health-check: 'http://a/b'", open(), "is ignored"),
+        ("causeway/zone: vpn", open(), "did you mean `causeway/zones`?"),
+    ];
+    for (annotations, access, warning) in cases {
+        let (spec, warnings) = annotated("", &annotations.replace("BETA", BETA), "");
+        assert_eq!((&spec.access, spec.forwarding), (access, None), "{annotations}");
+        assert_warning(&warnings, warning);
+    }
+}
+
+#[test]
+fn policies_affinity_and_forwarding_pass_through() {
+    let fields = "internalTrafficPolicy: Local, sessionAffinity: ClientIP, sessionAffinityConfig: {clientIP: {timeoutSeconds: 7}}";
+    for (word, forwarding) in [("snat", Forwarding::Snat), ("nat", Forwarding::Nat), ("dsr", Forwarding::Dsr)] {
+        let (s, _) = annotated("", &format!("causeway/forwarding: {word}"), fields);
+        assert_eq!(
+            (s.forwarding, s.internal_local, s.external_local, s.affinity),
+            (Some(forwarding), true, false, Some(7))
+        );
+    }
+}
+
+#[test]
+fn an_internal_service_with_no_way_in_draws_a_warning() {
+    let one_nic = |more: &str| {
+        format!(
+            "interfaces: [{{name: wan, scheme: internet-facing, {more}}}]\nzones: {{dc: {{sources: [172.17.0.0/16]}}}}"
+        )
+    };
+    for (changes, zones, warning) in [
+        (String::new(), "causeway/zones: vpn", ""),
+        (String::new(), "causeway/zones: office", "none of its zones arrives by an internal interface"),
+        (one_nic(""), "", "no interface is internal"),
+        (one_nic("internalSources: [172.16.0.0/12]"), "causeway/zones: dc", ""),
+        (one_nic("internalSources: [10.0.0.0/8]"), "causeway/zones: dc", "none of its zones"),
+    ] {
+        assert_warning(&annotated(&changes, &format!("causeway/scheme: internal, {zones}"), "").1, warning);
+    }
+}
+
+#[test]
+fn a_flood_of_faults_gives_few_warnings_each_on_one_line() {
+    let addresses = (0..500).map(|n| format!("\"\\e[2J\\n{n}\"")).collect::<Vec<_>>().join(",");
+    let (_, warnings) = annotated("", "", &format!("externalIPs: [{addresses}]"));
+    assert_eq!(warnings.len(), 16);
+    assert!(!warnings.concat().contains(char::is_control));
+}
