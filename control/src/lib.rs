@@ -9,3 +9,4 @@ pub mod http;
 pub mod init;
 pub mod kernel;
 pub mod plan;
+pub mod replay;

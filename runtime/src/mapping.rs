@@ -39,7 +39,8 @@ impl Mapping {
     fn map(len: usize, flags: i32, fd: i32, offset: u64) -> io::Result<Self> {
         let offset = offset.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
         // SAFETY: with no address given, the kernel picks a range that overlaps nothing of ours.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ | libc::PROT_WRITE, flags, fd, offset) };
+        let start =
+            unsafe { libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ | libc::PROT_WRITE, flags, fd, offset) };
         match NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) {
             Some(start) => Ok(Self { start, len }),
             None => Err(io::Error::last_os_error()),

@@ -25,7 +25,7 @@ pub fn start() -> Daemon {
             }
             Request::Explain(_) => vec![json!({"explanation": {
                 "verdict": "dropped", "reason": "zone", "remedy": "Widen the zone.",
-                "steps": [{"step": "interface", "text": "wan, internet-facing"}]}})],
+                "steps": [{"step": "interface", "text": "wan, internet-facing"}, {"step": "verdict", "text": "dropped (zone)"}]}})],
             Request::Samples(_) => vec![json!({"samples": {}}), samples()],
         };
         replies.into_iter().map(|reply| serde_json::from_value::<Reply>(reply).unwrap()).collect()

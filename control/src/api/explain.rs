@@ -66,6 +66,11 @@ impl fmt::Display for Target {
 pub struct Explanation {
     #[serde(flatten)]
     pub outcome: Outcome,
+    pub service: Option<ServiceName>,
+    pub backend: Option<SocketAddr>,
+    /// The source that the backend would see.
+    pub source: Option<SocketAddr>,
+    /// They include one named `verdict`.
     pub steps: Vec<Step>,
     /// What to change, if the packet is refused.
     pub remedy: Option<String>,

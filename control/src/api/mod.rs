@@ -3,6 +3,7 @@
 //! A connection carries one [`Request`] as a line of JSON, then [`Reply`] lines up to [`Reply::End`]. The server only
 //! moves messages: it hands each request to the control loop as a [`Call`].
 
+mod answer;
 mod client;
 mod explain;
 mod filter;
@@ -22,6 +23,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use answer::ExplainError;
 pub use client::{Client, ClientError, Replies};
 pub use explain::{ExplainRequest, Explanation, Step, Target};
 pub use filter::{Filter, parse_service_name};

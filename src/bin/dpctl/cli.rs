@@ -5,14 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use causeway_control::api::{Filter, parse_service_name};
-use causeway_control::config::DEFAULT_STATE_DIR;
 use causeway_dataplane::spec::{Protocol, ServiceName};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueHint};
 use ipnet::IpNet;
 
 use crate::output::Format;
-use crate::{capture, explain, flows, sampling, services, stats};
+use crate::{capture, doctor, explain, flows, replay, sampling, services, stats};
 
 /// Inspect a Causeway gateway, or replay a capture through its pipeline
 #[derive(Debug, Parser)]
@@ -30,10 +29,9 @@ Examples:
 Exit status: 0 for success, 1 for a failure, 2 for a wrong call."
 )]
 pub struct Cli {
-    /// dpd's state directory, which holds its control socket
-    #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_STATE_DIR, display_order = 100)]
-    #[arg(value_hint = ValueHint::DirPath)]
-    pub state_dir: PathBuf,
+    /// dpd's state directory, which holds its control socket [default: /run/causeway]
+    #[arg(long, global = true, value_name = "DIR", display_order = 100, value_hint = ValueHint::DirPath)]
+    pub state_dir: Option<PathBuf>,
     /// How to print
     #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text", display_order = 101)]
     pub output: Format,
@@ -77,6 +75,19 @@ Examples:
   dpctl capture --port 53 | tcpdump -nr -
   dpctl capture --drops | tshark -r - -T fields -e ip.src -e frame.comment")]
     Capture(capture::Args),
+    /// Run a capture through the pipeline, with no root, kernel or cluster
+    #[command(after_help = "\
+Examples:
+  dpctl replay traffic.pcap
+  dpctl replay traffic.pcap --config causeway.yaml --both-ways --write out.pcapng
+  dpctl replay traffic.pcap --loop 100 -o json")]
+    Replay(replay::Args),
+    /// Check the host, the config and the Services, and give a remedy for each finding; dpd may be down
+    #[command(after_help = "Examples:\n  dpctl doctor\n  dpctl doctor --config causeway.yaml")]
+    Doctor(doctor::Args),
+    /// Print a config that suits this host, to start from
+    #[command(after_help = "Example:\n  dpctl init > causeway.yaml")]
+    Init,
     /// Turn new traffic away: fail the health checks and withdraw announcements, but go on forwarding
     #[command(after_help = "Example:\n  dpctl drain && dpctl stats --watch")]
     Drain,

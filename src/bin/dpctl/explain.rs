@@ -1,6 +1,7 @@
 //! `dpctl explain`.
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
 use causeway_control::api::{Client, ExplainRequest, Target};
 use causeway_dataplane::spec::Protocol;
@@ -8,6 +9,7 @@ use causeway_dataplane::spec::Protocol;
 use crate::WrongCall;
 use crate::cli::protocol_parser;
 use crate::output::{DOUBTFUL, Output, PLAIN};
+use crate::replay::load_gateway;
 use crate::trace::verdict_style;
 
 #[derive(Debug, clap::Args)]
@@ -24,6 +26,9 @@ pub struct Args {
     /// Where the packet comes in; `lo` for the host [default: by the route back to the client]
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
+    /// Ask no daemon: take Services from this config's `manifests` and the network from its `offline`
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
 }
 
 fn parse_client(text: &str) -> Result<(IpAddr, Option<u16>), &'static str> {
@@ -41,12 +46,17 @@ pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> 
         )));
     }
     let request = ExplainRequest { from, from_port, to: args.to, protocol: args.protocol, interface: args.interface };
-    let explanation = client.explain(request)?;
+    let explanation = match &args.config {
+        Some(config) => load_gateway(config)?.explain(&request)?,
+        None => client.explain(request)?,
+    };
     if out.is_json {
         return Ok(out.json(&explanation)?);
     }
-    explanation.steps.iter().try_for_each(|step| out.field(&step.step, PLAIN, &step.text))?;
-    out.field("verdict", verdict_style(explanation.outcome.verdict), &explanation.outcome)?;
+    for step in &explanation.steps {
+        let style = if step.step == "verdict" { verdict_style(explanation.outcome.verdict) } else { PLAIN };
+        out.field(&step.step, style, &step.text)?;
+    }
     if let Some(remedy) = &explanation.remedy {
         out.field("remedy", DOUBTFUL, remedy)?;
     }

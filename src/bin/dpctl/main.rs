@@ -2,10 +2,12 @@
 
 mod capture;
 mod cli;
+mod doctor;
 mod explain;
 mod flows;
 mod manual;
 mod output;
+mod replay;
 mod sampling;
 mod services;
 mod stats;
@@ -18,6 +20,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use causeway_control::api::Client;
+use causeway_control::config::DEFAULT_STATE_DIR;
 use clap::Parser;
 
 use cli::{Cli, Command};
@@ -42,7 +45,7 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli, out: &mut Output) -> anyhow::Result<()> {
-    let client = &Client::new(&cli.state_dir);
+    let client = &Client::new(cli.state_dir.as_deref().unwrap_or(DEFAULT_STATE_DIR.as_ref()));
     match cli.command {
         Command::Status => status::show(&client.status()?, out),
         Command::Stats(args) => stats::run(&args, client, out),
@@ -51,6 +54,9 @@ fn run(cli: Cli, out: &mut Output) -> anyhow::Result<()> {
         Command::Explain(args) => explain::run(args, client, out),
         Command::Trace(args) => trace::run(args, client, out),
         Command::Capture(args) => capture::run(args, client, out),
+        Command::Replay(args) => replay::run(&args, out),
+        Command::Doctor(args) => doctor::run(args, cli.state_dir, client, out),
+        Command::Init => doctor::init(out),
         Command::Drain => status::show_draining(&client.drain(true)?, out),
         Command::Undrain => status::show_draining(&client.drain(false)?, out),
         Command::Completions { shell } => manual::completions(shell, out),

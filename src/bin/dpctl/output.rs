@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Display;
-use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 
 use clap::ValueEnum;
 use clap::builder::styling::{AnsiColor, Style};
@@ -22,7 +22,7 @@ pub enum Format {
 
 /// Buffered standard output. Text goes through [`Output::line`] or [`Output::parts`], which make it printable.
 pub struct Output {
-    sink: BufWriter<Stdout>,
+    sink: BufWriter<Box<dyn Write>>,
     pub is_json: bool,
     pub is_terminal: bool,
     pub has_colour: bool,
@@ -34,7 +34,12 @@ impl Output {
         let has_colour = is_terminal
             && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
             && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
-        Self { sink: BufWriter::new(io::stdout()), is_json: format == Format::Json, is_terminal, has_colour }
+        Self { sink: BufWriter::new(Box::new(io::stdout())), is_json: format == Format::Json, is_terminal, has_colour }
+    }
+
+    /// Leaves standard output to a capture.
+    pub fn move_to_standard_error(&mut self) {
+        self.sink = BufWriter::new(Box::new(io::stderr()));
     }
 
     pub fn line(&mut self, text: impl Display) -> io::Result<()> {

@@ -26,6 +26,8 @@ use crate::units::{age, exact, list, percent, percentiles, share, short};
 const HISTORY: usize = 512;
 /// The width of a column of numbers.
 const NUMBER: u16 = 7;
+/// The width of a box's two borders and their padding.
+const BORDERS: usize = 4;
 
 enum Input {
     Redraw,
@@ -126,7 +128,7 @@ impl View {
         gauge(frame, frames, "Frames", stats.total_frames.saturating_sub(stats.free_frames), stats.total_frames);
         frame.render_widget(Line::from_iter([" Latency ".bold(), percentiles(&stats.latency).into()]), latency);
 
-        let split = Layout::horizontal([Fill(11), Fill(9)]);
+        let split = Layout::horizontal([Fill(43), Fill(37)]);
         let [left, right] = split.areas(middle);
         let services = rates.traffic(left.height.into()).into_iter().map(|row| {
             [row.name, short(row.packets.per_second), short(row.bytes.bits_per_second()), short(row.flows.per_second)]
@@ -195,7 +197,11 @@ fn gauge(frame: &mut Frame, area: Rect, name: &str, used: u64, all: u64) {
 
 /// A box with names in its first column, numbers in the others, and the headings in its top border.
 fn table<const N: usize>(frame: &mut Frame, area: Rect, headings: [&str; N], rows: impl Iterator<Item = [String; N]>) {
-    let row = |cells: [String; N]| {
+    let room = usize::from(area.width).saturating_sub(BORDERS + (N - 1) * usize::from(NUMBER));
+    let row = |mut cells: [String; N]| {
+        if cells[0].chars().count() > room {
+            cells[0] = cells[0].chars().take(room.saturating_sub(1)).chain(['…']).collect();
+        }
         let lines = cells.iter().map(|cell| Line::from(printable(cell).into_owned()));
         Row::new(lines.enumerate().map(|(column, line)| if column == 0 { line } else { line.right_aligned() }))
     };

@@ -1,0 +1,83 @@
+//! The gateway that an offline command works on.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use causeway_dataplane::spec::{NetworkSpec, PolicySpec, Protocol, ServiceSpec};
+use causeway_dataplane::{FlowTable, Readiness, Tables, TablesBuilder, Tick, Wiring};
+
+use super::made_up::{self, MadeUp};
+use crate::api::{ExplainError, ExplainRequest, Explanation};
+use crate::cluster::manifests;
+use crate::config::{Config, ConfigError};
+use crate::plan::{self, OfflineError};
+
+/// Why a config gives no gateway.
+#[derive(Debug, thiserror::Error)]
+pub enum GatewayError {
+    #[error(transparent)]
+    Manifest(#[from] ConfigError),
+    #[error(transparent)]
+    Network(#[from] OfflineError),
+}
+
+/// Tables with no kernel behind them.
+pub struct Gateway {
+    builder: TablesBuilder,
+    node_port_addresses: Vec<IpAddr>,
+    made_up: Option<MadeUp>,
+    pub(super) max_flows: usize,
+    /// What an operator should know of the config and its Services, one line each.
+    pub warnings: Vec<String>,
+}
+
+impl Gateway {
+    /// The Services of `manifests` on the network of `offline`.
+    pub fn from_config(config: &Config) -> Result<Self, GatewayError> {
+        let mut plan = plan::offline(config, manifests::load(&config.manifests)?)?;
+        if config.offline.is_empty() {
+            plan.warnings.push("the config has no `offline` section, so there are no addresses and no routes".into());
+        }
+        if config.manifests.is_empty() {
+            let remedy = "save them with `kubectl get services,endpointslices -A -o yaml`";
+            plan.warnings.push(format!("the config has no `manifests`, so there are no Services; {remedy}"));
+        }
+        let gateway = Self::new(&plan.network, &plan.policy, plan.services, config.conntrack.max_flows as usize);
+        Ok(Self { warnings: plan.warnings, ..gateway })
+    }
+
+    /// A gateway that gains a Service for each destination that a replay meets.
+    pub fn made_up() -> Self {
+        let gateway = Self::new(&made_up::network(), &made_up::policy(), Vec::new(), made_up::MAX_FLOWS);
+        Self { made_up: Some(MadeUp::default()), ..gateway }
+    }
+
+    fn new(network: &NetworkSpec, policy: &PolicySpec, services: Vec<Arc<ServiceSpec>>, max_flows: usize) -> Self {
+        let mut builder = TablesBuilder::new(Vec::new());
+        builder.set_host(network, policy, &Wiring::default());
+        builder.set_services(services.into_iter().map(|service| (service.name.clone(), Some(service))));
+        builder.set_readiness(Readiness::Synced);
+        let node_port_addresses = policy.node_ports.addresses.clone();
+        Self { builder, node_port_addresses, made_up: None, max_flows, warnings: Vec::new() }
+    }
+
+    /// What would happen to the first packet that this gateway ever saw.
+    pub fn explain(&self, request: &ExplainRequest) -> Result<Explanation, ExplainError> {
+        request.answer(&self.builder, &self.node_port_addresses, &FlowTable::on_heap(1), Tick::default())
+    }
+
+    pub(super) fn tables(&self) -> &Tables {
+        self.builder.tables()
+    }
+
+    pub(super) fn is_made_up(&self) -> bool {
+        self.made_up.is_some()
+    }
+
+    /// Makes up a Service. With `bounded`, the oldest gives way once there are too many.
+    pub(super) fn add_service(&mut self, protocol: Protocol, frontend: SocketAddr, bounded: bool) {
+        if let Some(made_up) = &mut self.made_up {
+            self.builder.set_services(made_up.add(protocol, frontend, bounded));
+        }
+    }
+}
