@@ -30,7 +30,7 @@ pub fn parse(text: &str, path: &Path) -> Result<Vec<Object>, ConfigError> {
         let mut read = || Documents::new(part).try_for_each(|document| collect(&document?, None, &mut objects));
         read().map_err(|mut fault| {
             fault.line = fault.line.map(|line| line + text::line_after(&text.as_bytes()[..start]) - 1);
-            fault.in_file(path)
+            fault.seen_in(text).in_file(path)
         })?;
     }
     Ok(objects)
@@ -104,7 +104,12 @@ fn collect(node: &Node, implied: Option<&str>, objects: &mut Vec<Object>) -> Res
             false => Ok(()),
         };
     };
-    if let (Some(item_kind), Some(items)) = (kind.strip_suffix("List"), node.get("items")) {
+    let kind_line = node.get("kind").map_or(node.line, |kind| kind.line);
+    if kind.is_empty() || !kind.bytes().all(|c| c.is_ascii_alphanumeric()) {
+        return Err(Fault::at(kind_line, format!("`kind` is {}; write one word, such as `Service`", quoted(kind))));
+    }
+    if let (true, Some(items)) = (kind.to_ascii_lowercase().ends_with("list"), node.get("items")) {
+        let item_kind = &kind[..kind.len() - "list".len()];
         return collect(items, Some(item_kind).filter(|kind| !kind.is_empty()), objects);
     }
     // Knative's Service and Longhorn's Node are other kinds under the same names.
@@ -115,8 +120,7 @@ fn collect(node: &Node, implied: Option<&str>, objects: &mut Vec<Object>) -> Res
     let Some(kind) = Kind::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(kind)) else {
         // Not Node: too many real words are a letter away from it.
         return likely_meant(kind, [Kind::Service, Kind::Slice].map(Kind::name)).map_or(Ok(()), |meant| {
-            let line = node.get("kind").map_or(node.line, |kind| kind.line);
-            Err(Fault::at(line, format!("unknown kind {}; did you mean `{meant}`?", quoted(kind))))
+            Err(Fault::at(kind_line, format!("unknown kind {}; did you mean `{meant}`?", quoted(kind))))
         });
     };
     check_placement(node)?;

@@ -39,12 +39,11 @@ fn paths(kind: Kind) -> &'static [&'static str] {
 
 /// Sends `kind`'s updates until their receiver is dropped. `report` hears of each failure, and `None` on recovery.
 pub(crate) async fn follow(api: Api, kind: Kind, updates: mpsc::Sender<Update>, report: impl Fn(Option<&ApiError>)) {
-    let mut follower = Follower { api, kind, updates: &updates, position: None };
+    let mut follower = Follower { api, kind, updates: &updates, position: None, watching_since: None };
     let mut delay = FIRST_DELAY;
     while !updates.is_closed() {
-        let started = Instant::now();
         let outcome = follower.list_and_watch(&report).await;
-        if follower.position.is_some() && started.elapsed() >= Duration::from_secs(1) {
+        if follower.watching_since.take().is_some_and(|since| since.elapsed() >= Duration::from_secs(1)) {
             delay = FIRST_DELAY;
             if outcome.is_ok() {
                 continue;
@@ -63,6 +62,8 @@ pub(crate) async fn follow(api: Api, kind: Kind, updates: mpsc::Sender<Update>, 
                 (Kind::ServiceCidr, Some(403)) => {
                     follower.send(Update::Unavailable(kind)).await;
                     report(None);
+                    // Soon at first, as a server that is starting refuses everything for a moment.
+                    pause = LONGEST_PAUSE.min(pause * 10);
                 }
                 (_, Some(410)) => {}
                 _ => report(Some(&error)),
@@ -85,6 +86,8 @@ struct Follower<'a> {
     kind: Kind,
     updates: &'a mpsc::Sender<Update>,
     position: Option<Position>,
+    /// Only a watch that has lasted shows that the trouble is over; a list may work where watches do not.
+    watching_since: Option<Instant>,
 }
 
 /// Where the next watch takes up.
@@ -195,6 +198,7 @@ impl Follower<'_> {
         let silent = |_| ApiError::silent(SILENCE);
         let mut body = timeout(SILENCE, self.api.open(Method::GET, path, None)).await.map_err(silent)??;
         report(None);
+        self.watching_since = Some(Instant::now());
         let mut line = Vec::new();
         while let Some(frame) = timeout(SILENCE, body.frame()).await.map_err(silent)? {
             let Ok(data) = frame.map_err(|error| ApiError::broken(&error))?.into_data() else { continue };

@@ -41,6 +41,15 @@ impl Fault {
         Self { line: None, message: message.into() }
     }
 
+    /// Points out a no-break space on the faulty line: text pasted from a web page has them, and no editor shows it.
+    pub fn seen_in(mut self, text: &str) -> Self {
+        let line = self.line.and_then(|line| text.lines().nth(line.checked_sub(1)? as usize));
+        if line.is_some_and(|line| line.contains('\u{a0}')) {
+            self.message += " (the line holds a no-break space; type a plain one)";
+        }
+        self
+    }
+
     pub fn in_file(self, path: &Path) -> ConfigError {
         ConfigError { path: path.to_owned(), line: self.line, message: self.message }
     }

@@ -191,7 +191,7 @@ impl Config {
     pub fn parse(text: &str, path: &Path) -> Result<Self, ConfigError> {
         // Symlinks stay unresolved: a ConfigMap's target folder is replaced on every change.
         let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-        read::config(text, absolute.parent().unwrap_or(&absolute)).map_err(|fault| fault.in_file(path))
+        read::config(text, absolute.parent().unwrap_or(&absolute)).map_err(|fault| fault.seen_in(text).in_file(path))
     }
 
     /// The first entry that matches the link `name`. No pattern matches loopback or the host port.

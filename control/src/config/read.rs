@@ -45,8 +45,9 @@ pub(super) fn config(text: &str, folder: &Path) -> Read<Config> {
     let taken = [cluster_cidrs.as_slice(), &service_cidrs].concat();
     let (node_ports, snat, conntrack) = (root.section("nodePorts")?, root.section("snat")?, root.section("conntrack")?);
     let (healthz_bind_address, metrics_bind_address) = bind_addresses(&root)?;
-    let node_name =
-        root.optional("nodeName", |f| f.text("a Node's name", |text| !text.contains(char::is_whitespace)))?;
+    let node_name = root.optional("nodeName", |f| {
+        f.text("a Node's name, with no spaces", |text| !text.contains(char::is_whitespace))
+    })?;
 
     Ok(Config {
         node_name: node_name.unwrap_or_else(default_node_name),

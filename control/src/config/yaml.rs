@@ -76,7 +76,7 @@ impl<'a> Node<'a> {
         }
         // Helm writes a million as 1e+06.
         let scientific = || text.parse::<f64>().ok().filter(|n| text.contains(['e', 'E']) && n.fract() == 0.0);
-        text.parse().ok().or_else(|| scientific().map(|n| n as i64))
+        text.strip_suffix(".0").unwrap_or(text).parse().ok().or_else(|| scientific().map(|n| n as i64))
     }
 
     /// What this is, to follow "is" in a message.

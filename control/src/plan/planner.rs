@@ -103,8 +103,10 @@ impl Planner {
     /// The API server's objects count once it has listed every kind. Manifests count at once, so that the Service
     /// in front of the API servers does not wait for them.
     pub fn apply(&mut self, update: Update) {
+        let was_synced = self.is_synced();
         let changes = self.store.apply(update);
         self.absorb(changes);
+        self.policy_changed |= was_synced != self.is_synced();
     }
 
     fn absorb(&mut self, changes: Vec<Change>) {
@@ -249,7 +251,7 @@ impl Planner {
         std::mem::take(&mut self.warnings)
     }
 
-    /// Whether Nodes or service ranges have changed what [`policy`](super::policy) gives, since the last call.
+    /// Whether objects may have changed what [`policy`](super::policy) gives, since the last call.
     pub fn take_policy_changed(&mut self) -> bool {
         std::mem::take(&mut self.policy_changed)
     }
@@ -326,6 +328,11 @@ impl Planner {
     #[cfg(test)]
     pub(super) fn stale_count(&self) -> usize {
         self.index.stale.len()
+    }
+
+    /// Whether a cluster has been fully listed and has not said where its ClusterIPs come from.
+    pub(super) fn lacks_service_range(&self) -> bool {
+        self.config.api != ApiAccess::None && self.is_synced() && self.service_cidrs.is_empty()
     }
 
     pub(super) fn own_node_addresses(&self) -> &[IpAddr] {

@@ -51,6 +51,13 @@ pub fn policy(config: &Config, network: &NetworkSpec, planner: &Planner) -> (Pol
         mss_clamp: config.mss_clamp,
         timeouts: config.conntrack.timeouts,
     };
+    if planner.lacks_service_range() {
+        warnings.push(
+            "the service range is unknown, as the API server shows no ServiceCIDR, so its unused addresses are not \
+             guarded; set `serviceCIDRs`"
+                .into(),
+        );
+    }
     (policy, warnings)
 }
 

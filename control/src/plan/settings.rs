@@ -17,11 +17,11 @@ const DENY: &str = "causeway/deny-source-ranges";
 const FORWARDING: &str = "causeway/forwarding";
 const HEALTH_CHECK: &str = "causeway/health-check";
 pub(crate) const ADDRESSES: &str = "causeway/addresses";
-const OURS: [&str; 6] = [SCHEME, ZONES, DENY, FORWARDING, HEALTH_CHECK, ADDRESSES];
-const OLD_SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+pub(super) const OURS: [&str; 6] = [SCHEME, ZONES, DENY, FORWARDING, HEALTH_CHECK, ADDRESSES];
+pub(super) const OLD_SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 /// Annotations that choose a scheme: the key, the values for internal, and those for internet-facing.
-const SCHEMES: [(&str, &[&str], &[&str]); 7] = [
+pub(super) const SCHEMES: [(&str, &[&str], &[&str]); 7] = [
     (SCHEME, &["internal"], &["internet-facing"]),
     ("service.beta.kubernetes.io/aws-load-balancer-scheme", &["internal"], &["internet-facing"]),
     ("service.beta.kubernetes.io/aws-load-balancer-internal", &["true", "0.0.0.0/0"], &["false", ""]),

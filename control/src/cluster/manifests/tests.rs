@@ -47,6 +47,8 @@ fn every_packaging_gives_the_same_object() {
         WEB.replace("{name: web}", "{name: web, creationTimestamp: null, labels: null}") + "status: {loadBalancer: {}}",
         WEB.replace("80", "'80'"),
         WEB_JSON.to_owned(),
+        WEB_JSON.replace("80", "80.0"),
+        format!(r#"{{"kind": "LIST", "items": [{WEB_JSON}]}}"#),
         emoji,
         format!("[{WEB_JSON}]"),
         format!("{{\"kind\": \"Pod\"}}\n{WEB_JSON}\n"),
@@ -79,6 +81,7 @@ fn a_broken_file_is_named_with_its_line() {
         (WEB.replace("{name: web}", "{}"), "m.yaml:1: the Service has no name"),
         (WEB.replace("kind: Service\n", ""), "m.yaml:1: the object has no `kind`"),
         (WEB.replace("kind: Service", "kind: Servce"), "m.yaml:2: unknown kind \"Servce\"; did you mean `Service`?"),
+        (WEB.replace("kind: Service", "kind: List."), "m.yaml:2: `kind` is \"List.\"; write one word"),
         (format!("{WEB}{WEB}"), "m.yaml:5: the key \"apiVersion\" is already given on line 1"),
         (WEB.replace("}]}", "}"), "m.yaml:4: not valid YAML"),
         (format!("{WEB_JSON}\n\n{}", WEB_JSON.replace("80", "true")), "m.yaml:3: `port` is \"true\""),
@@ -110,6 +113,13 @@ fn a_senseless_value_costs_only_itself() {
         assert_eq!((service.ports.len(), service.cluster_ips.len(), service.problems.len()), (ports, 1, 1), "{more}");
         assert!(service.problems[0].starts_with(problem), "{:?}", service.problems);
     }
+}
+
+#[test]
+fn what_cannot_be_seen_is_pointed_out() {
+    assert!(read(&WEB.replace("apiVersion: ", "apiVersion:\u{a0}")).unwrap_err().contains("no-break space"));
+    let [Object::Service(service)] = &read(&WEB_JSON.replace("web", "web\\u0000")).unwrap()[..] else { panic!() };
+    assert!(service.problems[0].starts_with("\"web\\0\" is not a Kubernetes name"));
 }
 
 #[test]

@@ -45,6 +45,11 @@ pub(super) fn read(name: Arc<ServiceName>, document: &Document) -> Service {
     let spec = document.spec.as_deref().unwrap_or(&no_spec);
     let mut notes = Notes(Vec::new());
 
+    let is_plain = |part: &String| part.bytes().all(|c| c.is_ascii_alphanumeric() || b"-._".contains(&c));
+    if let Some(odd) = [&name.namespace, &name.name].into_iter().find(|part| !is_plain(part)) {
+        notes.0.push(format!("{} is not a Kubernetes name; use only letters, digits and `-`", quoted(odd)));
+    }
+
     let types = [
         ("ClusterIP", ServiceType::ClusterIp),
         ("NodePort", ServiceType::NodePort),

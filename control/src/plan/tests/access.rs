@@ -113,3 +113,12 @@ fn a_flood_of_faults_gives_few_warnings_each_on_one_line() {
     assert_eq!(warnings.len(), 16);
     assert!(!warnings.concat().contains(char::is_control));
 }
+
+#[test]
+fn the_manual_names_every_annotation_that_is_read() {
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/services.md")).unwrap();
+    let schemes = settings::SCHEMES.map(|(key, ..)| key);
+    for key in settings::OURS.iter().chain(&schemes).chain([&settings::OLD_SOURCE_RANGES]) {
+        assert!(manual.contains(&format!("`{key}")), "{key}");
+    }
+}

@@ -101,3 +101,16 @@ fn pools_may_not_hand_out_what_machines_and_manifests_use() {
         "{172.16.0.9, 192.0.2.1, 192.168.50.1, 203.0.113.1, 203.0.113.2}"
     );
 }
+
+#[test]
+fn a_cluster_that_shows_no_service_range_draws_a_warning() {
+    let config = config("kubeconfig: k\nmanifests: []");
+    let warnings = |planner: &Planner| policy(&config, &offline_network(&config).unwrap(), planner).1;
+    let mut planner = Planner::new(&config);
+    assert_warning(&warnings(&planner), "");
+    list(&mut planner, &Kind::ALL, &[]);
+    assert!(planner.take_policy_changed());
+    assert_warning(&warnings(&planner), "the service range is unknown");
+    planner.apply(Update::Put(service_cidr("10.43.0.0/16")));
+    assert_warning(&warnings(&planner), "");
+}
