@@ -241,3 +241,30 @@ fn wrong_call_exits_with_2_and_names_the_mistake() {
     }
     assert!(daemon.requests.try_recv().is_err());
 }
+
+#[test]
+fn doctor_works_with_no_daemon_and_fails_for_what_would_stop_one() {
+    let dir = tempfile::tempdir().unwrap();
+    let doctor = |config: &str| {
+        std::fs::write(dir.path().join("causeway.yaml"), config).unwrap();
+        let arguments = "--state-dir elsewhere doctor --config causeway.yaml -o json".split(' ');
+        let output = Command::new(DPCTL).current_dir(&dir).args(arguments).output().unwrap();
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!((output.status.code(), &report["ok"]), (Some(1), &json!(false)));
+        report["checks"].as_array().unwrap().clone()
+    };
+    let checks = doctor("{interfaces: [{name: no-such-link, scheme: internal}], manifests: [.]}");
+    let about =
+        |text| checks.iter().find(|check| check.to_string().contains(text)).unwrap_or_else(|| panic!("{checks:?}"));
+    assert!(about("no-such-link")["remedy"].is_string());
+    assert_eq!(about("elsewhere/control.sock")["name"], "dpd");
+    assert!(doctor("interfacse: []")[0]["detail"].as_str().unwrap().contains("interfacse"));
+}
+
+#[test]
+fn init_prints_the_same_config_as_text_and_as_json() {
+    let daemon = gateway::start();
+    let config = daemon.text("init");
+    assert!(config.contains("\ninterfaces:"), "{config}");
+    assert_eq!(daemon.json("init")["config"], config);
+}

@@ -15,12 +15,10 @@ const MAX_POPULATED_BYTES: usize = 1 << 30;
 struct Region(Arc<Mapping>);
 
 impl Region {
+    /// Writes over the zeros, so it must come before the first flow. A read would map only the shared zero page.
     fn populate(self) {
         if size_of_val(self.words()) <= MAX_POPULATED_BYTES {
-            self.words()
-                .iter()
-                .step_by(PAGE / size_of::<AtomicU64>())
-                .for_each(|word| word.store(word.load(Ordering::SeqCst), Ordering::SeqCst));
+            self.words().iter().step_by(PAGE / size_of::<AtomicU64>()).for_each(|word| word.store(0, Ordering::SeqCst));
         }
     }
 }
