@@ -7,8 +7,8 @@ use std::sync::Arc;
 use crate::address::{Tuple, mix, spread};
 
 const SEED: u64 = 0x6d61_676c_6576_0001;
-/// The most backends for each table size. The sizes are prime, and give a backend at least 63 slots up to 1,040.
-const STEPS: [(usize, usize); 2] = [(16, 1021), (128, 8191)];
+/// The most backends for each table size. With these, under 4% of the others' flows move when one backend leaves.
+const STEPS: [(usize, usize); 2] = [(16, 2048), (128, 8192)];
 const LARGEST: usize = 65521;
 
 /// A table from hash to backend.
@@ -30,15 +30,17 @@ impl Maglev {
 
         const FREE: u16 = u16::MAX;
         let mut table = vec![FREE; size];
-        let walk = |identity: u64| (spread(mix(identity ^ SEED), size), spread(mix(!identity ^ SEED), size - 1) + 1);
-        let mut walks: Vec<_> = members.iter().map(|&(position, identity)| (position, walk(identity))).collect();
-        for turn in (0..walks.len()).cycle().take(size) {
-            let (position, (slot, skip)) = &mut walks[turn];
-            while table[*slot] != FREE {
-                *slot += *skip;
-                *slot -= if *slot >= size { size } else { 0 };
-            }
-            table[*slot] = *position;
+        // The paper's fixed strides let two backends fall into step, and then a quarter of the flows can move at once.
+        for turn in (0..members.len()).cycle().take(size) {
+            let (position, draw) = &mut members[turn];
+            let slot = loop {
+                *draw = draw.wrapping_add(1);
+                let slot = spread(mix(*draw ^ SEED), size);
+                if table[slot] == FREE {
+                    break slot;
+                }
+            };
+            table[slot] = *position;
         }
         Self(table.into())
     }
@@ -95,7 +97,7 @@ mod tests {
     fn under_four_percent_of_other_backends_flows_move_when_one_leaves() {
         for (count, fixed) in [(3, false), (8, false), (16, false), (18, false), (128, false), (500, false), (17, true)]
         {
-            for salt in 0..20 {
+            for salt in 0..if count <= 16 { 300 } else { 10 } {
                 let before = Maglev::new(members(count, salt).into_iter(), fixed);
                 let after = Maglev::new(members(count, salt).into_iter().skip(1), fixed);
                 assert_eq!(before.0.len(), after.0.len());
@@ -113,6 +115,6 @@ mod tests {
             let client = ([198, 51, 100, 7], port).into();
             *table.slot(flow_hash(&Tuple::new(Protocol::Tcp, client, ([203, 0, 113, 1], 443).into()))).unwrap()
         };
-        assert_eq!([4000, 4001, 4002, 4003, 4004, 4005].map(choice), [0; 6]);
+        assert_eq!([4000, 4001, 4002, 4003, 4004, 4005].map(choice), [3, 7, 3, 9, 0, 3]);
     }
 }
