@@ -1,1 +1,0 @@
-//! Dialogues with the pipeline.

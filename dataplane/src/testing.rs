@@ -1,1 +1,0 @@
-//! A packet builder and a small gateway for tests.
