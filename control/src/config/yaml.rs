@@ -135,7 +135,7 @@ impl<'a> Documents<'a> {
                 Some(Ok((event, span))) if event.is_node() => break (event, span.start.line() as u32),
                 Some(Ok(_)) => {}
                 // The scanner reads ahead, and so may meet its own, wider limit first.
-                Some(Err(error)) if matches!(error.kind(), ErrorKind::RecursionLimitExceeded { .. }) => {
+                Some(Err(error)) if matches!(error.kind(), ErrorKind::RecursionLimitExceeded) => {
                     return Err(too_deep(error.marker().line() as u32));
                 }
                 Some(Err(error)) => {
