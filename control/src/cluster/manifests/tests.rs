@@ -141,3 +141,10 @@ fn a_folder_gives_its_manifests_in_order_and_nothing_else() {
     assert_eq!(load(&[at("a.yaml.bak")]).unwrap_err().path, at("a.yaml.bak"));
     assert!(load(&[at("absent")]).unwrap_err().message.starts_with("cannot be read"));
 }
+
+#[test]
+fn an_oversized_file_is_refused_unread() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(4 << 30).unwrap();
+    assert!(load(&[file.path().into()]).unwrap_err().message.contains("the limit of 64 MiB"));
+}
