@@ -51,6 +51,20 @@ fn reply_follows_a_flow_that_was_replaced_within_the_batch() {
 }
 
 #[test]
+fn loop_is_the_capture_repeated_even_when_snat_ports_change_hands() {
+    let folder = Folder::new();
+    let config = std::fs::read_to_string(folder.path("causeway.yaml")).unwrap();
+    std::fs::write(folder.path("causeway.yaml"), config + "snat: {ports: 50000-50006}\n").unwrap();
+    let frames: Vec<_> = folder.read("clients.pcap").into_iter().map(|(_, frame)| frame).collect();
+    let looped = folder.replay(&frames, &format!("{BOTH_WAYS} --loop 3"));
+    let repeated = folder.replay(&[&frames[..]; 3].concat(), BOTH_WAYS);
+    assert_eq!(looped.counts(), repeated.counts());
+    assert!(looped.left == repeated.left);
+    let pass = looped.left.len() / 3;
+    assert!(looped.left[..pass] != looped.left[pass..2 * pass], "no flow got another port");
+}
+
+#[test]
 fn fragments_are_turned_in_any_order() {
     let folder = Folder::new();
     let [query, answer] =

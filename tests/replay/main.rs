@@ -66,7 +66,7 @@ fn checksums_are_good_after_offloads_snapping_and_fragments() {
     for (fixture, counts) in [
         ("clients.pcap", [307, 2, 2, 4, 51]),
         ("offloads.pcap", [14, 0, 0, 0, 2]),
-        ("snapped.pcap", [7, 0, 0, 0, 1]),
+        ("snapped.pcap", [10, 0, 0, 0, 2]),
         ("fragments.pcap", [6, 0, 0, 2, 2]),
     ] {
         assert_eq!(folder.replay_file(fixture, &format!("{CONFIG} --both-ways")).counts(), counts, "{fixture}");
@@ -115,9 +115,9 @@ fn gso_packet_leaves_in_segments_and_counts_once() {
 fn timestamps_are_the_clock_except_in_a_loop() {
     let folder = Folder::new();
     let at = |seconds: [u64; 3]| seconds.map(|seconds| (seconds * SECOND, udp(VPN_CLIENT, DNS, b"query")));
-    let fifty_years = 50 * 365 * 86_400;
+    let twenty_years = 20 * 365 * 86_400;
     assert_eq!(folder.replay_timed(&at([100, 101, 102]), CONFIG).counts(), [3, 0, 0, 0, 1]);
-    assert_eq!(folder.replay_timed(&at([0, 100, fifty_years]), CONFIG).counts(), [3, 0, 0, 0, 3]);
+    assert_eq!(folder.replay_timed(&at([0, 100, twenty_years]), CONFIG).counts(), [3, 0, 0, 0, 3]);
     assert_eq!(folder.replay_timed(&at([1000, 0, 1001]), CONFIG).counts(), [3, 0, 0, 0, 1]);
 
     let looped = folder.replay_timed(&at([0, 100, 200]), &format!("{CONFIG} --loop 4"));

@@ -58,7 +58,9 @@ pub(super) fn segments(frame: &[u8], mtu: usize) -> Option<Vec<Vec<u8>>> {
 /// Makes the transport checksum right for the frame as it is, such as one whose snapped bytes have become zeros.
 pub(super) fn fill_checksum(frame: &mut [u8]) -> Option<()> {
     let packet = frame.get_mut(ETHERNET_LEN..)?;
-    let (ip, _) = LaxIpSlice::from_slice(packet).ok().filter(|(ip, _)| !ip.is_fragmenting_payload())?;
+    let (ip, _) = LaxIpSlice::from_slice(packet).ok()?;
+    let is_fragment = ip.is_fragmenting_payload();
+    let starts_ipv4_datagram = ip.ipv4().is_some_and(|ip| ip.header().fragments_offset().value() == 0);
     let (number, transport) = (ip.payload_ip_number(), ip.payload().payload);
     let pseudo_header = [ip.source_addr(), ip.destination_addr()]
         .into_iter()
@@ -71,6 +73,11 @@ pub(super) fn fill_checksum(frame: &mut [u8]) -> Option<()> {
     let (start, length) = (transport.as_ptr().addr().checked_sub(packet.as_ptr().addr())?, transport.len());
     let transport = packet.get_mut(start..start + length)?;
     let (at, sum) = match number {
+        // One fragment cannot give its datagram's sum, but UDP over IPv4 may go without.
+        IpNumber::UDP if is_fragment && starts_ipv4_datagram => {
+            return transport.get_mut(UDP_CHECKSUM..UDP_CHECKSUM + 2).map(|checksum| checksum.fill(0));
+        }
+        _ if is_fragment => return None,
         IpNumber::TCP => (TCP_CHECKSUM, pseudo_header),
         IpNumber::UDP => (UDP_CHECKSUM, pseudo_header),
         IpNumber::ICMP => (ICMP_CHECKSUM, Sum16BitWords::new()),

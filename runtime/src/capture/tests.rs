@@ -91,7 +91,8 @@ fn pcap_is_read_in_either_byte_order_and_resolution_and_gzipped_in_parts() {
 
 #[test]
 fn every_link_type_becomes_untagged_ethernet() {
-    let cases: &[(u32, &[&[u8]], &[u8])] = &[
+    type Header<'a> = &'a [&'a [u8]];
+    let cases: &[(u32, Header, &[u8])] = &[
         (1, &[&[0; 12], &[8, 0]], IPV4),
         (1, &[&[0; 12], &[0x88, 0xa8, 0, 5, 0x81, 0, 0, 6, 0x86, 0xdd]], IPV6),
         (113, &[&[9; 14], &[8, 0]], IPV4),
