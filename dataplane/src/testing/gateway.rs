@@ -308,3 +308,8 @@ impl Gateway {
         outcomes
     }
 }
+
+/// Memory for `Storage::allocate`.
+pub fn zeros(bytes: usize) -> Result<Vec<std::sync::atomic::AtomicU64>, std::convert::Infallible> {
+    Ok(bytemuck::zeroed_vec(bytes / 8))
+}

@@ -20,7 +20,6 @@ pub const TUN_MTU: u16 = 1400;
 pub const OWN_WAN: At = at([203, 0, 113, 1], 4000);
 pub const OWN_LAN: At = at([192, 168, 50, 1], 4000);
 pub const OWN_PODS: At = at([10, 42, 0, 1], 4000);
-pub const OWN_TUN: At = at([10, 8, 0, 1], 4000);
 pub const WAN_ROUTER: At = at([203, 0, 113, 254], 0);
 pub const LAN_ROUTER: At = at([192, 168, 50, 254], 0);
 pub const NODE: At = at([192, 168, 50, 2], 4000);

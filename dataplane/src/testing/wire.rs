@@ -262,7 +262,7 @@ pub struct Piece {
     pub more: bool,
     pub data: Vec<u8>,
     /// The Ethernet and IP headers that the whole packet has, but for their lengths.
-    head: Vec<u8>,
+    pub head: Vec<u8>,
 }
 
 impl Piece {

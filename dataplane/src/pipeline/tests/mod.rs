@@ -1,6 +1,18 @@
 //! Dialogues with the whole pipeline, each in both families, and properties that hold for any frame.
 
 mod access;
+mod counting;
+mod direct;
+mod egress;
+mod fragments;
+mod headers;
+mod hooks;
+mod icmp;
+mod mtu;
+mod overload;
+mod snat;
+mod states;
+mod timeouts;
 mod services;
 
 use crate::spec::*;
