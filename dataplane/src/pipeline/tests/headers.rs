@@ -110,7 +110,9 @@ fn a_zero_udp_checksum_stays_zero_and_no_other_becomes_zero() {
 #[test]
 fn a_source_route_is_dropped() {
     in_both_families(|g| {
-        every_path(g, CLIENT, |g, message| g.send(&message.extras(Extras::SourceRoute)).dropped(DropReason::SourceRoute));
+        every_path(g, CLIENT, |g, message| {
+            g.send(&message.extras(Extras::SourceRoute)).dropped(DropReason::SourceRoute)
+        });
     });
 }
 

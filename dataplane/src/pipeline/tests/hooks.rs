@@ -140,7 +140,9 @@ fn an_open_flow_follows_its_route_and_outlives_its_absence() {
         g.configure(|host| host.network.routes.extend(routes("10.42.0.11/32", &[])));
         g.send(&talk.up()).dropped(DropReason::NoRoute);
         g.send(&syn(OFFICE, INGRESS_IP)).dropped(DropReason::NoRoute);
-        g.configure(|host| host.network.routes.splice(..0, routes("10.42.0.11/32", &[(LAN, Some(NODE))])).for_each(drop));
+        g.configure(|host| {
+            host.network.routes.splice(..0, routes("10.42.0.11/32", &[(LAN, Some(NODE))])).for_each(drop)
+        });
         leaves(g, &talk, [(Exit::Wire(LAN, mac(NODE)), 63), (Exit::Wire(WAN, mac(WAN_ROUTER)), 63)]);
         g.send_by(Way::In(PODS), &talk.down()).dropped(DropReason::Spoofed);
     });

@@ -33,11 +33,11 @@ fn an_error_is_translated_however_short_its_quote() {
         for first in openers(CLIENT, INGRESS_IP) {
             let talk = g.establish(&first);
             let sent = talk.up().data(1000);
-            // A checksum that the quote cuts in two cannot be patched.
+            // A checksum that the quote cuts in two cannot be patched, nor can a CRC over data that is missing.
             let is_whole = |&quoted: &usize| match talk.protocol {
                 Protocol::Tcp => quoted != 17,
                 Protocol::Udp => quoted != 7,
-                _ => !(9..12).contains(&quoted),
+                _ => quoted <= 8,
             };
             for quoted in (4..48).filter(is_whole) {
                 let error = talk.translated(&sent).error(g.family, A, Problem::TooBig(1280), quoted);
@@ -78,7 +78,8 @@ fn an_error_must_go_to_the_sender_of_what_it_quotes_and_a_redirect_is_never_rela
     in_both_families(|g| {
         let talk = g.connect(CLIENT, INGRESS_IP);
         let about = |problem| talk.translated(&talk.down()).error(g.family, WAN_ROUTER, problem, 8);
-        let (misdirected, redirect) = (about(Problem::TimeExceeded).between(WAN_ROUTER, OWN_WAN), about(Problem::Redirect));
+        let (misdirected, redirect) =
+            (about(Problem::TimeExceeded).between(WAN_ROUTER, OWN_WAN), about(Problem::Redirect));
         g.send(&misdirected).passed();
         g.send(&redirect).dropped(DropReason::NoService);
     });

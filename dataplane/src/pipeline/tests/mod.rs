@@ -10,10 +10,10 @@ mod hooks;
 mod icmp;
 mod mtu;
 mod overload;
+mod services;
 mod snat;
 mod states;
 mod timeouts;
-mod services;
 
 use crate::spec::*;
 use crate::testing::*;

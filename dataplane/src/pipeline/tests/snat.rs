@@ -163,7 +163,8 @@ fn one_backend_takes_5000_short_connections_a_second() {
                 let (protocol, way, source) = (Protocol::Tcp, Way::In(WAN), outcome.forwarded().from);
                 Talk { protocol, way, client, frontend: INGRESS_IP, source, backend: A }
             });
-            let rest = talks.flat_map(|t| [t.down().flags(SYN | ACK), t.up().flags(FIN | ACK), t.down().flags(FIN | ACK)]);
+            let rest =
+                talks.flat_map(|t| [t.down().flags(SYN | ACK), t.up().flags(FIN | ACK), t.down().flags(FIN | ACK)]);
             g.send_all(rest);
             g.wait_for(Duration::from_secs(1) * PER_STEP / 5000);
         }

@@ -156,7 +156,7 @@ fn the_latest_syn_ack_is_the_one_that_counts() {
         let t = g.open(&syn(CLIENT, INGRESS_IP));
         // The client gives up and tries again from the same port, and the backend answers each with a cookie.
         let steps = [
-            (t.down().flags(SYN | ACK).seq_plus(FAR_OFF).ack_plus(0), Phase::Accepted),
+            (t.down().flags(SYN | ACK).seq_plus(FAR_OFF), Phase::Accepted),
             (syn(CLIENT, INGRESS_IP).seq_plus(FAR_OFF), Phase::Accepted),
             (t.down().flags(SYN | ACK).ack_plus(FAR_OFF), Phase::Accepted),
             (t.up().seq_plus(FAR_OFF), Phase::Established),

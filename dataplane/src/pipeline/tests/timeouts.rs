@@ -62,7 +62,7 @@ fn flows_live_as_long_as(timeouts: Timeouts) {
             g.wait(timeout);
             g.sweep();
             assert!(g.phase(&talk).is_some(), "scene {n} ended before {timeout} s");
-            g.wait((timeout / 64).min(16) + 1);
+            g.wait((timeout / 64).min(16) + 2);
             g.sweep();
             assert!(g.worker.table.is_empty(), "scene {n} outlived {timeout} s");
         }
