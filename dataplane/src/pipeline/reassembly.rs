@@ -11,7 +11,7 @@ use crate::clock::Tick;
 use crate::counters::{Counters, ServiceId};
 use crate::packet::fragment::{self, Stem};
 use crate::packet::{ETHERNET_LEN, Fragment, Packet, rewrite};
-use crate::route::{Arrival, LinkId};
+use crate::route::{Arrival, Hook, LinkId};
 use crate::verdict::{DropReason, Verdict};
 
 /// Datagrams at a time, per worker. The oldest gives way to a new one.
@@ -28,6 +28,8 @@ const BUFFER: usize = HEAD + MAX_DATA + 1;
 struct Key {
     id: u32,
     link: LinkId,
+    /// A datagram that is not ours at ingress may be so once the kernel has routed it.
+    hook: Hook,
     /// IPv4 only: IPv6 fragments may disagree on it (RFC 8200 section 4.5).
     protocol: u8,
     src: Addr,
@@ -101,7 +103,7 @@ fn dropped(reason: DropReason) -> Fate {
 
 impl Reassembly {
     pub fn new() -> Self {
-        let key = Key { id: 0, link: LinkId::UNKNOWN, protocol: 0, src: Addr(0), dst: Addr(0) };
+        let key = Key { id: 0, link: LinkId::UNKNOWN, hook: Hook::Capture, protocol: 0, src: Addr(0), dst: Addr(0) };
         let entry = |buffer| Entry {
             key,
             state: State::Spoilt,
@@ -166,7 +168,8 @@ impl Reassembly {
         let Some(fragment) = packet.fragment else { return dropped(DropReason::Malformed) };
         let (arrival, counters) = (frame.arrival, general.counters);
         let protocol = if packet.v6 { 0 } else { packet.protocol };
-        let key = Key { id: fragment.id, link: arrival.link, protocol, src: packet.src, dst: packet.dst };
+        let key =
+            Key { id: fragment.id, link: arrival.link, hook: arrival.hook, protocol, src: packet.src, dst: packet.dst };
         let mut known = self.find(&key);
 
         let piece = Datagram { frame: frame.bytes, packet: *packet, arrival, pieces: None };
