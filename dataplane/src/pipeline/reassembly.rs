@@ -41,8 +41,8 @@ enum State {
     Collecting,
     /// Its first fragment showed that it is not ours.
     Foreign,
-    /// Its fragments contradicted each other.
-    Spoilt,
+    /// Its fragments contradicted each other, or were too many.
+    Spoilt(DropReason),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +106,7 @@ impl Reassembly {
         let key = Key { id: 0, link: LinkId::UNKNOWN, hook: Hook::Capture, protocol: 0, src: Addr(0), dst: Addr(0) };
         let entry = |buffer| Entry {
             key,
-            state: State::Spoilt,
+            state: State::Collecting,
             since: Tick::default(),
             serial: 0,
             spans: Vec::with_capacity(MAX_PIECES),
@@ -181,7 +181,7 @@ impl Reassembly {
         let is_foreign = fragment.offset == 0 && !packet.malformed && !judge.is_ours(&query);
         let state = known.and_then(|at| self.entries.get(at)).map(|entry| entry.state);
         match (state, known) {
-            (Some(State::Spoilt), _) => return dropped(DropReason::FragmentOverlap),
+            (Some(State::Spoilt(reason)), _) => return dropped(reason),
             (Some(State::Foreign), _) if fragment.offset != 0 || is_foreign => {
                 return general.courier(position).hand_back(frame.bytes, arrival);
             }
@@ -208,7 +208,7 @@ impl Reassembly {
             let reason =
                 if entry.contradicts(span) { DropReason::FragmentOverlap } else { DropReason::FragmentIncomplete };
             entry.discard(reason, counters);
-            entry.state = State::Spoilt;
+            entry.state = State::Spoilt(reason);
             return dropped(reason);
         }
         hold(entry, buffer, frame.bytes, packet, &fragment, span);
