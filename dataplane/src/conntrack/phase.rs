@@ -239,9 +239,9 @@ impl Progress {
                 self.marks[0] = tcp.seq;
                 Phase::Opening
             }
-            // With no ACK, this is a simultaneous open.
-            (Phase::Opening, Direction::Reply) => {
-                self.marks[1] = tcp.seq;
+            // With no ACK, this is a simultaneous open. A backend that sends cookies may change its number each time.
+            (Phase::Opening | Phase::Accepted, Direction::Reply) => {
+                self.marks = [if tcp.is_ack() { tcp.ack } else { self.marks[0] }, tcp.seq];
                 Phase::Accepted
             }
             (Phase::Accepted, Direction::Forward) if tcp.is_ack() && is_near(self.marks[1], tcp.ack) => {
@@ -281,7 +281,7 @@ impl Progress {
             (Phase::Opening, Direction::Forward) if direct => Phase::Established,
             (Phase::Opening, Direction::Forward) => Phase::MidStream,
             (Phase::Accepted, Direction::Forward) if is_near(self.marks[1], tcp.ack) => Phase::Established,
-            (Phase::Accepted | Phase::MidStream, Direction::Reply) => Phase::Established,
+            (Phase::MidStream, Direction::Reply) => Phase::Established,
             // Whoever seemed to reset the connection is still using it, so the reset was forged.
             (Phase::ClientReset, Direction::Forward) | (Phase::BackendReset, Direction::Reply)
                 if was_near && self.meta.has(Flags::REPLIED | Flags::DIRECT) =>
