@@ -278,7 +278,7 @@ impl Progress {
         *mark = advance_seq(*mark, tcp.seq).unwrap_or(*mark);
         let closes = tcp.is_fin() && was_near;
         let phase = match (phase, direction) {
-            (Phase::Opening, Direction::Forward) if direct => Phase::Established,
+            (Phase::Opening | Phase::MidStream, Direction::Forward) if direct => Phase::Established,
             (Phase::Opening, Direction::Forward) => Phase::MidStream,
             (Phase::Accepted, Direction::Forward) if is_near(self.marks[1], tcp.ack) => Phase::Established,
             (Phase::MidStream, Direction::Reply) => Phase::Established,
