@@ -98,14 +98,17 @@ pub(crate) fn echo(ip: &mut [u8], packet: &Packet) {
     if packet.v6 {
         put(ip, v6::HOP_LIMIT, [TTL]);
     } else {
-        replace_byte(ip, v4::TTL, TTL, v4::CHECKSUM);
+        let added = replace_byte(ip, v4::TTL, TTL);
+        checksum::patch(ip, v4::CHECKSUM, added);
     }
-    replace_byte(part_mut(ip, packet.transport, packet.len), 0, icmp::echo_reply(packet.v6), icmp::CHECKSUM);
+    let message = part_mut(ip, packet.transport, packet.len);
+    let added = replace_byte(message, 0, icmp::echo_reply(packet.v6));
+    checksum::patch_icmp(message, added);
 }
 
-/// Replaces the byte at the even offset `at`, and patches the checksum that covers it.
-fn replace_byte(bytes: &mut [u8], at: usize, value: u8, checksum_at: usize) {
+/// Replaces the byte at the even offset `at`, and returns what that added to the sum.
+fn replace_byte(bytes: &mut [u8], at: usize, value: u8) -> u16 {
     let added = checksum::difference(get8(bytes, at).into(), value.into());
     put(bytes, at, [value]);
-    checksum::patch(bytes, checksum_at, added);
+    added
 }

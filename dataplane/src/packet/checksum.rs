@@ -2,7 +2,7 @@
 //!
 //! Sums are over little-endian words throughout: the result is the same bytes, and needs no swapping.
 
-use super::layout::{get, part, put, sctp};
+use super::layout::{get, icmp, part, put, sctp};
 
 /// Adds up `bytes` without folding. The result stays below 2^48 for any packet.
 #[inline]
@@ -60,6 +60,15 @@ pub fn patch_udp(bytes: &mut [u8], at: usize, difference: u16) {
     let old = read(bytes, at);
     if old != 0 {
         write(bytes, at, not_zero(!add(!old, difference)));
+    }
+}
+
+/// As `patch`, for an ICMP message. In IPv4 it can be all zeros, and then only one of the two zeros is right.
+#[inline]
+pub fn patch_icmp(message: &mut [u8], difference: u16) {
+    patch(message, icmp::CHECKSUM, difference);
+    if read(message, icmp::CHECKSUM) == 0 && sum(message) == 0 {
+        write(message, icmp::CHECKSUM, 0xffff);
     }
 }
 

@@ -96,7 +96,7 @@ pub(crate) fn translate(ip: &mut [u8], packet: &Packet, to: &Tuple) {
             let old = sum(&get::<2>(segment, icmp::ID));
             put16(segment, icmp::ID, to.src_port | to.dst_port);
             let added = difference(old, sum(&get::<2>(segment, icmp::ID)));
-            checksum::patch(segment, icmp::CHECKSUM, if packet.v6 { checksum::add(added, pseudo) } else { added });
+            checksum::patch_icmp(segment, if packet.v6 { checksum::add(added, pseudo) } else { added });
         }
         Body::IcmpError | Body::Other => {}
     }
