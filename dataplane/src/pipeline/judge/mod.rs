@@ -244,8 +244,8 @@ impl<'a, O: Observer> Judge<'a, O> {
         if tables.policy.foreign_snat_addresses.binary_search(&destination).is_ok() {
             return Some(Target::Void(DropReason::NoFlow));
         }
-        // Steering took it for a reason that the tables do not know yet.
-        if starting {
+        // Steering took it for a reason that the tables do not know yet, unless it is of a kind that it takes unseen.
+        if starting && !self.is_taken_unseen(query.packet) {
             return Some(Target::Void(DropReason::Starting));
         }
         let link = match query.arrival.hook {
@@ -254,6 +254,12 @@ impl<'a, O: Observer> Judge<'a, O> {
             _ => return None,
         };
         tables.policy.egress_rule(query.packet.src, destination, link).map(|rule| Target::Egress(rule, link))
+    }
+
+    /// Steering cannot tell whose fragments and ICMP errors are, so it takes all that go to the host or may be replies.
+    fn is_taken_unseen(&self, packet: &Packet) -> bool {
+        (packet.fragment.is_some() || packet.body == Body::IcmpError)
+            && (self.context.tables.network.is_local(packet.dst) || self.context.flows.may_be_replier(packet.src))
     }
 
     /// The checks that every packet of ours must pass. XDP runs before `rp_filter`, and every ACL rests on the source.
