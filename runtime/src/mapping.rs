@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 
 use causeway_dataplane::Memory;
 
-pub(crate) const HUGE_PAGE: usize = 2 << 20;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// A readable and writable mapping, unmapped on drop.
 pub struct Mapping {

@@ -1,0 +1,220 @@
+// Decides whether a packet is ours. It translates nothing, and needs no daemon: all it reads outlives the process.
+#pragma once
+
+#include "parse.h"
+
+#define SECOND 1000000000ull
+// How long an inbound conversation other than TCP may be silent.
+#define INBOUND_TIMEOUT (180 * SECOND)
+#define DATAGRAM_TIMEOUT (10 * SECOND)
+
+INLINE const struct settings *get_settings(void)
+{
+    u32 only = 0;
+    return bpf_map_lookup_elem(&settings, &only);
+}
+
+INLINE u64 nh(u64 word, u64 key)
+{
+    return (u64)((u32)word + (u32)key) * ((u32)(word >> 32) + (u32)(key >> 32));
+}
+
+// The dataplane's `HashKey::hash_wire`.
+INLINE u64 hash(const struct settings *settings, const union address *src, const union address *dst, bool v6, u64 rest)
+{
+    const u64 *key = settings->key;
+    u64 x = v6 ? nh(src->halves[0], key[0]) + nh(src->halves[1], key[1]) + nh(dst->halves[0], key[2]) +
+                     nh(dst->halves[1], key[3])
+               : src->words[3] | (u64)dst->words[3] << 32;
+    x = (x ^ key[4]) * key[5];
+    x = ((x ^ x >> 32) + rest) * key[6];
+    return (x ^ x >> 32) * 0x9e3779b97f4a7c15;
+}
+
+INLINE u64 hash_flow(const struct settings *settings, const struct packet *packet)
+{
+    return hash(settings, &packet->src, &packet->dst, packet->v6, packet->ports | (u64)packet->protocol << 32);
+}
+
+enum { NO_FLOW, FLOW, FLOW_AFTER_ROUTING, LOOK_FURTHER };
+
+VERIFIED_ONCE int search_bucket(u32 at, u32 tag)
+{
+    const volatile struct bucket *bucket = bpf_map_lookup_elem(&flow_index, &at);
+    if (!bucket)
+        return NO_FLOW;
+#pragma unroll
+    for (int n = 0; n < 7; n++) {
+        u64 slot = bucket->slots[n];
+        if (slot >> 32 == tag)
+            return slot & SLOT_AFTER_ROUTING ? FLOW_AFTER_ROUTING : FLOW;
+    }
+    return bucket->control >> 56 ? LOOK_FURTHER : NO_FLOW;
+}
+
+// Only the 31-bit tag is compared. The rare packet that is taken by mistake is handed back.
+VERIFIED_ONCE int find_flow(u64 hash, u32 buckets)
+{
+    u32 at = (hash >> 32) * buckets >> 32;
+    for (int probe = 0; probe < MAX_PROBES; probe++) {
+        int found = search_bucket((at + probe) % buckets, (u32)hash | 1u << 31);
+        if (found != LOOK_FURTHER)
+            return found;
+    }
+    return NO_FLOW;
+}
+
+INLINE u32 find_frontend(const union address *address, u16 port, u8 protocol)
+{
+    struct frontend key = {.address = *address, .port = port, .protocol = protocol};
+    const u32 *flags = bpf_map_lookup_elem(&frontends, &key);
+    return flags ? *flags : 0;
+}
+
+INLINE u32 find_range(u32 scope, const union address *address)
+{
+    struct range key = {.prefix_length = 32 + 128, .scope = scope};
+    __builtin_memcpy(key.address, address, sizeof key.address);
+    const u32 *value = bpf_map_lookup_elem(&ranges, &key);
+    return value ? *value : 0;
+}
+
+VERIFIED_ONCE int is_to_frontend(const struct packet *packet)
+{
+    if (!packet)
+        return false;
+    u32 flags = find_frontend(&packet->dst, 0, 0);
+    if (flags & ADDRESS_EXCLUSIVE)
+        return true;
+    if (packet->body == BODY_PORTS) {
+        union address unspecified = {.words[2] = packet->v6 ? 0 : MAPPED_PREFIX};
+        u16 port = packet->ports >> 16;
+        if (flags & ADDRESS_NODE_PORTS && find_frontend(&unspecified, port, packet->protocol))
+            return true;
+        if (flags & ADDRESS_SHARED && find_frontend(&packet->dst, port, packet->protocol))
+            return true;
+    }
+    return !(flags & ADDRESS_LOCAL) && find_range(0, &packet->dst);
+}
+
+INLINE bool is_ours(const struct settings *settings, const struct packet *packet, bool after_routing)
+{
+    int flow = packet->body == BODY_PORTS ? find_flow(hash_flow(settings, packet), settings->buckets) : NO_FLOW;
+    return flow == FLOW || (flow == FLOW_AFTER_ROUTING && after_routing) || is_to_frontend(packet);
+}
+
+INLINE bool matches_egress_rule(u32 ifindex, const struct packet *packet)
+{
+    u32 rule = find_range(ifindex, &packet->src);
+    return rule && !find_range(rule, &packet->dst);
+}
+
+INLINE void note_inbound(u64 outbound_hash)
+{
+    u64 now = bpf_ktime_get_ns();
+    u64 *seen = bpf_map_lookup_elem(&inbound, &outbound_hash);
+    if (!seen)
+        bpf_map_update_elem(&inbound, &outbound_hash, &now, BPF_ANY);
+    else if (now - *seen > SECOND)
+        *seen = now;
+}
+
+// An egress rule also matches the replies to conversations that came in without us. Those must pass unchanged.
+INLINE bool answers_inbound(u64 hash, u8 protocol, u8 tcp_flags)
+{
+    u8 handshake = tcp_flags & (TCP_SYN | TCP_ACK);
+    if (handshake != (TCP_SYN | TCP_ACK)) {
+        const u64 *seen = bpf_map_lookup_elem(&inbound, &hash);
+        if (!seen || handshake == TCP_SYN || (protocol != IPPROTO_TCP && bpf_ktime_get_ns() - *seen > INBOUND_TIMEOUT))
+            return false;
+    }
+    note_inbound(hash);
+    return true;
+}
+
+// The verdict on a packet that has its transport header.
+VERIFIED_ONCE int wants_head(struct __sk_buff *skb, const struct packet *packet, int after_routing)
+{
+    const struct settings *settings = get_settings();
+    if (!settings || !packet || packet->body == BODY_LINK_CONTROL)
+        return false;
+    // An ICMP error belongs to the flow of the packet that it quotes, and travels against it.
+    struct packet flow = {.v6 = packet->v6};
+    if (packet->body == BODY_ICMP_ERROR && parse(skb, packet->transport + ICMP_HEADER_LENGTH, &flow) &&
+        flow.src.halves[0] == packet->dst.halves[0] && flow.src.halves[1] == packet->dst.halves[1])
+        reverse(&flow);
+    else
+        flow = *packet;
+    if (is_ours(settings, &flow, after_routing))
+        return true;
+
+    if (!after_routing) {
+        if (packet->body != BODY_ICMP_ERROR && find_range(skb->ifindex, &packet->dst)) {
+            reverse(&flow);
+            note_inbound(hash_flow(settings, &flow));
+        }
+        return false;
+    }
+    if (!matches_egress_rule(skb->ifindex, packet))
+        return false;
+    u8 tcp_flags = 0;
+    if (packet->protocol == IPPROTO_TCP)
+        bpf_skb_load_bytes(skb, packet->transport + TCP_FLAGS_OFFSET, &tcp_flags, 1);
+    return !answers_inbound(hash_flow(settings, &flow), flow.protocol, tcp_flags);
+}
+
+INLINE bool daemon_is_up(void)
+{
+    u32 host_port_queue = 0;
+    return bpf_map_lookup_elem(&sockets, &host_port_queue) != 0;
+}
+
+INLINE bool may_be_replier(const struct settings *settings, const struct packet *packet)
+{
+    u32 bit = (hash(settings, &packet->src, &packet->src, packet->v6, (u64)IPPROTO_UDP << 32) >> 32) * REPLIER_BITS >> 32;
+    u32 at = settings->buckets + bit / 512;
+    const u64 *line = bpf_map_lookup_elem(&flow_index, &at);
+    return line && line[bit / 64 % 8] >> bit % 64 & 1;
+}
+
+// What is known of a datagram, in the low bits of its time.
+enum { DATAGRAM_FOREIGN, DATAGRAM_OURS, DATAGRAM_UNDECIDED, DATAGRAM_UNKNOWN };
+
+// Later fragments follow the first, so the fragments of others' traffic never depend on the daemon if they come in order.
+// One that overtakes the first is taken if it could be ours, and the first is then taken too, for the daemon to decide.
+VERIFIED_ONCE int wants_fragment(struct __sk_buff *skb, const struct packet *packet, int after_routing)
+{
+    const struct settings *settings = get_settings();
+    if (!settings || !packet)
+        return false;
+    u64 key = hash(settings, &packet->src, &packet->dst, packet->v6, packet->fragment_id);
+    u32 queue_hash = key >> 32;
+    key += (u64)skb->ifindex << 1 | (after_routing & 1);
+    u64 now = bpf_ktime_get_ns();
+    const u64 *seen = bpf_map_lookup_elem(&datagrams, &key);
+    u64 known = seen && now - (*seen & ~3ull) < DATAGRAM_TIMEOUT ? *seen & 3 : DATAGRAM_UNKNOWN;
+
+    bool take;
+    u64 state;
+    if (packet->piece == FIRST_FRAGMENT) {
+        state = wants_head(skb, packet, after_routing) ? DATAGRAM_OURS : DATAGRAM_FOREIGN;
+        take = state == DATAGRAM_OURS || (known == DATAGRAM_UNDECIDED && daemon_is_up());
+    } else if (known != DATAGRAM_UNKNOWN) {
+        state = known;
+        take = known != DATAGRAM_FOREIGN;
+    } else {
+        state = DATAGRAM_UNDECIDED;
+        take = is_to_frontend(packet) || (after_routing && matches_egress_rule(skb->ifindex, packet)) ||
+               (daemon_is_up() && (find_frontend(&packet->dst, 0, 0) || may_be_replier(settings, packet)));
+        if (!take)
+            return false;
+    }
+    if (packet->piece == FIRST_FRAGMENT || state != known) {
+        state |= now & ~3ull;
+        bpf_map_update_elem(&datagrams, &key, &state, BPF_ANY);
+    }
+    // One worker puts the datagram together, so all its fragments must choose the same queue of the host port.
+    if (take)
+        bpf_set_hash(skb, queue_hash);
+    return take;
+}

@@ -1,0 +1,66 @@
+// What the steering programs are told. `src/steering/maps.rs` has the same layouts.
+#pragma once
+
+#include "kernel.h"
+
+// An IPv6 address, or an IPv4 one in its mapped form, in network order.
+union address {
+    u64 halves[2];
+    u32 words[4];
+};
+
+struct settings {
+    u64 key[8];
+    u32 buckets;
+    u32 host_port;
+};
+
+// One line of the dataplane's flow index; see `conntrack/index.rs`. The bitmap of direct repliers follows the buckets.
+struct bucket {
+    u64 slots[7];
+    u64 control;
+};
+#define MAX_PROBES 16
+#define SLOT_AFTER_ROUTING (1u << 31)
+#define REPLIER_BITS (128 * 512)
+
+struct link {
+    u8 mac[ETH_ALEN];
+    u16 header_length;
+    // Where its queues start in `sockets`. The host port's start at zero.
+    u32 first_socket;
+};
+#define QUEUES_PER_LINK 256
+
+// With protocol and port zero, the entry is about the address itself. A node port has the unspecified address.
+struct frontend {
+    union address address;
+    u16 port;
+    u16 protocol;
+    u32 zero;
+};
+#define ADDRESS_EXCLUSIVE 1
+#define ADDRESS_SHARED 2
+#define ADDRESS_NODE_PORTS 4
+#define ADDRESS_LOCAL 8
+
+// The scope is zero for the service ranges, an interface index for the sources of its egress rules, or a rule's own
+// scope, which is the value of those entries, for the destinations that it leaves alone.
+struct range {
+    u32 prefix_length;
+    u32 scope;
+    u32 address[4];
+};
+
+MAP(settings, BPF_MAP_TYPE_ARRAY, u32, struct settings, 1, 0);
+MAP(flow_index, BPF_MAP_TYPE_ARRAY, u32, struct bucket, 1, BPF_F_MMAPABLE);
+MAP(sockets, BPF_MAP_TYPE_XSKMAP, u32, u32, 256 * QUEUES_PER_LINK, 0);
+MAP(links, BPF_MAP_TYPE_HASH, u32, struct link, 4096, BPF_F_NO_PREALLOC);
+MAP(frontends, BPF_MAP_TYPE_HASH, struct frontend, u32, 262144, BPF_F_NO_PREALLOC);
+MAP(ranges, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 65536, BPF_F_NO_PREALLOC);
+// Packets of ours that found no socket.
+MAP(unserved, BPF_MAP_TYPE_ARRAY, u32, u64, 1, 0);
+
+// The programs' own memory, by hash: when each inbound conversation and each fragmented datagram was last seen.
+MAP(inbound, BPF_MAP_TYPE_LRU_HASH, u64, u64, 65536, 0);
+MAP(datagrams, BPF_MAP_TYPE_LRU_HASH, u64, u64, 8192, 0);

@@ -1,0 +1,140 @@
+// The steering programs: they send our traffic to the workers, and carry out the workers' orders on the host port.
+//
+// XDP takes plain packets straight to an AF_XDP socket. The tc hooks take the rest through the host port, with a label
+// in place of the MACs (see the dataplane's `packet/label.rs`). With no socket behind the host port, ours is dropped.
+
+#include "classify.h"
+
+#define LABEL 0x02
+enum hook { HOOK_INGRESS = 1, HOOK_EGRESS, HOOK_LOOPBACK };
+enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND };
+#define LOOPBACK_IFINDEX 1
+
+struct __attribute__((packed)) label {
+    u8 marker, kind;
+    u32 ifindex;
+};
+
+// Tells the next hook that a packet comes from us. It is kept in `tc_index`, since replies would inherit a mark.
+#define GUARD_INGRESS 0xca51
+#define GUARD_EGRESS 0xca52
+
+// Clears either guard, so that it lets a packet past one hook only.
+INLINE bool is_guarded(struct __sk_buff *skb, u32 guard)
+{
+    u32 found = skb->tc_index;
+    if (found == GUARD_INGRESS || found == GUARD_EGRESS)
+        skb->tc_index = 0;
+    return found == guard;
+}
+
+INLINE bool is_ip(const struct __sk_buff *skb)
+{
+    return skb->protocol == BE16(ETH_P_IP) || skb->protocol == BE16(ETH_P_IPV6);
+}
+
+INLINE bool write_label(struct __sk_buff *skb, enum hook hook)
+{
+    struct __attribute__((packed)) {
+        struct label exit, ingress;
+        u16 protocol;
+    } header = {{LABEL, hook, skb->ifindex}, {LABEL, 0, skb->ingress_ifindex}, skb->protocol};
+    return !bpf_skb_store_bytes(skb, 0, &header, sizeof header, 0);
+}
+
+INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum hook hook)
+{
+    u32 ifindex = skb->ifindex;
+    const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
+    struct packet packet = {.v6 = skb->protocol == BE16(ETH_P_IPV6)};
+    // A tagged frame belongs to its VLAN's own device.
+    if (!link || skb->vlan_present || !is_ip(skb) || !parse(skb, link->header_length, &packet))
+        return TC_ACT_UNSPEC;
+    bool after_routing = hook != HOOK_INGRESS;
+    if (!(packet.piece == WHOLE ? wants_head(skb, &packet, after_routing) : wants_fragment(skb, &packet, after_routing)))
+        return TC_ACT_UNSPEC;
+
+    if ((!link->header_length && bpf_skb_change_head(skb, ETH_HLEN, 0)) || !write_label(skb, hook))
+        return TC_ACT_SHOT;
+    // Forget the queue that it came by, so that the packet's hash chooses the worker.
+    skb->queue_mapping = 0;
+    skb->tc_index = GUARD_EGRESS;
+    return bpf_redirect(settings->host_port, 0);
+}
+
+SECTION("tc") int causeway_in(struct __sk_buff *skb)
+{
+    const struct settings *settings = get_settings();
+    if (is_guarded(skb, GUARD_INGRESS) || skb->pkt_type != PACKET_HOST || !settings)
+        return TC_ACT_UNSPEC;
+    return steer(skb, settings, HOOK_INGRESS);
+}
+
+SECTION("tc") int causeway_out(struct __sk_buff *skb)
+{
+    const struct settings *settings = get_settings();
+    if (is_guarded(skb, GUARD_EGRESS) || !settings)
+        return TC_ACT_UNSPEC;
+    // Whatever the kernel routes into the host port is for the service range; its multicast chatter is not.
+    if (skb->ifindex == settings->host_port) {
+        struct packet packet = {.v6 = skb->protocol == BE16(ETH_P_IPV6)};
+        bool routed = is_ip(skb) && parse(skb, ETH_HLEN, &packet) && is_to_frontend(&packet);
+        return routed && write_label(skb, HOOK_EGRESS) ? TC_ACT_OK : TC_ACT_SHOT;
+    }
+    return steer(skb, settings, skb->ifindex == LOOPBACK_IFINDEX ? HOOK_LOOPBACK : HOOK_EGRESS);
+}
+
+// On the kernel's end of the host port, where only the workers can send.
+SECTION("tc") int causeway_order(struct __sk_buff *skb)
+{
+    struct label order;
+    if (bpf_skb_load_bytes(skb, ETH_ALEN, &order, sizeof order) || order.marker != LABEL)
+        return TC_ACT_SHOT;
+    u32 ifindex = order.ifindex;
+    bpf_skb_change_type(skb, PACKET_HOST);
+    if (order.kind == ORDER_INJECT && ifindex == skb->ifindex)
+        return TC_ACT_OK;
+    skb->tc_index = order.kind == ORDER_INJECT ? GUARD_INGRESS : GUARD_EGRESS;
+    if (order.kind == ORDER_INJECT)
+        return bpf_redirect(ifindex, BPF_F_INGRESS);
+    if (order.kind == ORDER_OUT)
+        return bpf_redirect_neigh(ifindex, 0, 0, 0);
+    const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
+    if (order.kind != ORDER_SEND || !link || bpf_skb_store_bytes(skb, ETH_ALEN, link->mac, ETH_ALEN, 0))
+        return TC_ACT_SHOT;
+    return bpf_redirect(ifindex, 0);
+}
+
+// Anything that this passes meets `causeway_in`, so a queue with no socket is still served, or still closed.
+SECTION("xdp.frags") int causeway_xdp(struct xdp_md *context)
+{
+    const struct settings *settings = get_settings();
+    struct packet packet = {};
+    if (!settings || !parse_plain(context, &packet) || !is_ours(settings, &packet, false))
+        return XDP_PASS;
+    u32 ifindex = context->ingress_ifindex, queue = context->rx_queue_index;
+    const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
+    const u16 *to = (void *)(long)context->data;
+    if (!link || !link->first_socket || queue >= QUEUES_PER_LINK || (void *)(to + 3) > (void *)(long)context->data_end)
+        return XDP_PASS;
+    const u16 *own = (const u16 *)link->mac;
+    if (to[0] != own[0] || to[1] != own[1] || to[2] != own[2])
+        return XDP_PASS;
+    return bpf_redirect_map(&sockets, link->first_socket + queue, XDP_PASS);
+}
+
+// On the workers' end of the host port.
+SECTION("xdp.frags") int causeway_port(struct xdp_md *context)
+{
+    const u8 *marker = (void *)(long)context->data;
+    if ((void *)(marker + 1) > (void *)(long)context->data_end || *marker != LABEL)
+        return XDP_DROP;
+    int action = bpf_redirect_map(&sockets, context->rx_queue_index, XDP_DROP);
+    u32 only = 0;
+    u64 *count = action == XDP_DROP ? bpf_map_lookup_elem(&unserved, &only) : 0;
+    if (count)
+        __sync_fetch_and_add(count, 1);
+    return action;
+}
+
+char license[] SECTION("license") = "Apache-2.0";

@@ -1,0 +1,196 @@
+//! The file that the flow table lives in: a header, the affinity lines, the records, and their IPv6 addresses.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable, bytes_of};
+use causeway_dataplane::{FlowTable, HashKey, Layout, Recovery, Storage};
+use nix::errno::Errno;
+
+use super::{Header, SetAside, StateDir, StateError, private, remove};
+use crate::Mapping;
+
+pub(super) const NAME: &str = "flows";
+/// Each part starts on a multiple of the largest page size that Linux has.
+const ALIGNMENT: u64 = 1 << 16;
+
+/// The content that the header vouches for. Each record vouches for itself.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Shape {
+    max_flows: u64,
+    key: [u64; 8],
+}
+
+impl Shape {
+    fn layout(&self) -> Layout {
+        Layout::new(self.max_flows as usize)
+    }
+
+    /// Where the affinity, the records and the IPv6 addresses start, and where the file ends.
+    fn bounds(&self) -> [u64; 4] {
+        let size = |lines: usize| ((lines * Layout::LINE_BYTES) as u64).next_multiple_of(ALIGNMENT);
+        let (affinity, records) = (size(self.layout().affinity), size(self.layout().records));
+        [0, affinity, affinity + records, affinity + 2 * records].map(|offset| ALIGNMENT + offset)
+    }
+}
+
+struct Stored {
+    file: File,
+    path: PathBuf,
+    shape: Shape,
+}
+
+impl Stored {
+    fn io(&self, cause: io::Error) -> StateError {
+        StateError::Io(self.path.clone(), cause)
+    }
+
+    /// Takes the disk space now, since writing to a mapping that has none behind it would end in SIGBUS.
+    fn reserve(&self, from: u64, to: u64) -> Result<(), StateError> {
+        nix::fcntl::posix_fallocate(&self.file, from as i64, (to - from) as i64).map_err(|errno| match errno {
+            Errno::ENOSPC | Errno::EDQUOT => StateError::NoSpace { path: self.path.clone(), mebibytes: to.div_ceil(1 << 20) },
+            errno => self.io(errno.into()),
+        })
+    }
+
+    /// Whether space has been taken for IPv6 addresses. It is only taken once they are needed.
+    fn has_ipv6(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| metadata.len() >= self.shape.bounds()[3])
+    }
+
+    fn table(&self, index: Mapping) -> Result<FlowTable, StateError> {
+        let bounds = self.shape.bounds();
+        let part = |n: usize| {
+            let mapping = Mapping::shared(self.file.as_fd(), bounds[n], (bounds[n + 1] - bounds[n]) as usize);
+            mapping.map(Box::new).map_err(|cause| self.io(cause))
+        };
+        let storage = Storage { affinity: part(0)?, records: part(1)?, wide: part(2)?, index: Box::new(index) };
+        let table = FlowTable::new(self.shape.layout(), HashKey::new(self.shape.key), storage);
+        table.set_takes_ipv6(self.has_ipv6());
+        Ok(table)
+    }
+}
+
+/// The flow file between finding it and having an index to rebuild it into.
+pub struct FlowFile {
+    current: Stored,
+    /// The last run's file, if it is of another size and its flows must move.
+    previous: Option<Stored>,
+    is_new: bool,
+    final_path: PathBuf,
+}
+
+/// The flow table in its file.
+pub struct FlowStore {
+    stored: Stored,
+    table: Arc<FlowTable>,
+}
+
+impl StateDir {
+    /// Opens the stored flows, or makes a file for `max_flows` of them.
+    pub fn flows(&self, max_flows: usize) -> Result<(FlowFile, Option<SetAside>), StateError> {
+        let (found, set_aside) = match self.find_flows() {
+            Ok(found) => (found, None),
+            Err(reason) => (None, Some(self.set_aside(NAME, reason))),
+        };
+        let (max_flows, final_path) = (Layout::new(max_flows).max_flows as u64, self.path.join(NAME));
+        let file = match found {
+            Some(current) if current.shape.max_flows == max_flows => {
+                // A copy of the file may have holes.
+                current.reserve(0, current.shape.bounds()[if current.has_ipv6() { 3 } else { 2 }])?;
+                FlowFile { current, previous: None, is_new: false, final_path }
+            }
+            previous => {
+                let key = previous.as_ref().map_or_else(random_key, |previous| Ok(previous.shape.key))?;
+                let current = self.create_flows(Shape { max_flows, key }, previous.as_ref().is_some_and(Stored::has_ipv6))?;
+                FlowFile { current, previous, is_new: true, final_path }
+            }
+        };
+        Ok((file, set_aside))
+    }
+
+    fn find_flows(&self) -> Result<Option<Stored>, String> {
+        let path = self.path.join(NAME);
+        let mut start = Vec::new();
+        let file = match private().open(&path).and_then(|file| (&file).take(4096).read_to_end(&mut start).map(|_| file)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => opened.map_err(|error| format!("it cannot be read ({error})"))?,
+        };
+        let shape: Shape = bytemuck::try_pod_read_unaligned(Header::open(&start, &self.boot_id)?).or(Err("it is corrupt"))?;
+        if !file.metadata().is_ok_and(|metadata| shape.bounds()[2..].contains(&metadata.len())) {
+            return Err("it is truncated".into());
+        }
+        Ok(Some(Stored { file, path, shape }))
+    }
+
+    fn create_flows(&self, shape: Shape, with_ipv6: bool) -> Result<Stored, StateError> {
+        let path = self.draft(NAME);
+        let file = private().create(true).truncate(true).open(&path).map_err(|cause| StateError::Io(path.clone(), cause))?;
+        let stored = Stored { file, path, shape };
+        let start = [Header::seal(bytes_of(&shape), &self.boot_id), bytes_of(&shape).to_vec()].concat();
+        (stored.reserve(0, shape.bounds()[if with_ipv6 { 3 } else { 2 }]))
+            .and_then(|()| stored.file.write_all_at(&start, 0).map_err(|cause| stored.io(cause)))
+            .inspect_err(|_| drop(remove(&stored.path)))?;
+        Ok(stored)
+    }
+}
+
+fn random_key() -> Result<[u64; 8], StateError> {
+    const SOURCE: &str = "/dev/urandom";
+    let mut key = [0; 8];
+    let read = File::open(SOURCE).and_then(|mut source| source.read_exact(bytemuck::bytes_of_mut(&mut key)));
+    read.map(|()| key).map_err(|cause| StateError::Io(SOURCE.into(), cause))
+}
+
+impl FlowFile {
+    pub fn layout(&self) -> Layout {
+        self.current.shape.layout()
+    }
+
+    pub fn key(&self) -> HashKey {
+        HashKey::new(self.current.shape.key)
+    }
+
+    /// Takes the stored flows over, indexing them in `index`, which must be zeros.
+    ///
+    /// A new file replaces the old only once it is complete, so being killed meanwhile loses nothing.
+    pub fn adopt(self, index: Mapping) -> Result<(FlowStore, Recovery), StateError> {
+        let Self { mut current, previous, is_new, final_path } = self;
+        let table = current.table(index)?;
+        let recovery = match previous {
+            Some(previous) => {
+                let unused = Mapping::anonymous(previous.shape.layout().index * Layout::LINE_BYTES);
+                table.import(&previous.table(unused.map_err(|cause| previous.io(cause))?)?)
+            }
+            None if is_new => Recovery::default(),
+            None => table.recover(),
+        };
+        if is_new {
+            fs::rename(&current.path, &final_path).map_err(|cause| current.io(cause))?;
+            current.path = final_path;
+        }
+        Ok((FlowStore { stored: current, table: Arc::new(table) }, recovery))
+    }
+}
+
+impl FlowStore {
+    pub fn table(&self) -> &Arc<FlowTable> {
+        &self.table
+    }
+
+    /// Takes the space for IPv6 flows, if it is not taken yet. Until then they find the table full.
+    pub fn make_room_for_ipv6(&self) -> Result<(), StateError> {
+        if !self.stored.has_ipv6() {
+            let [.., wide, end] = self.stored.shape.bounds();
+            // A failure may leave the file longer, and a length between the two would look like truncation.
+            self.stored.reserve(wide, end).inspect_err(|_| drop(self.stored.file.set_len(wide)))?;
+            self.table.set_takes_ipv6(true);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,207 @@
+//! The state directory: what a new `dpd` takes over from the last. `docs/state.md` gives the formats.
+//!
+//! Every file starts with the same `header`. `flows` is mapped and changed in place; the others are replaced whole.
+
+mod flows;
+mod header;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use self::flows::{FlowFile, FlowStore};
+use self::header::Header;
+
+const LOCK: &str = "lock";
+/// An abstract socket is one per network namespace, and goes with its process.
+const NAMESPACE_LOCK: &str = "causeway-dpd";
+/// How long a process that has been killed may take to let go of its locks.
+const PATIENCE: Duration = Duration::from_secs(1);
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+
+#[derive(Debug, thiserror::Error)]
+pub enum StateError {
+    #[error("{}: another dpd is running with this state directory; stop it first", .0.display())]
+    InUse(PathBuf),
+    #[error("another dpd is running in this network namespace, and has its interfaces; stop it first")]
+    NamespaceInUse,
+    #[error(
+        "{}: no space for {mebibytes} MiB of flow state; enlarge the filesystem of `stateDir`, or lower `conntrack.maxFlows`",
+        path.display()
+    )]
+    NoSpace { path: PathBuf, mebibytes: u64 },
+    #[error("{}: {}; check that `stateDir` is a directory that dpd may write, with room to spare", .0.display(), .1)]
+    Io(PathBuf, io::Error),
+}
+
+/// A stored file that cannot be trusted, and has been renamed.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {reason}, so it is set aside as {} and dpd starts without it", path.display(), kept.display())]
+pub struct SetAside {
+    path: PathBuf,
+    kept: PathBuf,
+    reason: String,
+}
+
+/// The files that are replaced whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Document {
+    /// The last good Services.
+    Services,
+    /// The inbound conversations that egress rules leave alone.
+    Inbound,
+    /// Present while the gateway is draining.
+    Drain,
+}
+
+impl Document {
+    const ALL: [Self; 3] = [Self::Services, Self::Inbound, Self::Drain];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Services => "services",
+            Self::Inbound => "inbound",
+            Self::Drain => "drain",
+        }
+    }
+}
+
+/// A state directory that this process has to itself.
+pub struct StateDir {
+    path: PathBuf,
+    boot_id: String,
+    _lock: File,
+}
+
+/// Proof that no other `dpd` is running in this network namespace.
+pub struct NamespaceLock {
+    _socket: UnixDatagram,
+}
+
+/// Retries `attempt` for a while if it finds a lock held.
+fn patiently<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match attempt()? {
+            None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
+            outcome => return Ok(outcome),
+        }
+    }
+}
+
+impl NamespaceLock {
+    pub fn take() -> Result<Self, StateError> {
+        let attempt = || match UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(NAMESPACE_LOCK)?) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
+            outcome => outcome.map(Some),
+        };
+        let socket = patiently(attempt).map_err(|cause| StateError::Io(NAMESPACE_LOCK.into(), cause))?;
+        Ok(Self { _socket: socket.ok_or(StateError::NamespaceInUse)? })
+    }
+}
+
+fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    options
+}
+
+fn remove(path: &Path) -> Result<(), StateError> {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(StateError::Io(path.into(), cause)),
+        _ => Ok(()),
+    }
+}
+
+impl StateDir {
+    /// Makes the directory if need be, and locks it.
+    pub fn open(path: &Path) -> Result<Self, StateError> {
+        let boot_id = fs::read_to_string(BOOT_ID).map_err(|cause| StateError::Io(BOOT_ID.into(), cause))?;
+        Self::open_as(path, boot_id.trim())
+    }
+
+    /// As `open`, in the boot with this id.
+    pub fn open_as(path: &Path, boot_id: &str) -> Result<Self, StateError> {
+        let lock = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            let file = private().create(true).open(path.join(LOCK))?;
+            let locked = patiently(|| match file.try_lock() {
+                Ok(()) => Ok(Some(())),
+                Err(TryLockError::WouldBlock) => Ok(None),
+                Err(TryLockError::Error(cause)) => Err(cause),
+            });
+            Ok(locked?.map(|()| file))
+        };
+        let file = lock().map_err(|cause| StateError::Io(path.into(), cause))?;
+        Ok(Self { path: path.into(), boot_id: boot_id.into(), _lock: file.ok_or_else(|| StateError::InUse(path.into()))? })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A document's content, if there is one.
+    pub fn read(&self, document: Document) -> Result<Option<Vec<u8>>, SetAside> {
+        let name = document.name();
+        let mut bytes = Vec::new();
+        match private().open(self.path.join(name)).and_then(|mut file| file.read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) => return Err(self.set_aside(name, format!("it cannot be read ({error})"))),
+            Ok(_) => {}
+        }
+        let content = Header::open(&bytes, &self.boot_id).map_err(|reason| self.set_aside(name, reason))?;
+        Ok(Some(content.to_vec()))
+    }
+
+    /// Replaces a document in one step. It is not synced to disk, since no state outlives a boot.
+    pub fn write(&self, document: Document, content: &[u8]) -> Result<(), StateError> {
+        let (path, draft) = (self.path.join(document.name()), self.draft(document.name()));
+        let write = || {
+            let mut file = private().create(true).truncate(true).open(&draft)?;
+            file.write_all(&Header::seal(content, &self.boot_id))?;
+            file.write_all(content)?;
+            fs::rename(&draft, &path)
+        };
+        write().map_err(|cause| {
+            remove(&draft).ok();
+            StateError::Io(path.clone(), cause)
+        })
+    }
+
+    pub fn delete(&self, document: Document) -> Result<(), StateError> {
+        remove(&self.path.join(document.name()))
+    }
+
+    /// Sets a document aside whose content its reader could not use.
+    pub fn reject(&self, document: Document, reason: String) -> SetAside {
+        self.set_aside(document.name(), reason)
+    }
+
+    fn draft(&self, name: &str) -> PathBuf {
+        self.path.join(name).with_extension("new")
+    }
+
+    fn set_aside(&self, name: &str, reason: String) -> SetAside {
+        let path = self.path.join(name);
+        let kept = path.with_extension("rejected");
+        // If this fails, the next write replaces the file all the same.
+        fs::rename(&path, &kept).ok();
+        SetAside { path, kept, reason }
+    }
+
+    /// Removes every file of ours, `others` among them, and then the directory if nothing else is in it.
+    pub fn clear(self, others: &[&str]) -> Result<(), StateError> {
+        for name in Document::ALL.map(Document::name).into_iter().chain([flows::NAME]) {
+            ["", "new", "rejected"].iter().try_for_each(|suffix| remove(&self.path.join(name).with_extension(suffix)))?;
+        }
+        others.iter().chain(&[LOCK]).try_for_each(|name| remove(&self.path.join(name)))?;
+        fs::remove_dir(&self.path).ok();
+        Ok(())
+    }
+}

@@ -1,0 +1,1 @@
+//! Stored state across restarts, damage and changes of size.

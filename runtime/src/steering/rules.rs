@@ -1,0 +1,65 @@
+//! Turns Services and policy into entries of the steering maps.
+
+use std::net::IpAddr;
+
+use ahash::{HashMap, HashSet};
+use causeway_dataplane::spec::{FrontendKind, NetworkSpec, PolicySpec, ServiceSpec};
+use ipnet::IpNet;
+
+use super::maps::{Frontend, Range, Role};
+
+/// Destinations that no egress rule may touch.
+const NEVER_MASQUERADED: [&str; 4] = ["224.0.0.0/4", "255.255.255.255/32", "ff00::/8", "fe80::/10"];
+
+/// The entries that bring a Service's traffic to us. Several Services may ask for the same one.
+pub fn of_service(service: &ServiceSpec) -> Vec<(Frontend, Role)> {
+    let mut entries = Vec::new();
+    for port in &service.ports {
+        for frontend in &port.frontends {
+            let address = frontend.address.ip();
+            if frontend.exclusive {
+                entries.push((Frontend::address(address), Role::Exclusive));
+                continue;
+            }
+            entries.push((Frontend::port(address, frontend.address.port(), port.protocol), Role::Shared));
+            if frontend.kind != FrontendKind::NodePort {
+                entries.push((Frontend::address(address), Role::Shared));
+            }
+        }
+    }
+    entries
+}
+
+/// The entries for the host's own addresses, and for SNAT addresses that are not among them.
+pub fn of_host(network: &NetworkSpec, policy: &PolicySpec) -> Vec<(Frontend, Role)> {
+    let local: HashSet<IpAddr> = network.links.iter().flat_map(|link| &link.addresses).map(IpNet::addr).collect();
+    let foreign = policy.snat_addresses().filter(|address| !local.contains(address)).map(|address| (address, Role::Exclusive));
+    let node_ports = policy.node_ports.addresses.iter().map(|&address| (address, Role::NodePorts));
+    let own = local.iter().map(|&address| (address, Role::Local));
+    own.chain(node_ports).chain(foreign).map(|(address, role)| (Frontend::address(address), role)).collect()
+}
+
+pub fn ranges(policy: &PolicySpec) -> HashMap<Range, u32> {
+    let mut ranges = HashMap::default();
+    let mut add = |scope, prefix: IpNet, value| {
+        // A short IPv6 prefix also covers the mapped IPv4 addresses, which this entry takes out again.
+        if prefix.addr().is_ipv6() {
+            ranges.entry(Range::new(scope, IpNet::default())).or_insert(0);
+        }
+        ranges.insert(Range::new(scope, prefix), value);
+    };
+    policy.service_cidrs.iter().for_each(|&prefix| add(Range::SERVICES, prefix, 1));
+    let never = NEVER_MASQUERADED.iter().filter_map(|prefix| prefix.parse().ok());
+    for (position, rule) in policy.egress.iter().enumerate() {
+        for prefix in rule.except.iter().chain(&policy.cluster_cidrs).copied().chain(never.clone()) {
+            add(Range::exceptions_of(position), prefix, 1);
+        }
+        // The map finds the longest prefix and the config means the first rule, so each prefix names the first that covers it.
+        for prefix in &rule.from {
+            let mut earlier = policy.egress[..position].iter();
+            let first = earlier.position(|other| other.link == rule.link && other.from.iter().any(|from| from.contains(prefix)));
+            add(rule.link, *prefix, Range::exceptions_of(first.unwrap_or(position)));
+        }
+    }
+    ranges
+}

@@ -1,0 +1,1 @@
+//! The programs in the kernel, frame by frame.

@@ -1,0 +1,244 @@
+//! One worker's life: go round the sockets while there are packets, and sleep when there are none.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use causeway_dataplane::{Pipeline, Tables, Tick};
+use crossbeam::channel::{Receiver, Sender, TryRecvError};
+use crossbeam::queue::ArrayQueue;
+use hdrhistogram::Histogram;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::batch::{BATCH, Batch};
+use super::{Queues, Tap, WorkerError, monotonic, new_histogram};
+use crate::xsk::{FRAMES, FrameArea, FramePool, Holder, RING_SIZE, Socket};
+
+/// After a round with at least this many packets, more are likely to come sooner than a sleep would end.
+const LOADED: usize = BATCH / 4;
+const SPIN: Duration = Duration::from_micros(25);
+/// The longest sleep: often enough to show that the worker is alive, and to end its held fragments in time.
+const IDLE_MILLISECONDS: i32 = 250;
+/// The sleep while a device has frames of ours that it has not taken.
+const STALLED_MILLISECONDS: i32 = 1;
+/// A device that has taken nothing for this many sleeps is down, and is tried again at the idle pace.
+const MAX_STALLS: u32 = 100;
+
+/// A socket, with what it is for.
+pub(super) struct Port {
+    pub socket: Socket,
+    pub link: u32,
+    pub is_host_port: bool,
+    /// Its transmit ring may hold frames.
+    pub has_output: bool,
+}
+
+impl Port {
+    pub fn new(socket: Socket, queues: Queues) -> Self {
+        Self { socket, link: queues.link, is_host_port: queues.is_host_port, has_output: false }
+    }
+}
+
+pub(super) enum Command {
+    /// The sender is told once the socket has frames to receive into.
+    Add(Box<Port>, Sender<()>),
+    Remove(Holder),
+    Reclaim(Holder),
+}
+
+/// What a worker shows of itself, and the bell that wakes it. The worker's stores are relaxed: they publish nothing.
+pub(super) struct Gauges {
+    pub batches: AtomicU64,
+    pub busy_nanos: AtomicU64,
+    pub free_frames: AtomicU64,
+    alive_at_millis: AtomicU64,
+    has_commands: AtomicBool,
+    bell: EventFd,
+    /// Two histograms take turns: the worker fills one while the other is read and emptied.
+    filled: ArrayQueue<Histogram<u64>>,
+    emptied: ArrayQueue<Histogram<u64>>,
+}
+
+impl Gauges {
+    pub fn new() -> io::Result<Self> {
+        let emptied = ArrayQueue::new(1);
+        emptied.force_push(new_histogram());
+        Ok(Self {
+            batches: AtomicU64::new(0),
+            busy_nanos: AtomicU64::new(0),
+            free_frames: AtomicU64::new(FRAMES as u64),
+            alive_at_millis: AtomicU64::new(monotonic().as_millis() as u64),
+            has_commands: AtomicBool::new(false),
+            bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+            filled: ArrayQueue::new(1),
+            emptied,
+        })
+    }
+
+    pub fn ring_bell(&self) {
+        self.has_commands.store(true, Ordering::SeqCst);
+        self.bell.write(1).ok();
+    }
+
+    pub fn silent_for(&self) -> Duration {
+        monotonic().saturating_sub(Duration::from_millis(self.alive_at_millis.load(Ordering::SeqCst)))
+    }
+
+    pub fn collect_latency(&self, into: &mut Histogram<u64>) {
+        if let Some(mut histogram) = self.filled.pop() {
+            *into += &histogram;
+            histogram.reset();
+            self.emptied.force_push(histogram);
+        }
+    }
+}
+
+pub(super) struct Setup {
+    pub id: usize,
+    pub core: usize,
+    pub pipeline: Pipeline,
+    pub tables: Arc<ArcSwap<Tables>>,
+    pub taps: Arc<ArcSwap<Vec<Arc<Tap>>>>,
+    pub inbox: Receiver<Command>,
+    pub release: Sender<(usize, Socket)>,
+    pub gauges: Arc<Gauges>,
+    pub busy_poll: bool,
+}
+
+struct Worker {
+    setup: Setup,
+    ports: Vec<Port>,
+    /// The ports' descriptors, then the bell's.
+    waiting_on: Vec<libc::pollfd>,
+    pool: FramePool,
+    batch: Batch,
+    latency: Histogram<u64>,
+}
+
+pub(super) fn main(setup: Setup, ready: &Sender<Result<FrameArea, WorkerError>>) {
+    let pinned = core_affinity::set_for_current(core_affinity::CoreId { id: setup.core });
+    match if pinned { FramePool::new().map_err(WorkerError::from) } else { Err(WorkerError::Core(setup.core)) } {
+        Ok(pool) => {
+            ready.send(Ok(pool.area())).ok();
+            let batch = Batch::new(setup.id);
+            Worker { setup, ports: Vec::new(), waiting_on: Vec::new(), pool, batch, latency: new_histogram() }.run();
+        }
+        Err(error) => drop(ready.send(Err(error))),
+    }
+}
+
+impl Worker {
+    fn run(mut self) {
+        let gauges = self.setup.gauges.clone();
+        let (mut spin_until, mut stalls, mut slept) = (Duration::ZERO, 0, true);
+        loop {
+            if (slept || gauges.has_commands.load(Ordering::SeqCst)) && !self.obey() {
+                return;
+            }
+            let now = monotonic();
+            gauges.alive_at_millis.store(now.as_millis() as u64, Ordering::Relaxed);
+            let (packets, stalled) = self.round(now);
+            if packets >= LOADED || packets > 0 && self.setup.busy_poll {
+                spin_until = monotonic() + SPIN;
+            }
+            stalls = if stalled && packets == 0 { stalls + 1 } else { 0 };
+            slept = packets == 0 && now >= spin_until;
+            if slept {
+                self.sleep(if (1..MAX_STALLS).contains(&stalls) { STALLED_MILLISECONDS } else { IDLE_MILLISECONDS });
+            } else if packets == 0 {
+                std::hint::spin_loop();
+            }
+        }
+    }
+
+    /// One batch from each socket. Returns the packets taken, and whether a device has yet to take some that were sent.
+    fn round(&mut self, now: Duration) -> (usize, bool) {
+        let Self { setup, ports, pool, batch, latency, .. } = self;
+        // Half the frames wait to receive. The rest are for sending, so no full ring can starve the others.
+        let fill_target = (FRAMES / 2 / ports.len().max(1)).min(RING_SIZE as usize) as u32;
+        let (mut packets, mut started) = (0, now);
+        for at in 0..ports.len() {
+            if ports[at].socket.rx.waiting() == 0 {
+                ports[at].socket.prompt_receive();
+                continue;
+            }
+            let (tables, taps) = (setup.tables.load(), setup.taps.load());
+            let count = batch.forward(at, ports, pool, &mut setup.pipeline, &tables, &taps, Tick::at(now));
+            flush(ports, pool);
+            ports[at].socket.refill(pool, fill_target);
+
+            let finished = monotonic();
+            let nanos = finished.saturating_sub(std::mem::replace(&mut started, finished)).as_nanos() as u64;
+            latency.saturating_record_n(nanos.max(1), count as u64);
+            add(&setup.gauges.busy_nanos, nanos);
+            add(&setup.gauges.batches, 1);
+            packets += count;
+        }
+        let stalled = flush(ports, pool);
+        for port in ports.iter_mut() {
+            port.socket.reap(pool);
+            port.socket.refill(pool, fill_target);
+        }
+        if !latency.is_empty()
+            && let Some(empty) = setup.gauges.emptied.pop()
+        {
+            setup.gauges.filled.force_push(std::mem::replace(latency, empty));
+        }
+        (packets, stalled)
+    }
+
+    fn sleep(&mut self, milliseconds: i32) {
+        let waiting: u32 = self.ports.iter_mut().map(|port| port.socket.waiting_to_receive()).sum();
+        self.setup.gauges.free_frames.store(self.pool.free_count() as u64 + u64::from(waiting), Ordering::Relaxed);
+        // SAFETY: the pointer and the length describe the vector, whose descriptors are all open.
+        let ready = unsafe { libc::poll(self.waiting_on.as_mut_ptr(), self.waiting_on.len() as libc::nfds_t, milliseconds) };
+        if ready == 0 {
+            self.setup.pipeline.run(&self.setup.tables.load(), Tick::at(monotonic()), &mut []);
+        } else if self.waiting_on.last().is_some_and(|bell| bell.revents != 0) {
+            self.setup.gauges.bell.read().ok();
+        }
+    }
+
+    /// Carries out the control thread's commands; `false` if that is gone.
+    fn obey(&mut self) -> bool {
+        self.setup.gauges.has_commands.store(false, Ordering::SeqCst);
+        loop {
+            match self.setup.inbox.try_recv() {
+                Ok(Command::Add(mut port, filled)) => {
+                    port.socket.refill(&mut self.pool, BATCH as u32);
+                    self.ports.push(*port);
+                    filled.send(()).ok();
+                }
+                Ok(Command::Remove(holder)) => {
+                    for port in self.ports.extract_if(.., |port| port.socket.holder == holder) {
+                        self.setup.release.send((self.setup.id, port.socket)).ok();
+                    }
+                }
+                Ok(Command::Reclaim(holder)) => self.pool.reclaim(holder),
+                Err(TryRecvError::Empty) if !self.waiting_on.is_empty() => return true,
+                Err(TryRecvError::Empty) => {}
+                Err(TryRecvError::Disconnected) => return false,
+            }
+            let fds = self.ports.iter().map(|port| port.socket.handle.as_fd()).chain([self.setup.gauges.bell.as_fd()]);
+            self.waiting_on = fds.map(|fd| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 }).collect();
+        }
+    }
+}
+
+/// Sends what the ports hold, and says whether any still holds some.
+fn flush(ports: &mut [Port], pool: &mut FramePool) -> bool {
+    let mut stalled = false;
+    for port in ports.iter_mut().filter(|port| port.has_output) {
+        port.has_output = port.socket.flush(pool);
+        stalled |= port.has_output;
+    }
+    stalled
+}
+
+fn add(count: &AtomicU64, more: u64) {
+    count.store(count.load(Ordering::Relaxed) + more, Ordering::Relaxed);
+}

@@ -1,0 +1,13 @@
+//! AF_XDP, as the kernel's `Documentation/networking/af_xdp.rst` describes it.
+//!
+//! A worker has one area of frames, and registers it anew with each of its sockets. So a frame goes from any socket to
+//! any other with no copy, and each socket still chooses zero-copy for itself; sockets that share one registration must
+//! all have the same mode, and the host port can only copy.
+
+mod frames;
+mod ring;
+mod socket;
+
+pub(crate) use frames::{FRAME_BYTES, FRAMES, FrameArea, FramePool, Holder};
+pub use socket::SocketDrops;
+pub(crate) use socket::{Descriptor, MORE_BUFFERS, RING_SIZE, Socket, SocketHandle};
