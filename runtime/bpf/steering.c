@@ -137,4 +137,4 @@ SECTION("xdp.frags") int causeway_port(struct xdp_md *context)
     return action;
 }
 
-char license[] SECTION("license") = "Apache-2.0";
+char program_license[] SECTION("license") = "Apache-2.0";
