@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod config;
 pub mod doctor;
 pub mod fleet;
+pub mod gateway;
 pub mod http;
 pub mod init;
 pub mod kernel;

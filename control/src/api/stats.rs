@@ -83,6 +83,9 @@ pub struct WorkerStats {
     pub core: Option<usize>,
     #[serde(flatten)]
     pub counters: Counters,
+    /// By the reason's name, as in [`Stats`].
+    pub drops: BTreeMap<String, u64>,
+    pub flows_created: u64,
     pub batches: u64,
     /// Time spent on packets, spinning and sleeping left out. Its rate is the worker's load.
     pub busy_seconds: f64,
@@ -100,6 +103,8 @@ pub struct InterfaceStats {
     pub tx_bytes: u64,
     /// Packets that came in here and were dropped by the pipeline.
     pub dropped: u64,
+    pub drops: BTreeMap<String, u64>,
+    pub flows_created: u64,
     pub kernel_drops: KernelDrops,
 }
 
@@ -142,8 +147,11 @@ pub struct ServiceStats {
     pub name: ServiceName,
     pub packets: u64,
     pub bytes: u64,
+    /// Those that are open now.
+    pub flows: u64,
     pub flows_created: u64,
     pub dropped: u64,
+    pub drops: BTreeMap<String, u64>,
     pub backends: Vec<BackendStats>,
 }
 

@@ -65,6 +65,7 @@ pub(super) struct Room {
     shares: Box<[AtomicI32]>,
     /// Where the search for a victim goes on. Workers that race for it only look at some records twice.
     hand: AtomicU64,
+    pub evicted: AtomicU64,
 }
 
 #[inline]
@@ -85,6 +86,7 @@ impl Room {
             next: bytemuck::zeroed_slice_box(layout.records),
             shares: bytemuck::zeroed_slice_box(SHARES),
             hand: AtomicU64::new(0),
+            evicted: AtomicU64::new(0),
         }
     }
 
@@ -167,7 +169,10 @@ impl Flows<'_> {
         if let Some(coming) = self.get((hand + EVICTION_LEAD) as u32) {
             Direction::BOTH.iter().for_each(|&key| self.index.prefetch(self.key.hash(&coming.tuples[key as usize])));
         }
-        victim.filter(|victim| self.unlink(victim)).map(|victim| victim.id)
+        let victim = victim.filter(|victim| self.unlink(victim))?;
+        // A statistic: nothing is published through it.
+        self.room.evicted.fetch_add(1, Ordering::Relaxed);
+        Some(victim.id)
     }
 
     /// The next flow that is expired, over, or unproven, and where the search ended.

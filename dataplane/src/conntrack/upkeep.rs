@@ -71,6 +71,11 @@ impl FlowTable {
         self.flows().room.live()
     }
 
+    /// How many flows have been ended to make room for new ones.
+    pub fn evicted(&self) -> u64 {
+        super::load(&self.flows().room.evicted)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

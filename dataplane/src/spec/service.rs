@@ -56,6 +56,14 @@ pub struct ServiceSpec {
     pub forwarding: Option<Forwarding>,
 }
 
+impl ServiceSpec {
+    /// A Service that serves nothing, with every default.
+    pub fn without_ports(name: ServiceName) -> Self {
+        let (access, ports) = Default::default();
+        Self { name, access, ports, internal_local: false, external_local: false, affinity: None, forwarding: None }
+    }
+}
+
 /// Whom a Service admits.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AccessSpec {

@@ -13,6 +13,7 @@ use crate::counters::{Counters, Meter, ServiceId, Traffic};
 use crate::nat::PortPool;
 use crate::route::{LinkIds, Network, Wiring};
 use crate::spec::{FrontendKind, FrontendSpec, NetworkSpec, PolicySpec, PortSpec, ServiceName, ServiceSpec};
+use crate::verdict::DropReason;
 
 struct Service {
     spec: Arc<ServiceSpec>,
@@ -101,12 +102,14 @@ impl TablesBuilder {
         self.restamp_all();
     }
 
-    /// Sets the ports of the host's own sockets, which SNAT must leave alone.
-    pub fn set_host_ports(&mut self, ports: &[u16]) {
-        if self.host_ports != ports {
+    /// Sets the ports of the host's own sockets, which SNAT must leave alone, and says whether they changed.
+    pub fn set_host_ports(&mut self, ports: &[u16]) -> bool {
+        let changed = self.host_ports != ports;
+        if changed {
             self.host_ports = ports.to_vec();
             self.compile_ports();
         }
+        changed
     }
 
     pub fn set_readiness(&mut self, readiness: Readiness) {
@@ -156,6 +159,10 @@ impl TablesBuilder {
     /// All Services, by name.
     pub fn services(&self) -> impl Iterator<Item = &Arc<ServiceSpec>> {
         self.services.values().map(|service| &service.spec)
+    }
+
+    pub fn service_drops(&self, name: &ServiceName, reason: DropReason) -> u64 {
+        self.services.get(name).map_or(0, |service| self.ledger.drops(service.id)[reason as usize])
     }
 
     pub fn service_totals(&self, name: &ServiceName) -> Option<ServiceTotals> {

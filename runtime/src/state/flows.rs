@@ -53,7 +53,9 @@ impl Stored {
     /// Takes the disk space now, since writing to a mapping that has none behind it would end in SIGBUS.
     fn reserve(&self, from: u64, to: u64) -> Result<(), StateError> {
         nix::fcntl::posix_fallocate(&self.file, from as i64, (to - from) as i64).map_err(|errno| match errno {
-            Errno::ENOSPC | Errno::EDQUOT => StateError::NoSpace { path: self.path.clone(), mebibytes: to.div_ceil(1 << 20) },
+            Errno::ENOSPC | Errno::EDQUOT => {
+                StateError::NoSpace { path: self.path.clone(), mebibytes: to.div_ceil(1 << 20) }
+            }
             errno => self.io(errno.into()),
         })
     }
@@ -107,7 +109,8 @@ impl StateDir {
             }
             previous => {
                 let key = previous.as_ref().map_or_else(random_key, |previous| Ok(previous.shape.key))?;
-                let current = self.create_flows(Shape { max_flows, key }, previous.as_ref().is_some_and(Stored::has_ipv6))?;
+                let current =
+                    self.create_flows(Shape { max_flows, key }, previous.as_ref().is_some_and(Stored::has_ipv6))?;
                 FlowFile { current, previous, is_new: true, final_path }
             }
         };
@@ -117,11 +120,13 @@ impl StateDir {
     fn find_flows(&self) -> Result<Option<Stored>, String> {
         let path = self.path.join(NAME);
         let mut start = Vec::new();
-        let file = match private().open(&path).and_then(|file| (&file).take(4096).read_to_end(&mut start).map(|_| file)) {
+        let file = match private().open(&path).and_then(|file| (&file).take(4096).read_to_end(&mut start).map(|_| file))
+        {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(|error| format!("it cannot be read ({error})"))?,
         };
-        let shape: Shape = bytemuck::try_pod_read_unaligned(Header::open(&start, &self.boot_id)?).or(Err("it is corrupt"))?;
+        let shape: Shape =
+            bytemuck::try_pod_read_unaligned(Header::open(&start, &self.boot_id)?).or(Err("it is corrupt"))?;
         if !file.metadata().is_ok_and(|metadata| shape.bounds()[2..].contains(&metadata.len())) {
             return Err("it is truncated".into());
         }
@@ -130,7 +135,8 @@ impl StateDir {
 
     fn create_flows(&self, shape: Shape, with_ipv6: bool) -> Result<Stored, StateError> {
         let path = self.draft(NAME);
-        let file = private().create(true).truncate(true).open(&path).map_err(|cause| StateError::Io(path.clone(), cause))?;
+        let file =
+            private().create(true).truncate(true).open(&path).map_err(|cause| StateError::Io(path.clone(), cause))?;
         let stored = Stored { file, path, shape };
         let start = [Header::seal(bytes_of(&shape), &self.boot_id), bytes_of(&shape).to_vec()].concat();
         (stored.reserve(0, shape.bounds()[if with_ipv6 { 3 } else { 2 }]))

@@ -41,9 +41,13 @@ impl Header {
             return Err("it is corrupt, or not a Causeway state file".into());
         }
         if header.version > VERSION {
-            return Err(format!("it is from a newer version (format {}; this dpd reads format {VERSION})", header.version));
+            return Err(format!(
+                "it is from a newer version (format {}; this dpd reads format {VERSION})",
+                header.version
+            ));
         }
-        let content = usize::try_from(header.length).ok().and_then(|length| rest.get(..length)).ok_or("it is truncated")?;
+        let content =
+            usize::try_from(header.length).ok().and_then(|length| rest.get(..length)).ok_or("it is truncated")?;
         let expected = Self::new(content, boot_id);
         match () {
             () if header.checksum != expected.checksum => Err("it is corrupt".into()),

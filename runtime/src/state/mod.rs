@@ -58,16 +58,19 @@ pub enum Document {
     Inbound,
     /// Present while the gateway is draining.
     Drain,
+    /// Present while the gateway is the one that announces addresses.
+    Leading,
 }
 
 impl Document {
-    const ALL: [Self; 3] = [Self::Services, Self::Inbound, Self::Drain];
+    const ALL: [Self; 4] = [Self::Services, Self::Inbound, Self::Drain, Self::Leading];
 
     fn name(self) -> &'static str {
         match self {
             Self::Services => "services",
             Self::Inbound => "inbound",
             Self::Drain => "drain",
+            Self::Leading => "leading",
         }
     }
 }
@@ -139,7 +142,11 @@ impl StateDir {
             Ok(locked?.map(|()| file))
         };
         let file = lock().map_err(|cause| StateError::Io(path.into(), cause))?;
-        Ok(Self { path: path.into(), boot_id: boot_id.into(), _lock: file.ok_or_else(|| StateError::InUse(path.into()))? })
+        Ok(Self {
+            path: path.into(),
+            boot_id: boot_id.into(),
+            _lock: file.ok_or_else(|| StateError::InUse(path.into()))?,
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -198,7 +205,9 @@ impl StateDir {
     /// Removes every file of ours, `others` among them, and then the directory if nothing else is in it.
     pub fn clear(self, others: &[&str]) -> Result<(), StateError> {
         for name in Document::ALL.map(Document::name).into_iter().chain([flows::NAME]) {
-            ["", "new", "rejected"].iter().try_for_each(|suffix| remove(&self.path.join(name).with_extension(suffix)))?;
+            ["", "new", "rejected"]
+                .iter()
+                .try_for_each(|suffix| remove(&self.path.join(name).with_extension(suffix)))?;
         }
         others.iter().chain(&[LOCK]).try_for_each(|name| remove(&self.path.join(name)))?;
         fs::remove_dir(&self.path).ok();

@@ -111,7 +111,10 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Mirror<K, V> {
             return Ok(());
         }
         match value {
-            Some(value) => self.map.update(bytes_of(&key), bytes_of(&value), MapFlags::ANY).map(|()| self.content.insert(key, value)),
+            Some(value) => self
+                .map
+                .update(bytes_of(&key), bytes_of(&value), MapFlags::ANY)
+                .map(|()| self.content.insert(key, value)),
             None => self.map.delete(bytes_of(&key)).map(|()| self.content.remove(&key)),
         }
         .map(drop)

@@ -34,7 +34,9 @@ pub enum SteeringError {
          dpd needs CAP_BPF and CAP_PERFMON, and a kernel with BPF, tc and AF_XDP"
     )]
     Load { cause: libbpf_rs::Error, detail: String },
-    #[error("cannot write the steering map `{map}`: {cause}; if it is full, serve fewer frontends, ranges or interfaces")]
+    #[error(
+        "cannot write the steering map `{map}`: {cause}; if it is full, serve fewer frontends, ranges or interfaces"
+    )]
     Map { map: String, cause: libbpf_rs::Error },
     #[error("cannot map the flow index: {0}; lower `conntrack.maxFlows`, or free some memory")]
     Index(io::Error),
@@ -99,7 +101,8 @@ impl Steering {
             let complaints = std::mem::take(&mut *COMPLAINTS.lock().unwrap_or_else(|poisoned| poisoned.into_inner()));
             // The verifier gives its reason just before its statistics.
             let before_statistics = complaints.lines().take_while(|line| !line.starts_with("processed ")).last();
-            let detail = if complaints.contains("\nprocessed ") { before_statistics } else { complaints.lines().next() };
+            let detail =
+                if complaints.contains("\nprocessed ") { before_statistics } else { complaints.lines().next() };
             SteeringError::Load { cause, detail: detail.unwrap_or_default().to_owned() }
         })
     }
@@ -113,7 +116,12 @@ impl Steering {
         let missing = || io::Error::from(io::ErrorKind::NotFound);
         let map = |name: &str| MapHandle::try_from(&object.maps().find(|map| map.name() == name).ok_or_else(missing)?);
         let program = |name: &str| -> libbpf_rs::Result<Program> {
-            let fd = object.progs().find(|program| program.name() == name).ok_or_else(missing)?.as_fd().try_clone_to_owned()?;
+            let fd = object
+                .progs()
+                .find(|program| program.name() == name)
+                .ok_or_else(missing)?
+                .as_fd()
+                .try_clone_to_owned()?;
             Ok(Program { id: libbpf_rs::Program::id_from_fd(fd.as_fd())?, fd })
         };
         Ok(Self {
@@ -151,15 +159,23 @@ impl Steering {
     }
 
     /// Sets the host's addresses, ranges and egress rules, the links that are hooked, and those that will have sockets.
-    pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, hooked: &[u32], direct: &[u32]) -> Result<(), SteeringError> {
-        let first_socket = |index: &u32| self.links.get(index).map(|link| link.first_socket).filter(|&first| first != 0);
+    pub fn set_host(
+        &mut self,
+        network: &NetworkSpec,
+        policy: &PolicySpec,
+        hooked: &[u32],
+        direct: &[u32],
+    ) -> Result<(), SteeringError> {
+        let first_socket =
+            |index: &u32| self.links.get(index).map(|link| link.first_socket).filter(|&first| first != 0);
         let taken: Vec<u32> = direct.iter().filter_map(first_socket).collect();
         let mut free = (1..SOCKET_LINKS).map(|slot| slot * QUEUES_PER_LINK).filter(|first| !taken.contains(first));
         let mut links = HashMap::default();
         for link in network.links.iter().filter(|link| hooked.contains(&link.index)) {
             let header_length = if link.kind == LinkKind::Tunnel { 0 } else { ETHERNET_LEN as u16 };
             let has_sockets = direct.contains(&link.index);
-            let first_socket = has_sockets.then(|| first_socket(&link.index).or_else(|| free.next())).flatten().unwrap_or(0);
+            let first_socket =
+                has_sockets.then(|| first_socket(&link.index).or_else(|| free.next())).flatten().unwrap_or(0);
             links.insert(link.index, Link { mac: link.mac, header_length, first_socket });
         }
         self.links.replace(&links)?;
@@ -196,8 +212,14 @@ impl Steering {
     }
 
     /// Sends a queue's packets to `socket`, until that is closed. With no link, the queue is the host port's.
-    pub(crate) fn set_socket(&self, link: Option<u32>, queue: u32, socket: BorrowedFd<'_>) -> Result<(), SteeringError> {
-        let first = link.map_or(Some(0), |link| self.links.get(&link).map(|link| link.first_socket).filter(|&first| first != 0));
+    pub(crate) fn set_socket(
+        &self,
+        link: Option<u32>,
+        queue: u32,
+        socket: BorrowedFd<'_>,
+    ) -> Result<(), SteeringError> {
+        let first = link
+            .map_or(Some(0), |link| self.links.get(&link).map(|link| link.first_socket).filter(|&first| first != 0));
         let key = first.filter(|_| queue < QUEUES_PER_LINK).ok_or(SteeringError::TooManySockets)? + queue;
         (self.sockets.update(bytes_of(&key), bytes_of(&socket.as_raw_fd()), MapFlags::ANY))
             .map_err(|cause| SteeringError::map(&self.sockets, cause))

@@ -33,7 +33,8 @@ pub fn of_service(service: &ServiceSpec) -> Vec<(Frontend, Role)> {
 /// The entries for the host's own addresses, and for SNAT addresses that are not among them.
 pub fn of_host(network: &NetworkSpec, policy: &PolicySpec) -> Vec<(Frontend, Role)> {
     let local: HashSet<IpAddr> = network.links.iter().flat_map(|link| &link.addresses).map(IpNet::addr).collect();
-    let foreign = policy.snat_addresses().filter(|address| !local.contains(address)).map(|address| (address, Role::Exclusive));
+    let foreign =
+        policy.snat_addresses().filter(|address| !local.contains(address)).map(|address| (address, Role::Exclusive));
     let node_ports = policy.node_ports.addresses.iter().map(|&address| (address, Role::NodePorts));
     let own = local.iter().map(|&address| (address, Role::Local));
     own.chain(node_ports).chain(foreign).map(|(address, role)| (Frontend::address(address), role)).collect()
@@ -57,7 +58,8 @@ pub fn ranges(policy: &PolicySpec) -> HashMap<Range, u32> {
         // The map finds the longest prefix and the config means the first rule, so each prefix names the first that covers it.
         for prefix in &rule.from {
             let mut earlier = policy.egress[..position].iter();
-            let first = earlier.position(|other| other.link == rule.link && other.from.iter().any(|from| from.contains(prefix)));
+            let first = earlier
+                .position(|other| other.link == rule.link && other.from.iter().any(|from| from.contains(prefix)));
             add(rule.link, *prefix, Range::exceptions_of(first.unwrap_or(position)));
         }
     }

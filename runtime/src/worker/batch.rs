@@ -63,7 +63,8 @@ impl Batch {
         let mut sender = Sender { ports, pool, tables, last: None };
         let mut emitted = pipeline.outbox().iter().peekable();
         for (position, (frame, address)) in frames.iter_mut().zip(&mut self.addresses).enumerate() {
-            let mut sent = frame.outgoing().is_none_or(|(outlet, len)| sender.send_own(frame.bytes, len, address, outlet));
+            let mut sent =
+                frame.outgoing().is_none_or(|(outlet, len)| sender.send_own(frame.bytes, len, address, outlet));
             while let Some((_, outlet, bytes)) = emitted.next_if(|&(cause, ..)| cause == position) {
                 sent = sent && sender.send_copy(bytes, outlet);
             }

@@ -39,7 +39,9 @@ pub enum WorkerError {
     Start(#[from] io::Error),
     #[error("queue {0} has another AF_XDP socket; stop the program that has it, or set `attach: tc`")]
     Busy(u32),
-    #[error("cannot open an AF_XDP socket on queue {0}: {1}; dpd needs CAP_NET_RAW and CAP_IPC_LOCK, or set `attach: tc`")]
+    #[error(
+        "cannot open an AF_XDP socket on queue {0}: {1}; dpd needs CAP_NET_RAW and CAP_IPC_LOCK, or set `attach: tc`"
+    )]
     Socket(u32, io::Error),
     #[error(transparent)]
     Steering(#[from] SteeringError),
@@ -134,7 +136,12 @@ pub struct Workers {
 
 impl Workers {
     /// Starts a worker on each of `cores`, with no sockets yet.
-    pub fn start(cores: &[usize], table: &Arc<FlowTable>, tables: &Arc<ArcSwap<Tables>>, busy_poll: bool) -> Result<Self, WorkerError> {
+    pub fn start(
+        cores: &[usize],
+        table: &Arc<FlowTable>,
+        tables: &Arc<ArcSwap<Tables>>,
+        busy_poll: bool,
+    ) -> Result<Self, WorkerError> {
         let taps = Publisher::new(Vec::new());
         let (release, released) = unbounded();
         let mut starting = Vec::new();
@@ -151,10 +158,26 @@ impl Workers {
         let mut handles = Vec::new();
         for (started, core, counters, gauges, commands) in starting {
             let area = started.recv().map_err(io::Error::other)??;
-            handles.push(Handle { core, area, counters, gauges, commands, latency: [new_histogram(), new_histogram()] });
+            handles.push(Handle {
+                core,
+                area,
+                counters,
+                gauges,
+                commands,
+                latency: [new_histogram(), new_histogram()],
+            });
         }
         let (links, quarantined) = Default::default();
-        Ok(Self { handles, links, taps, released, quarantined, next_holder: 0, busy_poll, window_started: Instant::now() })
+        Ok(Self {
+            handles,
+            links,
+            taps,
+            released,
+            quarantined,
+            next_holder: 0,
+            busy_poll,
+            window_started: Instant::now(),
+        })
     }
 
     pub fn counters(&self) -> Vec<Arc<Counters>> {
@@ -163,7 +186,8 @@ impl Workers {
 
     /// Gives each of the link's queues a socket, if it has none. After `Busy`, calling again carries on from there.
     pub fn serve(&mut self, steering: &Steering, wanted: Queues) -> Result<(), WorkerError> {
-        let unfit = |served: &Served| served.sockets.len() > wanted.count as usize || !Socket::suits(served.mtu, wanted.mtu);
+        let unfit =
+            |served: &Served| served.sockets.len() > wanted.count as usize || !Socket::suits(served.mtu, wanted.mtu);
         if self.links.get(&wanted.link).is_some_and(unfit) {
             self.release(wanted.link);
         }
@@ -172,9 +196,14 @@ impl Workers {
             let worker = &self.handles[queue as usize % self.handles.len()];
             self.next_holder += 1;
             let (holder, busy_poll) = (Holder(self.next_holder), self.busy_poll && !wanted.is_host_port);
-            let socket = Socket::open(&worker.area, holder, (wanted.link, queue), served.mtu, busy_poll).map_err(|cause| {
-                if cause.raw_os_error() == Some(libc::EBUSY) { WorkerError::Busy(queue) } else { WorkerError::Socket(queue, cause) }
-            })?;
+            let socket =
+                Socket::open(&worker.area, holder, (wanted.link, queue), served.mtu, busy_poll).map_err(|cause| {
+                    if cause.raw_os_error() == Some(libc::EBUSY) {
+                        WorkerError::Busy(queue)
+                    } else {
+                        WorkerError::Socket(queue, cause)
+                    }
+                })?;
             let handle = socket.handle.clone();
             let (filled, is_filled) = bounded(1);
             worker.send(Command::Add(Box::new(Port::new(socket, wanted)), filled));
@@ -244,7 +273,7 @@ impl Workers {
             silent_for: handle.gauges.silent_for(),
             free_frames: handle.gauges.free_frames.load(Ordering::SeqCst) as usize,
             total_frames: FRAMES,
-            latency: &handle.latency[0] + &handle.latency[1],
+            latency: handle.latency[0].clone() + &handle.latency[1],
         };
         self.handles.iter().map(report).collect()
     }

@@ -130,7 +130,8 @@ impl Sampler {
             let before = self.bytes.get(std::mem::replace(&mut start, end)..end).unwrap_or_default();
             let outlet = frame.fate.outlet();
             let own = frame.outgoing().and_then(|(_, len)| frame.bytes.get(..len));
-            let emitted = || outbox.iter().find(|&(cause, ..)| cause == position && outlet.is_some()).map(|(.., bytes)| bytes);
+            let emitted =
+                || outbox.iter().find(|&(cause, ..)| cause == position && outlet.is_some()).map(|(.., bytes)| bytes);
             let after = own.or_else(emitted).unwrap_or_default();
             let seen = Seen {
                 time,

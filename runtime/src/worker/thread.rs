@@ -195,7 +195,8 @@ impl Worker {
         let waiting: u32 = self.ports.iter_mut().map(|port| port.socket.waiting_to_receive()).sum();
         self.setup.gauges.free_frames.store(self.pool.free_count() as u64 + u64::from(waiting), Ordering::Relaxed);
         // SAFETY: the pointer and the length describe the vector, whose descriptors are all open.
-        let ready = unsafe { libc::poll(self.waiting_on.as_mut_ptr(), self.waiting_on.len() as libc::nfds_t, milliseconds) };
+        let ready =
+            unsafe { libc::poll(self.waiting_on.as_mut_ptr(), self.waiting_on.len() as libc::nfds_t, milliseconds) };
         if ready == 0 {
             self.setup.pipeline.run(&self.setup.tables.load(), Tick::at(monotonic()), &mut []);
         } else if self.waiting_on.last().is_some_and(|bell| bell.revents != 0) {
@@ -224,7 +225,8 @@ impl Worker {
                 Err(TryRecvError::Disconnected) => return false,
             }
             let fds = self.ports.iter().map(|port| port.socket.handle.as_fd()).chain([self.setup.gauges.bell.as_fd()]);
-            self.waiting_on = fds.map(|fd| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 }).collect();
+            self.waiting_on =
+                fds.map(|fd| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 }).collect();
         }
     }
 }

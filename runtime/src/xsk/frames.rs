@@ -86,7 +86,9 @@ impl FramePool {
     pub unsafe fn bytes<'a>(&self, address: u64, len: usize) -> &'a mut [u8] {
         let (start, offset) = (number(address) * FRAME_BYTES, address as usize % FRAME_BYTES);
         // SAFETY: the range lies within one frame of the mapping, and the caller vouches that nobody else uses it.
-        unsafe { std::slice::from_raw_parts_mut(self.area.0.start().add(start + offset), len.min(FRAME_BYTES - offset)) }
+        unsafe {
+            std::slice::from_raw_parts_mut(self.area.0.start().add(start + offset), len.min(FRAME_BYTES - offset))
+        }
     }
 
     /// Copies `data`, which must fit one frame, into a free one for `holder`, and returns its address.

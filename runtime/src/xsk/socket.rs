@@ -62,7 +62,8 @@ pub struct Socket {
 
 fn set_option<T>(fd: BorrowedFd<'_>, level: i32, name: i32, value: T) -> io::Result<()> {
     // SAFETY: the pointer and the length describe `value`, which the kernel only reads.
-    let result = unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<T>() as u32) };
+    let result =
+        unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<T>() as u32) };
     Ok(Errno::result(result).map(drop)?)
 }
 
@@ -71,7 +72,9 @@ fn set_option<T>(fd: BorrowedFd<'_>, level: i32, name: i32, value: T) -> io::Res
 unsafe fn get_option<T>(fd: BorrowedFd<'_>, name: i32) -> io::Result<T> {
     let (mut value, mut len) = (std::mem::MaybeUninit::<T>::zeroed(), size_of::<T>() as u32);
     // SAFETY: the kernel writes at most `len` bytes to `value`.
-    Errno::result(unsafe { libc::getsockopt(fd.as_raw_fd(), libc::SOL_XDP, name, value.as_mut_ptr().cast(), &raw mut len) })?;
+    Errno::result(unsafe {
+        libc::getsockopt(fd.as_raw_fd(), libc::SOL_XDP, name, value.as_mut_ptr().cast(), &raw mut len)
+    })?;
     // SAFETY: it was zeroed, and the caller vouches for any bits.
     Ok(unsafe { value.assume_init() })
 }
@@ -85,12 +88,19 @@ fn bind(fd: BorrowedFd<'_>, link: u32, queue: u32, flags: u16) -> Result<(), Err
         sxdp_shared_umem_fd: 0,
     };
     // SAFETY: the pointer and the length describe `address`, which the kernel only reads.
-    Errno::result(unsafe { libc::bind(fd.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as u32) }).map(drop)
+    Errno::result(unsafe { libc::bind(fd.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as u32) })
+        .map(drop)
 }
 
 impl Socket {
     /// Binds a queue in the best mode that its driver has. `EBUSY` means that another socket has it, or lately had.
-    pub fn open(area: &FrameArea, holder: Holder, (link, queue): (u32, u32), mtu: u32, busy_poll: bool) -> io::Result<Self> {
+    pub fn open(
+        area: &FrameArea,
+        holder: Holder,
+        (link, queue): (u32, u32),
+        mtu: u32,
+        busy_poll: bool,
+    ) -> io::Result<Self> {
         // SAFETY: the call takes no pointer.
         let raw = Errno::result(unsafe { libc::socket(libc::AF_XDP, libc::SOCK_RAW | libc::SOCK_CLOEXEC, 0) })?;
         // SAFETY: the descriptor is new, and nobody else owns it.
@@ -127,7 +137,8 @@ impl Socket {
             set_option(fd, libc::SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, BUSY_POLL_BUDGET)?;
         }
         let is_zero_copy = options.flags & libc::XDP_OPTIONS_ZEROCOPY != 0;
-        let handle = SocketHandle { fd: owned, is_zero_copy, refused_by_device: AtomicU64::new(0), _area: area.clone() };
+        let handle =
+            SocketHandle { fd: owned, is_zero_copy, refused_by_device: AtomicU64::new(0), _area: area.clone() };
         Ok(Self { handle: Arc::new(handle), holder, rx, tx, fill, completion, busy_poll })
     }
 
@@ -168,7 +179,9 @@ impl Socket {
         if self.busy_poll || self.handle.is_zero_copy && self.fill.needs_wakeup() {
             let null = std::ptr::null_mut();
             // SAFETY: with no buffer and no address, the call only runs the driver.
-            unsafe { libc::recvfrom(self.handle.fd.as_raw_fd(), null, 0, libc::MSG_DONTWAIT, null.cast(), null.cast()) };
+            unsafe {
+                libc::recvfrom(self.handle.fd.as_raw_fd(), null, 0, libc::MSG_DONTWAIT, null.cast(), null.cast())
+            };
         }
     }
 
@@ -179,7 +192,8 @@ impl Socket {
         while outstanding > 0 && (self.busy_poll || self.tx.needs_wakeup() || !self.handle.is_zero_copy) {
             let null = std::ptr::null();
             // SAFETY: with no buffer and no address, the call only takes what is in the ring.
-            let result = unsafe { libc::sendto(self.handle.fd.as_raw_fd(), null, 0, libc::MSG_DONTWAIT, null.cast(), 0) };
+            let result =
+                unsafe { libc::sendto(self.handle.fd.as_raw_fd(), null, 0, libc::MSG_DONTWAIT, null.cast(), 0) };
             let before = std::mem::replace(&mut outstanding, self.tx.outstanding());
             if Errno::result(result) == Err(Errno::EBUSY) && outstanding < before {
                 // A count with one writer, through which nothing is published.

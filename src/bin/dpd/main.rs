@@ -1,1 +1,81 @@
-fn main() {}
+//! `dpd`: reads its command line and its config, sets up logging, and runs the gateway.
+
+mod cli;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use causeway_control::config::{Config, LogConfig, LogFormat};
+use causeway_control::{cluster, gateway, plan};
+use clap::Parser;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use cli::Cli;
+
+fn main() -> ExitCode {
+    match run(&Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            writeln!(io::stderr(), "dpd: {error}").ok();
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(cli: &Cli) -> anyhow::Result<()> {
+    let config = Config::load(&cli.config)?;
+    if cli.check {
+        return check(cli, &config);
+    }
+    if cli.cleanup {
+        return Ok(gateway::cleanup(&config)?);
+    }
+    start_logging(config.log);
+    end_process_on_panic();
+    Ok(gateway::run(&cli.config, config)?)
+}
+
+/// Warnings about Services are shown, and fail nothing: the gateway would run with them.
+fn check(cli: &Cli, config: &Config) -> anyhow::Result<()> {
+    let mut planner = plan::Planner::new(&Config { api: causeway_control::config::ApiAccess::None, ..config.clone() });
+    planner.apply(cluster::manifests::load(&config.manifests)?);
+    let services = planner.take_changes().len();
+    for warning in planner.take_warnings() {
+        writeln!(io::stderr(), "dpd: warning: {warning}").ok();
+    }
+    let manifests = if config.manifests.is_empty() {
+        String::new()
+    } else {
+        format!(", and so are the {services} Services in its manifests")
+    };
+    writeln!(io::stdout(), "{} is valid{manifests}", cli.config.display()).ok();
+    Ok(())
+}
+
+fn start_logging(config: LogConfig) {
+    // The libraries' complaints repeat what the gateway says in its own words.
+    let others =
+        if config.level == Level::TRACE { Level::DEBUG.into() } else { tracing::level_filters::LevelFilter::OFF };
+    let filter = Targets::new().with_target("causeway", config.level).with_default(others);
+    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let registry = tracing_subscriber::registry().with(filter);
+    match config.format {
+        LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
+        LogFormat::Text => {
+            let colour =
+                io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+            registry.with(layer.with_ansi(colour)).init();
+        }
+    }
+}
+
+/// A gateway that has lost a thread would drop traffic in silence. Its supervisor restarts it, and the flows carry on.
+fn end_process_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}

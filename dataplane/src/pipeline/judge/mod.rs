@@ -237,15 +237,15 @@ impl<'a, O: Observer> Judge<'a, O> {
         if let Some(address) = tables.frontend_address(destination).filter(|address| !address.owners.is_empty()) {
             return Some(Target::Address(address));
         }
-        let starting = tables.readiness == Readiness::Starting;
+        let is_synced = tables.readiness == Readiness::Synced;
         if tables.policy.service_cidrs.contains(destination) && !tables.network.is_local(destination) {
-            return Some(Target::Void(if starting { DropReason::Starting } else { DropReason::NoService }));
+            return Some(Target::Void(if is_synced { DropReason::NoService } else { DropReason::Starting }));
         }
         if tables.policy.foreign_snat_addresses.binary_search(&destination).is_ok() {
             return Some(Target::Void(DropReason::NoFlow));
         }
         // Steering took it for a reason that the tables do not know yet, unless it is of a kind that it takes unseen.
-        if starting && !self.is_taken_unseen(query.packet) {
+        if tables.readiness == Readiness::Starting && !self.is_taken_unseen(query.packet) {
             return Some(Target::Void(DropReason::Starting));
         }
         let link = match query.arrival.hook {

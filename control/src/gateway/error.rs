@@ -1,0 +1,39 @@
+//! Why the gateway cannot start.
+
+use std::io;
+
+use causeway_runtime::state::StateError;
+use causeway_runtime::steering::SteeringError;
+use causeway_runtime::worker::WorkerError;
+
+use crate::api::BindError;
+use crate::cluster::ApiError;
+use crate::http::ListenError;
+use crate::kernel::KernelError;
+
+/// Each message is one line that names the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+pub enum GatewayError {
+    #[error("none of the `interfaces` ({listed}) exists; this host has {present}")]
+    NoInterface { listed: String, present: String },
+    #[error("{0}")]
+    HostPolicy(String),
+    #[error("{link:?}: {cause}")]
+    Sockets { link: String, cause: WorkerError },
+    #[error("`{key}`: {cause}")]
+    Listen { key: &'static str, cause: ListenError },
+    #[error("cannot start the control loop: {0}; raise the limits on threads and open files")]
+    Runtime(io::Error),
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error(transparent)]
+    Kernel(#[from] KernelError),
+    #[error(transparent)]
+    State(#[from] StateError),
+    #[error(transparent)]
+    Steering(#[from] SteeringError),
+    #[error(transparent)]
+    Worker(#[from] WorkerError),
+    #[error(transparent)]
+    ControlSocket(#[from] BindError),
+}

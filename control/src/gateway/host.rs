@@ -1,0 +1,179 @@
+//! Follows the kernel and the config into the tables, the steering maps and the hooks.
+
+use std::sync::Arc;
+
+use causeway_dataplane::spec::ServiceSpec;
+
+use super::{Gateway, GatewayError, Topic};
+use crate::config::Config;
+use crate::kernel::{self, Changes, KernelError};
+use crate::plan::{self, HostFacts};
+
+/// The MTU of the service routes while no listed interface exists, and the least that IPv6 allows.
+const USUAL_MTU: u32 = 1500;
+const LEAST_MTU: u32 = 1280;
+
+impl Gateway {
+    pub(super) fn follow_kernel(&mut self, changes: Changes) {
+        if changes.rules {
+            self.check_host_policy();
+        }
+        if changes.links || changes.addresses || changes.routes || changes.tc {
+            self.reconcile();
+        } else if changes.neighbours {
+            self.follow_neighbours();
+        }
+    }
+
+    fn follow_neighbours(&mut self) {
+        let wiring = self.links.wiring();
+        // A failure here is met again, and reported, by the next full reconciliation.
+        if self.kernel.refresh_neighbours(&mut self.network).unwrap_or(false) {
+            self.builder.set_host(&self.network.spec, &self.policy, &wiring);
+            self.publish();
+        }
+        self.kernel.refresh_stale(&wiring.direct).ok();
+    }
+
+    /// A rule or an IPsec policy that appears later stops all our traffic, which might otherwise leave in the clear.
+    fn check_host_policy(&mut self) {
+        let conflicts = self
+            .kernel
+            .policy_conflicts(&self.config.routing.ignore_rules)
+            .unwrap_or_else(|error| vec![error.to_string()]);
+        self.builder.set_halted(!conflicts.is_empty());
+        self.notices.set(Topic::HostPolicy, conflicts);
+        self.publish();
+    }
+
+    /// Reads the kernel afresh, and makes everything of ours agree with it and with the config.
+    pub(super) fn reconcile(&mut self) {
+        let mut faults = Vec::new();
+        let mut attempt = |step: Result<(), GatewayError>| faults.extend(step.err().map(|error| error.to_string()));
+        attempt(self.links.ensure_host_port(&self.kernel, &mut self.steering).map(drop));
+        let links_changed = self.kernel.refresh_links(&mut self.network).map_err(GatewayError::from);
+        let services: Vec<_> =
+            self.builder.services().filter(|_| !matches!(links_changed, Ok(false))).cloned().collect();
+        attempt(links_changed.map(drop));
+        attempt(self.kernel.refresh_neighbours(&mut self.network).map(drop).map_err(Into::into));
+        loop {
+            attempt(self.compile_host(&services));
+            self.publish();
+            if !self.links.reconcile(&self.kernel, &self.steering, &mut self.workers, &self.network) {
+                break;
+            }
+        }
+        faults.extend(self.links.faults().cloned());
+        self.notices.set(Topic::Hooks, faults);
+        let notes =
+            self.network.spec.links.iter().filter_map(|link| self.links.note(&self.config, &self.network, link));
+        self.notices.set(Topic::Links, notes.collect::<Vec<_>>());
+
+        let steps = [
+            self.route_service_range(),
+            self.kernel.reserve_ports(self.config.snat.ports.clone(), self.state.path()),
+            self.kernel.refresh_stale(&self.links.wiring().direct).map(drop),
+        ];
+        self.notices
+            .set(Topic::Kernel, steps.into_iter().filter_map(Result::err).filter(|error| !error.is_link_gone()));
+        self.tell_planner_about_host();
+        let addresses = &self.policy.node_ports.addresses;
+        self.health_checks
+            .send_if_modified(|checks| std::mem::replace(&mut checks.addresses, addresses.clone()) != *addresses);
+        self.notices.set(Topic::Policy, std::mem::take(&mut self.policy_warnings));
+        self.fleet.is_stale = true;
+    }
+
+    /// Puts the network and the policy into the steering maps and the next tables, serving the links towards `services`.
+    pub(super) fn compile_host(&mut self, services: &[Arc<ServiceSpec>]) -> Result<(), GatewayError> {
+        (self.policy, self.policy_warnings) = plan::policy(&self.config, &self.network.spec, &self.planner);
+        self.planner.take_policy_changed();
+        loop {
+            self.links.plan(&self.config, &self.network);
+            self.builder.set_host(&self.network.spec, &self.policy, &self.links.wiring());
+            if !self.leads_to_unserved_link(services) {
+                break;
+            }
+        }
+        if self.policy.egress.iter().flat_map(|rule| &rule.from).any(|from| from.addr().is_ipv6()) {
+            self.make_room_for_ipv6();
+        }
+        let wiring = self.links.wiring();
+        Ok(self.steering.set_host(&self.network.spec, &self.policy, &wiring.hooked, &wiring.direct)?)
+    }
+
+    /// Whether replies from one of these Services' backends would come in by a link that has no hooks yet.
+    pub(super) fn leads_to_unserved_link(&mut self, services: &[Arc<ServiceSpec>]) -> bool {
+        let backends = services.iter().flat_map(|service| &service.ports).flat_map(|port| &port.backends);
+        let tables = self.builder.tables();
+        self.links.lead_to_backends(backends.flat_map(|backend| tables.links_towards(backend.address.ip())))
+    }
+
+    pub(super) fn make_room_for_ipv6(&mut self) {
+        self.notices.set(Topic::Ipv6, self.flows.make_room_for_ipv6().err());
+    }
+
+    /// Lets the host, and pods on links that are not served, reach ClusterIPs with no default route.
+    fn route_service_range(&mut self) -> Result<(), KernelError> {
+        let listed = self.policy.interfaces.iter().filter_map(|interface| self.network.link(interface.link));
+        let mtu = listed.map(|link| link.mtu).max().unwrap_or(USUAL_MTU).max(LEAST_MTU);
+        let wanted = (self.links.host_port, self.policy.service_cidrs.clone(), mtu);
+        let changed = self.kernel.set_service_routes(wanted.0, &wanted.1, mtu)?;
+        if self.service_routes.replace(wanted.clone()) == Some(wanted) && changed {
+            self.links.note_repair(format!("a route into {} was removed, and has been put back", kernel::KERNEL_END));
+        }
+        Ok(())
+    }
+
+    /// The kernel announces no socket, so they are read every second.
+    pub(super) fn read_host_sockets(&mut self) -> Result<(), KernelError> {
+        self.facts.listening =
+            self.kernel.host_sockets()?.into_iter().map(|socket| (socket.protocol, socket.address)).collect();
+        self.tell_planner_about_host();
+        if self.builder.set_host_ports(&self.kernel.ports_in_use(self.config.snat.ports.clone())?) {
+            self.publish();
+        }
+        Ok(())
+    }
+
+    pub(super) fn tell_planner_about_host(&mut self) {
+        self.facts = HostFacts {
+            listening: std::mem::take(&mut self.facts.listening),
+            api_servers: self.sources.status().api.map(|api| api.addresses).unwrap_or_default(),
+            ..HostFacts::new(&self.config, &self.network.spec)
+        };
+        self.planner.set_host(self.facts.clone());
+    }
+
+    /// Reads the config again. A bad one is refused whole.
+    pub(super) fn reload(&mut self) {
+        let checked = Config::load(&self.config_path).map_err(|error| error.to_string()).and_then(|config| {
+            super::start::check_host(&config, &self.kernel, &self.network).map_err(|error| error.to_string())?;
+            self.kernel
+                .reserve_ports(config.snat.ports.clone(), self.state.path())
+                .map_err(|error| error.to_string())?;
+            Ok(config)
+        });
+        let config = match checked {
+            Ok(config) => config,
+            Err(error) => {
+                tracing::error!("{error}; the config is refused, and the old one stays");
+                self.reload_error = Some(error);
+                return;
+            }
+        };
+        self.reload_error = None;
+        self.restart_needed = config.keys_needing_restart(&self.config);
+        self.config = config.reloaded_over(&self.config);
+        self.planner.set_config(&self.config);
+        self.sources.reconfigure(&self.config);
+        self.prober.set_config(self.config.probes);
+        self.links.forget_refusals();
+        self.check_host_policy();
+        self.reconcile();
+        match self.restart_needed.as_slice() {
+            [] => tracing::info!("the config is reloaded"),
+            keys => tracing::warn!("the config is reloaded, but for what needs a restart: {}", keys.join(", ")),
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! The running gateway: one loop on one thread, which turns every event into new tables.
+//!
+//! `start` brings it up. Then news of Services goes through `services`, and news of the kernel or the config through
+//! `host`, which has `links` attach the programs and sockets. `upkeep` is what time alone calls for, `fleet` what is
+//! shared with other gateways, and `report` and `streams` answer `dpctl`.
+
+mod error;
+mod fleet;
+mod host;
+mod links;
+mod report;
+mod services;
+mod start;
+mod streams;
+mod upkeep;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use causeway_dataplane::spec::PolicySpec;
+use causeway_dataplane::{Tables, TablesBuilder};
+use causeway_runtime::Publisher;
+use causeway_runtime::state::{FlowStore, NamespaceLock, StateDir};
+use causeway_runtime::steering::Steering;
+use causeway_runtime::worker::Workers;
+use ipnet::IpNet;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+use tokio::task::{JoinSet, LocalSet};
+use tokio::time::{Interval, MissedTickBehavior};
+
+pub use self::error::GatewayError;
+use self::fleet::Fleet;
+use self::links::Links;
+use self::streams::Taps;
+use self::upkeep::Upkeep;
+use crate::api::{self, Call};
+use crate::cluster::{FileWatcher, Sources, Update};
+use crate::config::Config;
+use crate::fleet::Prober;
+use crate::http::{Health, HealthChecks};
+use crate::kernel::{self, Changes, HostNetwork, HostPort, Kernel, Monitor};
+use crate::plan::{HostFacts, Planner, Probe};
+
+const TICK: Duration = Duration::from_millis(250);
+
+/// Runs the gateway until SIGTERM or SIGINT. Its programs and its state stay, for the next start.
+pub fn run(config_path: &Path, config: Config) -> Result<(), GatewayError> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(GatewayError::Runtime)?;
+    let outcome = LocalSet::new().block_on(&runtime, async {
+        let (mut gateway, mut inputs) = start::start(config_path, config)?;
+        loop {
+            match inputs.next(&mut gateway).await {
+                Event::Stop => break,
+                event => gateway.handle(event, &mut inputs),
+            }
+        }
+        gateway.stop().await;
+        Ok(())
+    });
+    // A name lookup may hang on a blocking thread, and must not hold the exit up.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Removes what a gateway with this config put into the kernel and into the state directory.
+pub fn cleanup(config: &Config) -> Result<(), GatewayError> {
+    kernel::check_requirements()?;
+    let state = StateDir::open(&config.state_dir)?;
+    let _alone = NamespaceLock::take()?;
+    Kernel::open()?.cleanup(state.path())?;
+    Ok(state.clear(&[api::SOCKET_NAME])?)
+}
+
+/// What is wrong or worth a warning now, by where it comes from. Each line is logged when it first appears.
+#[derive(Default)]
+struct Notices(BTreeMap<Topic, Vec<String>>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Topic {
+    // These make the gateway unhealthy.
+    Workers,
+    Hooks,
+    Steering,
+    HostPolicy,
+    // These are warnings.
+    Links,
+    Kernel,
+    Policy,
+    State,
+    Ipv6,
+    Capacity,
+    Fleet,
+}
+
+impl Topic {
+    fn is_fault(self) -> bool {
+        self <= Self::HostPolicy
+    }
+}
+
+impl Notices {
+    fn set(&mut self, topic: Topic, lines: impl IntoIterator<Item = impl ToString>) {
+        let lines: Vec<String> = lines.into_iter().map(|line| line.to_string()).collect();
+        let known = self.0.entry(topic).or_default();
+        for line in lines.iter().filter(|line| !known.contains(line)) {
+            if topic.is_fault() { tracing::error!("{line}") } else { tracing::warn!("{line}") }
+        }
+        *known = lines;
+    }
+
+    fn lines(&self, faults: bool) -> impl Iterator<Item = &String> {
+        self.0.iter().filter(move |(topic, _)| topic.is_fault() == faults).flat_map(|(_, lines)| lines)
+    }
+}
+
+struct Gateway {
+    config_path: PathBuf,
+    config: Config,
+    reload_error: Option<String>,
+    restart_needed: Vec<&'static str>,
+    started: Instant,
+    notices: Notices,
+    draining: bool,
+
+    kernel: Kernel,
+    network: HostNetwork,
+    links: Links,
+    facts: HostFacts,
+    policy: PolicySpec,
+    /// What `policy` drew, until a reconciliation reports it.
+    policy_warnings: Vec<String>,
+    /// The port, the ranges and the MTU that were last routed.
+    service_routes: Option<(HostPort, Vec<IpNet>, u32)>,
+
+    sources: Sources,
+    planner: Planner,
+    prober: Prober,
+    /// The Services came from the last run, and whether the manifests have been read since.
+    restored: bool,
+    manifests_read: bool,
+
+    steering: Steering,
+    builder: TablesBuilder,
+    tables: Publisher<Tables>,
+    workers: Workers,
+    flows: FlowStore,
+    flows_restored: usize,
+
+    health: watch::Sender<Health>,
+    health_checks: watch::Sender<HealthChecks>,
+    health_check_failures: watch::Receiver<Vec<api::Warning>>,
+    fleet: Fleet,
+    taps: Taps,
+    upkeep: Upkeep,
+    tasks: JoinSet<()>,
+    state: Arc<StateDir>,
+    _alone: NamespaceLock,
+}
+
+enum Event {
+    Stop,
+    Reload,
+    Objects(Update),
+    Probed(Probe, bool),
+    Sources,
+    Kernel(Changes),
+    Leadership,
+    Call(Call),
+    Tick,
+}
+
+/// Where events come from.
+struct Inputs {
+    terminate: Signal,
+    interrupt: Signal,
+    hang_up: Signal,
+    config_file: FileWatcher,
+    monitor: Monitor,
+    updates: mpsc::Receiver<Update>,
+    probes: mpsc::Receiver<(Probe, bool)>,
+    calls: mpsc::Receiver<Call>,
+    tick: Interval,
+}
+
+/// The other ends of the channels in `Inputs`.
+struct Senders {
+    updates: mpsc::Sender<Update>,
+    probes: mpsc::Sender<(Probe, bool)>,
+    calls: mpsc::Sender<Call>,
+}
+
+impl Inputs {
+    /// Opened before anything is read, so that no change falls in between.
+    fn open(config_path: &Path) -> Result<(Self, Senders), GatewayError> {
+        let listen = |kind| signal(kind).map_err(GatewayError::Runtime);
+        let (updates, probes, calls) = (mpsc::channel(1024), mpsc::channel(1024), mpsc::channel(64));
+        let mut tick = tokio::time::interval(TICK);
+        tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let inputs = Self {
+            terminate: listen(SignalKind::terminate())?,
+            interrupt: listen(SignalKind::interrupt())?,
+            hang_up: listen(SignalKind::hangup())?,
+            config_file: FileWatcher::new(vec![config_path.to_owned()]),
+            monitor: Monitor::open()?,
+            updates: updates.1,
+            probes: probes.1,
+            calls: calls.1,
+            tick,
+        };
+        Ok((inputs, Senders { updates: updates.0, probes: probes.0, calls: calls.0 }))
+    }
+
+    async fn next(&mut self, gateway: &mut Gateway) -> Event {
+        // Handlers block, so the health and control tasks get their turn between any two.
+        tokio::task::yield_now().await;
+        tokio::select! {
+            _ = self.terminate.recv() => Event::Stop,
+            _ = self.interrupt.recv() => Event::Stop,
+            _ = self.hang_up.recv() => Event::Reload,
+            () = self.config_file.changed() => Event::Reload,
+            Some(update) = self.updates.recv() => Event::Objects(update),
+            Some((probe, passes)) = self.probes.recv() => Event::Probed(probe, passes),
+            () = gateway.sources.status_changed() => Event::Sources,
+            changes = self.monitor.changed() => Event::Kernel(changes),
+            () = gateway.fleet.leadership_changed() => Event::Leadership,
+            Some(call) = self.calls.recv() => Event::Call(call),
+            _ = self.tick.tick() => Event::Tick,
+        }
+    }
+}
+
+impl Gateway {
+    fn handle(&mut self, event: Event, inputs: &mut Inputs) {
+        match event {
+            Event::Reload => self.reload(),
+            Event::Objects(update) => {
+                // What has piled up meanwhile goes into the same snapshot.
+                for update in [update].into_iter().chain(std::iter::from_fn(|| inputs.updates.try_recv().ok())) {
+                    self.manifests_read |= matches!(update, Update::Manifests(_));
+                    self.planner.apply(update);
+                }
+            }
+            Event::Probed(probe, passes) => self.planner.set_probe(&probe, passes),
+            Event::Sources => self.tell_planner_about_host(),
+            Event::Kernel(changes) => self.follow_kernel(changes),
+            Event::Leadership => self.fleet.is_stale = true,
+            Event::Call(call) => self.answer(call),
+            Event::Tick => self.tick(),
+            Event::Stop => {}
+        }
+        self.follow_planner();
+        self.update_health();
+        self.update_fleet();
+    }
+
+    fn publish(&mut self) {
+        self.tables.publish(self.builder.tables().clone());
+    }
+
+    async fn stop(mut self) {
+        sd_notify::notify(&[sd_notify::NotifyState::Stopping]).ok();
+        self.save_before_exit().await;
+        self.fleet.stop().await;
+        self.tasks.shutdown().await;
+        tracing::info!("stopped; Service traffic is dropped until the next start, or until `dpd --cleanup`");
+    }
+}

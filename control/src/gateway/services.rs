@@ -1,0 +1,75 @@
+//! Takes what the planner has decided about Services into the steering maps and the tables.
+
+use std::sync::Arc;
+
+use causeway_dataplane::Readiness;
+use causeway_dataplane::spec::{Forwarding, ServiceName, ServiceSpec};
+
+use super::{Gateway, Topic};
+use crate::http::HealthCheck;
+
+impl Gateway {
+    pub(super) fn follow_planner(&mut self) {
+        let changes = self.planner.take_changes();
+        if self.planner.take_policy_changed() {
+            self.reconcile();
+        }
+        if !changes.is_empty() {
+            self.apply(changes);
+        }
+        if self.planner.is_synced() && self.builder.tables().readiness() != Readiness::Synced {
+            self.builder.set_readiness(Readiness::Synced);
+            self.reconcile();
+            tracing::info!("in step with {} Services", self.builder.services().count());
+        }
+
+        for warning in self.planner.take_warnings() {
+            tracing::warn!("{warning}");
+            self.sources.events().publish(&warning);
+        }
+        if let Some(ports) = self.planner.take_health_checks() {
+            let ports = ports.into_iter().map(|check| {
+                (check.port, HealthCheck { service: check.service, local_endpoints: check.local_endpoints })
+            });
+            self.health_checks.send_modify(|checks| checks.ports = ports.collect());
+        }
+        if let Some(probes) = self.planner.take_probes() {
+            self.prober.set_probes(probes);
+        }
+    }
+
+    /// A frontend is steered before it enters the tables and until it has left them, so the kernel never sees it early.
+    fn apply(&mut self, changes: Vec<(ServiceName, Option<Arc<ServiceSpec>>)>) {
+        let new: Vec<_> = changes.iter().filter_map(|(_, service)| service.clone()).collect();
+        let old: Vec<_> = changes.iter().filter_map(|(name, _)| self.builder.service(name).cloned()).collect();
+        if new.iter().flat_map(|service| &service.ports).any(|port| port.ipv6) {
+            self.make_room_for_ipv6();
+        }
+        if self.leads_to_unserved_link(&new) {
+            self.reconcile();
+        }
+        let mut errors: Vec<_> = new.iter().filter_map(|service| self.steering.add_service(service).err()).collect();
+        self.builder.set_services(changes);
+        self.publish();
+        errors.extend(old.iter().filter_map(|service| self.steering.remove_service(service).err()));
+        self.notices.set(Topic::Steering, errors.first());
+        self.resolve_direct_neighbours(&new);
+        self.fleet.services_changed = true;
+    }
+
+    /// Direct server return addresses a neighbour that the packet does not name, so the kernel cannot be left to find it.
+    pub(super) fn resolve_direct_neighbours<'a>(&self, services: impl IntoIterator<Item = &'a Arc<ServiceSpec>>) {
+        let direct = services.into_iter().filter(|service| service.forwarding == Some(Forwarding::Dsr));
+        let backends = direct.flat_map(|service| &service.ports).flat_map(|port| &port.backends);
+        let neighbours = backends
+            .filter_map(|backend| self.builder.tables().direct_neighbour(backend.address.ip(), backend.node_address));
+        let mut cold: std::collections::BTreeSet<_> = neighbours.collect();
+        let links: Vec<u32> = cold.iter().map(|&(link, _)| link).collect();
+        self.network.spec.neighbours.iter().for_each(|known| _ = cold.remove(&(known.link, known.address)));
+        // One that cannot be asked shows as `no-neighbour` drops, and is asked again in a second.
+        cold.into_iter().for_each(|(link, address)| _ = self.kernel.resolve(link, address));
+        if !links.is_empty() {
+            self.kernel.refresh_stale(&links).ok();
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! What time alone calls for: expiring flows, saving state, watching the workers and telling the supervisor.
+
+use std::time::{Duration, Instant};
+
+use causeway_dataplane::DropReason;
+use causeway_runtime::state::{Document, StateError};
+use causeway_runtime::worker;
+use futures::FutureExt;
+use sd_notify::NotifyState;
+use tokio::task::JoinHandle;
+
+use super::{Gateway, TICK, Topic};
+use crate::http::Health;
+use crate::kernel::Changes;
+
+const TICKS_PER_SECOND: u64 = 1000 / TICK.as_millis() as u64;
+/// The table is swept once in this many ticks. A lookup never returns an expired flow, so this only frees room.
+const SWEEP_TICKS: u64 = 8 * TICKS_PER_SECOND;
+/// For what the kernel does not announce, and for what failed last time.
+const RECONCILE_TICKS: u64 = 10 * TICKS_PER_SECOND;
+const INBOUND_TICKS: u64 = 2 * TICKS_PER_SECOND;
+/// A worker goes round its loop four times a second even when idle.
+const STUCK_AFTER: Duration = Duration::from_secs(3);
+/// Restored Services make the gateway ready once the API server has failed, or has had this long to answer.
+const API_PATIENCE: Duration = Duration::from_secs(5);
+/// Saving the Services takes at most one part in this many of one core.
+const SAVE_DUTY: u32 = 20;
+/// A warning about capacity stands until this long after the last such drop.
+const CAPACITY_MEMORY: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    ticks: u64,
+    saved_revision: Option<u64>,
+    saving: Option<JoinHandle<(Result<(), StateError>, Instant)>>,
+    next_save: Option<Instant>,
+    /// The drops that call for more capacity: their last totals, and when one last rose.
+    shortages: [u64; 2],
+    short_at: Option<Instant>,
+    announced_ready: bool,
+}
+
+impl Gateway {
+    pub(super) fn tick(&mut self) {
+        self.upkeep.ticks += 1;
+        let ticks = self.upkeep.ticks;
+        let (table, part) = (self.flows.table(), (ticks % SWEEP_TICKS) as usize);
+        let step = table.layout().records.div_ceil(SWEEP_TICKS as usize);
+        table.sweep(part * step..(part + 1) * step, worker::now(), self.builder.tables());
+        self.workers.maintain();
+        self.tables.collect();
+        self.close_idle_taps();
+        while self.tasks.try_join_next().is_some() {}
+        self.fleet.is_stale |= std::mem::take(&mut self.fleet.services_changed);
+        self.save_services();
+
+        let stuck = self.workers.silences().enumerate().filter(|&(_, silence)| silence > STUCK_AFTER);
+        let stuck: Vec<_> =
+            stuck.map(|(id, _)| format!("worker {id} is stuck; give its core to it alone, or restart dpd")).collect();
+        if stuck.is_empty() {
+            sd_notify::notify(&[NotifyState::Watchdog]).ok();
+        }
+        self.notices.set(Topic::Workers, stuck);
+
+        if ticks.is_multiple_of(RECONCILE_TICKS) {
+            self.follow_kernel(Changes::ALL);
+        } else if self.links.is_unsettled {
+            self.reconcile();
+        }
+        if ticks.is_multiple_of(TICKS_PER_SECOND) {
+            // The last reading stands if this one fails.
+            self.read_host_sockets().ok();
+            self.resolve_direct_neighbours(self.builder.services());
+            self.watch_capacity();
+        }
+        if ticks.is_multiple_of(INBOUND_TICKS) {
+            self.save_inbound();
+        }
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        let api_is_silent =
+            || self.started.elapsed() > API_PATIENCE || self.sources.status().api.is_some_and(|api| api.errors > 0);
+        self.upkeep.announced_ready
+            || self.planner.is_synced()
+            || self.restored && self.manifests_read && api_is_silent()
+    }
+
+    pub(super) fn update_health(&mut self) {
+        let health = Health {
+            fault: self.notices.lines(true).next().cloned(),
+            ready: self.is_ready(),
+            draining: self.draining,
+            node_leaving: self.planner.node_is_leaving(),
+        };
+        if health.ready && !std::mem::replace(&mut self.upkeep.announced_ready, true) {
+            // A gateway that says it is ready must have something to restart from.
+            let saved = self.state.write(Document::Services, &self.planner.snapshot().encode());
+            self.notices.set(Topic::State, saved.err());
+            sd_notify::notify(&[NotifyState::Ready]).ok();
+        }
+        self.fleet.is_stale |= self.health.send_if_modified(|old| std::mem::replace(old, health.clone()) != health);
+    }
+
+    fn save_services(&mut self) {
+        if let Some(saving) = &mut self.upkeep.saving {
+            let Some(finished) = saving.now_or_never() else { return };
+            self.upkeep.saving = None;
+            if let Ok((saved, next)) = finished {
+                self.upkeep.next_save = Some(next);
+                self.upkeep.saved_revision.take_if(|_| saved.is_err());
+                self.notices.set(Topic::State, saved.err());
+            }
+        }
+        let (revision, upkeep) = (Some(self.planner.revision()), &mut self.upkeep);
+        if upkeep.announced_ready
+            && upkeep.saved_revision != revision
+            && upkeep.next_save.is_none_or(|next| next <= Instant::now())
+        {
+            upkeep.saved_revision = revision;
+            let (snapshot, state) = (self.planner.snapshot(), self.state.clone());
+            upkeep.saving = Some(tokio::task::spawn_blocking(move || {
+                let started = Instant::now();
+                (state.write(Document::Services, &snapshot.encode()), started + started.elapsed() * SAVE_DUTY)
+            }));
+        }
+    }
+
+    fn save_inbound(&self) {
+        if !self.policy.egress.is_empty() {
+            // A directory that takes no writes is reported when the Services are saved.
+            self.state.write(Document::Inbound, &self.steering.inbound()).ok();
+        }
+    }
+
+    pub(super) async fn save_before_exit(&mut self) {
+        if let Some(saving) = self.upkeep.saving.take() {
+            saving.await.ok();
+        }
+        self.save_inbound();
+        if self.upkeep.announced_ready {
+            let saved = self.state.write(Document::Services, &self.planner.snapshot().encode());
+            self.notices.set(Topic::State, saved.err());
+        }
+    }
+
+    /// Warns when flows are refused for want of SNAT ports or of room in the table.
+    fn watch_capacity(&mut self) {
+        const REASONS: [DropReason; 2] = [DropReason::SnatExhausted, DropReason::TableFull];
+        let (counters, tables) = (self.workers.counters(), self.builder.tables());
+        let tallies: Vec<_> =
+            counters.iter().flat_map(|worker| tables.links().map(|(link, ..)| worker.link(link))).collect();
+        let totals = REASONS.map(|reason| tallies.iter().map(|tally| tally.drops[reason as usize]).sum::<u64>());
+        let before = std::mem::replace(&mut self.upkeep.shortages, totals);
+        let mut lines = Vec::new();
+        for (reason, _) in
+            REASONS.into_iter().zip(totals.into_iter().zip(before)).filter(|(_, (now, before))| now > before)
+        {
+            let suffers = |name: &_| self.builder.service_drops(name, reason) > 0;
+            let names: Vec<_> =
+                self.builder.services().map(|service| &service.name).filter(|name| suffers(name)).take(8).collect();
+            let names: Vec<_> = names.iter().map(|name| format!("Service {:?}", name.to_string())).collect();
+            let whose = if names.is_empty() { "egress".to_owned() } else { names.join(", ") };
+            lines.push(format!(
+                "{whose}: new flows are dropped as {}. {} {}",
+                reason.name(),
+                reason.meaning(),
+                reason.remedy()
+            ));
+        }
+        if !lines.is_empty() {
+            self.upkeep.short_at = Some(Instant::now());
+        }
+        if !lines.is_empty() || self.upkeep.short_at.is_some_and(|at| at.elapsed() > CAPACITY_MEMORY) {
+            self.notices.set(Topic::Capacity, lines);
+        }
+    }
+}
