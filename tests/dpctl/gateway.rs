@@ -55,7 +55,8 @@ fn stats(seconds: u64) -> Value {
         "latency": {"count": 9, "p50Ns": 4200, "p99Ns": 31_000, "p999Ns": 88_000, "maxNs": 1_200_000},
         "workers": [{"id": 0, "core": 1, "packets": n(2000), "busySeconds": seconds as f64 / 4.0}],
         "interfaces": [{"name": "wan", "rxPackets": n(2000), "kernelDrops": {"ringFull": n(3)}}],
-        "services": [{"namespace": "shop", "name": "web", "packets": n(1990), "bytes": n(1000), "flowsCreated": 7, "dropped": 0,
+        "services": [{"namespace": "shop", "name": "web", "packets": n(1990), "bytes": n(1000),
+            "flows": 3, "flowsCreated": 7, "dropped": 0, "drops": {},
             "backends": [{"address": "10.42.0.5:8080", "packets": n(5), "bytes": n(10), "flowsCreated": 4}]}]}})
 }
 

@@ -64,8 +64,8 @@ fn stats_gives_rates_between_two_samples() {
             "source-range 10 20",
             "kernel ring-full 3 6",
             "0 1 25.0% 2.00k 4,000 - -",
-            "shop/web 1.99k 8.00k 3,980 2.00 kB 7 0",
-            "10.42.0.5:8080 5 80 10 20 B 4 -",
+            "shop/web 1.99k 8.00k 3,980 2.00 kB 7 3 0",
+            "10.42.0.5:8080 5 80 10 20 B 4 - -",
         ],
     );
     assert!(!text.contains("zone"), "{text}");

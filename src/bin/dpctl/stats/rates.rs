@@ -24,7 +24,8 @@ pub struct Traffic {
     pub packets: Rate,
     pub bytes: Rate,
     pub flows: Rate,
-    /// Not counted for a backend.
+    /// This and `dropped` are not counted for a backend.
+    pub open_flows: Option<u64>,
     pub dropped: Option<Rate>,
 }
 
@@ -79,6 +80,7 @@ impl<'a> Rates<'a> {
                 packets: self.of(earlier, now, |service| service.packets),
                 bytes: self.of(earlier, now, |service| service.bytes),
                 flows: self.of(earlier, now, |service| service.flows_created),
+                open_flows: Some(now.flows),
                 dropped: Some(self.of(earlier, now, |service| service.dropped)),
             }
         });
@@ -97,6 +99,7 @@ impl<'a> Rates<'a> {
                 packets: self.of(earlier, now, |backend| backend.packets),
                 bytes: self.of(earlier, now, |backend| backend.bytes),
                 flows: self.of(earlier, now, |backend| backend.flows_created),
+                open_flows: None,
                 dropped: None,
             }
         });

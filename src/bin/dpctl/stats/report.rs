@@ -53,10 +53,15 @@ pub fn print(args: &Args, rates: &Rates, out: &mut Output) -> io::Result<()> {
             exact(row.packets.total),
             bytes(row.bytes.total),
             exact(row.flows.total),
+            list(row.open_flows.map(exact)),
             list(row.dropped.map(|dropped| exact(dropped.total))),
         ]
     });
-    table::print_section(out, ["SERVICE", ">PKT/S", ">BIT/S", ">PACKETS", ">BYTES", ">FLOWS", ">DROPPED"], traffic)?;
+    table::print_section(
+        out,
+        ["SERVICE", ">PKT/S", ">BIT/S", ">PACKETS", ">BYTES", ">FLOWS", ">OPEN", ">DROPPED"],
+        traffic,
+    )?;
     match (&args.service, stats.services.len()) {
         (Some(name), 0) => {
             out.line(format_args!("{name} has had no traffic; `dpctl services` tells whether it exists"))
