@@ -122,7 +122,16 @@ fn service(index: u16) -> ServiceStats {
         probe_healthy: Some(index != 0),
     };
     let backends = vec![backend(1), backend(2)];
-    ServiceStats { name: name(&format!("s{index}")), packets, bytes: 0, flows_created: 0, dropped: 0, backends }
+    ServiceStats {
+        name: name(&format!("s{index}")),
+        packets,
+        bytes: 0,
+        flows: 0,
+        flows_created: 0,
+        dropped: 0,
+        drops: [].into(),
+        backends,
+    }
 }
 
 #[tokio::test]
