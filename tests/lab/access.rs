@@ -1,6 +1,8 @@
 //! The interface keys and the annotations that decide who gets in, and as whom.
 
-use causeway_lab::{Client, Dpd, Dual, Endpoint, Family, RawSocket, SILENCE, Service, Topology, plan};
+use causeway_lab::{
+    Client, Conversation, Dpd, Dual, Endpoint, Family, RawSocket, SILENCE, Server, Service, Topology, eventually, plan,
+};
 use etherparse::PacketBuilder;
 use serde_json::{Value, json};
 
@@ -61,6 +63,8 @@ fn a_loose_reverse_path_admits_asymmetric_routes() {
         let net = Topology::new();
         let [backend, ..] = net.serve_backends();
         net.lan.add_address("lo", plan::OFFICE);
+        // The gateway's `rp_filter` would ignore an ARP request from that address.
+        net.lan.sysctl("net/ipv4/conf/all/arp_announce", "2");
         let mut config = Topology::config();
         config["interfaces"][1]["reversePath"] = json!(mode);
         let dpd = Dpd::with_manifests(&net.gateway, config, &service(1).objects());
@@ -68,7 +72,7 @@ fn a_loose_reverse_path_admits_asymmetric_routes() {
         if mode == "strict" {
             await_drop(&dpd, "spoofed");
         }
-        causeway_lab::eventually("the backend has what was admitted", || backend.datagrams() == datagrams);
+        eventually("the backend has what was admitted", || backend.datagrams() == datagrams);
     }
 }
 
@@ -100,7 +104,7 @@ fn the_internet_cannot_forge_a_backends_side_of_an_open_flow() {
         let mut packet = Vec::new();
         builder.udp(plan::BACKEND_PORT, translated.port()).write(&mut packet, b"forger 192.0.2.1:1\n").unwrap();
         RawSocket::open(&net.internet, plan::A.of(family), UDP).send(translated.ip(), &packet[header..]);
-        let causeway_lab::Conversation::Udp(socket) = &flow else { unreachable!() };
+        let Conversation::Udp(socket) = &flow else { unreachable!() };
         socket.set_read_timeout(Some(SILENCE)).unwrap();
         assert!(socket.recv(&mut [0; 64]).is_err(), "the forgery reached the client");
     }
@@ -128,7 +132,7 @@ fn a_service_whose_access_rules_make_no_sense_is_closed_and_harms_no_other() {
 fn external_ips_stay_within_what_the_config_allows() {
     let net = Topology::new();
     let _servers = net.serve_backends();
-    let _owner = causeway_lab::Server::start(&net.internet, "owner", &plan::OFFICE.ports(80));
+    let _owner = Server::start(&net.internet, "owner", &plan::OFFICE.ports(80));
     let mut config = Topology::config();
     config["externalIPs"] = json!({"allow": plan::INGRESS_CIDRS});
     let web = service(2).external_ips([WEB, plan::OFFICE]);

@@ -1,8 +1,9 @@
 //! Living beside other people's programs, routing rules and IPsec policies.
 
-use causeway_lab::{Client, Netns, Topology, eventually, plan};
+use causeway_lab::{Client, Dpd, KubeProxy, Netns, Role, Topology, eventually, plan};
 use serde_json::json;
 
+use crate::cluster;
 use crate::kernel_state::{Snapshot, attach_foreign_tc, foreign_tc_programs};
 use crate::reports::await_drop;
 use crate::startup::{assert_refused_cleanly, unstarted};
@@ -27,6 +28,30 @@ fn a_cnis_tc_programs_stay_and_services_work() {
     dpd.stop();
     dpd.cleanup();
     before.assert_unchanged(&net.gateway);
+}
+
+#[test]
+fn beside_kube_proxy_every_client_is_served_and_the_internet_is_still_kept_out() {
+    let (net, api, node_port) = (Topology::new(), cluster::api(), cluster::port());
+    let (_servers, access) = (net.serve_backends(), api.access(&net.gateway));
+    let ingress = cluster::address();
+    let web = cluster::service().load_balancer([ingress]).node_port(node_port);
+    api.apply(&web.objects());
+    let kubeconfig = access.kubeconfig(Role::NodeProxier);
+    let flags = ["--healthz-bind-address=127.0.0.1:20256", "--metrics-bind-address=127.0.0.1:20249"];
+    let _proxy = KubeProxy::spawn(&net.gateway, kubeconfig, plan::NODE, &flags);
+    let private = [web.cluster_ip().ports(80), plan::GATEWAY_LAN.ports(node_port)].concat();
+    private.iter().for_each(|&frontend| Client::tcp(&net.internet).await_server(frontend, "a"));
+    let mut older = web.cluster_ip().ports(80).map(|frontend| Client::tcp(&net.gateway).open(frontend));
+
+    let _dpd = Dpd::with_kubeconfig(&net.gateway, Topology::config(), kubeconfig);
+    for client in [&net.lan, &net.pod, &net.gateway].map(Client::both).concat() {
+        for &frontend in private.iter().chain(&ingress.ports(80)) {
+            assert_eq!(client.ask(frontend).server, "a");
+        }
+    }
+    older.iter_mut().for_each(|flow| assert_eq!(flow.ask().server, "a"));
+    Client::assert_all_silent(&Client::both(&net.internet), private);
 }
 
 #[test]

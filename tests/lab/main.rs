@@ -13,6 +13,7 @@ mod coexistence;
 mod demo;
 mod forwarding;
 mod host_traffic;
+mod networks;
 mod services;
 mod startup;
 mod stories;

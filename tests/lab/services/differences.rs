@@ -1,12 +1,14 @@
 //! The table of differences in docs/services.md, row by row. Each case asserts what each proxy does.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Mutex;
 
 use causeway_lab::{
     ApiServer, Client, DEADLINE, Dual, Endpoint, Family, Outcome, SILENCE, Server, Service, Tap, eventually, plan,
 };
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use plan::{A, B, C};
+use serde_json::json;
 
 use super::flows::open_udp_streams;
 use super::gateway::{Case, Proxy, assert_served};
@@ -29,6 +31,7 @@ against_both!(
     udp_flow_whose_service_is_deleted,
     two_services_on_one_frontend,
     a_service_that_claims_what_is_not_its_own,
+    a_service_that_claims_the_api_servers_address,
 );
 
 /// kube-proxy lets these clients in, and `dpd` drops them.
@@ -320,4 +323,20 @@ fn a_service_that_claims_what_is_not_its_own(case: &Case) {
         }
         await_service_warning(case, &thief, &claimed.v4.to_string());
     }
+}
+
+fn a_service_that_claims_the_api_servers_address(case: &Case) {
+    let api_server = SocketAddr::new(ApiServer::ADVERTISED, ApiServer::PORT);
+    case.net.internet.ip(&format!("addr add {} dev lo", api_server.ip()));
+    let _owner = Server::start(&case.net.internet, "owner", &[api_server]);
+    let thief = service().port(ApiServer::PORT, plan::BACKEND_PORT).spec("externalIPs", json!([api_server.ip()]));
+    // Each proxy's run makes such a claim, and two at once would be another case.
+    static CLAIM: Mutex<()> = Mutex::new(());
+    let _turn = CLAIM.lock();
+    case.apply(&[&thief]);
+    for host in [&case.net.lan, &case.net.gateway] {
+        assert_eq!(Client::tcp(host).ask(api_server).server, if case.proxy == Proxy::Dpd { "owner" } else { "a" });
+    }
+    await_service_warning(case, &thief, "API server");
+    case.delete(&thief.objects());
 }
