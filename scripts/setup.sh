@@ -2,6 +2,7 @@
 # Installs what the other scripts need. They source it from the project's root.
 
 KUBERNETES_VERSION=1.34.3
+CARGO_DENY_VERSION=0.19.0
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/causeway
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -84,6 +85,19 @@ install_kubernetes() {
         chmod +x "$prefix/$program"
         mv "$prefix/$program" "$prefix/bin/"
     done
+}
+
+# Puts cargo-deny on PATH: one already there, else conda-forge's, else one built from crates.io.
+install_cargo_deny() {
+    local prefix=$CACHE/cargo-deny-$CARGO_DENY_VERSION
+    PATH=$PATH:$prefix/bin
+    have cargo-deny && return
+
+    echo "Installing cargo-deny $CARGO_DENY_VERSION in $prefix"
+    if have micromamba && micromamba create -y -q -p "$prefix" -c conda-forge "cargo-deny=$CARGO_DENY_VERSION"; then
+        return
+    fi
+    cargo install --locked --debug --root "$prefix" "cargo-deny@$CARGO_DENY_VERSION"
 }
 
 go_architecture() {
