@@ -17,6 +17,8 @@ pub(crate) enum SourceRule {
     OutsideCluster,
     PolicyCluster,
     Egress,
+    /// A Service's flow that would keep its source, were it not routed out under an egress rule.
+    BackendBeyondEgress,
     BackendOnHost,
     AnnotatedNat,
     InsideCluster,
@@ -66,6 +68,12 @@ impl SourceRule {
         )
     }
 
+    /// Whether the source is kept only by kube-proxy's rules, which leave masquerading to whatever comes after them.
+    #[inline]
+    pub fn yields_to_egress(self) -> bool {
+        matches!(self, Self::InsideCluster | Self::PolicyLocal)
+    }
+
     pub fn reason(self) -> &'static str {
         match self {
             Self::FromHost => "the host's own traffic always is",
@@ -76,6 +84,7 @@ impl SourceRule {
             Self::OutsideCluster => "the source is outside `clusterCIDRs`",
             Self::PolicyCluster => "the external traffic policy is Cluster",
             Self::Egress => "an egress rule matches",
+            Self::BackendBeyondEgress => "an egress rule matches the way to the backend",
             Self::BackendOnHost => "the backend is on this host",
             Self::AnnotatedNat => "the Service has `causeway/forwarding: nat`",
             Self::InsideCluster => "the source is in `clusterCIDRs`",

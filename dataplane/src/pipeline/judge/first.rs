@@ -8,7 +8,7 @@ use crate::counters::{Counters, Meter};
 use crate::lb::{self, Backend, BackendSet};
 use crate::nat::{Circumstances, PortSearch, SnatAddress, SourceRule};
 use crate::packet::Body;
-use crate::route::{Exit, LinkId, Reach, Route};
+use crate::route::{Exit, LinkId, NextHop, Reach, Route};
 use crate::spec::{Forwarding, FrontendKind, LinkKind, Protocol, Scheme};
 use crate::tables::{EgressRule, Frontend, FrontendAddress, Readiness, ServicePort};
 use crate::verdict::DropReason;
@@ -175,6 +175,13 @@ impl<'a, O: Observer> Judge<'a, O> {
             backend_on_host: matches!(route, Route::Local(_)),
             replies_bypass,
         });
+        if rule.yields_to_egress()
+            && let Some(next) = next
+            && let Some(egress) = tables.policy.egress_rule(client.address, backend.address, next.link)
+        {
+            let exit = network.exit(next, backend.address).ok_or(DropReason::NoRoute)?;
+            return Ok(plan(SourceRule::BackendBeyondEgress, masquerade_as(egress, next, backend.address), exit));
+        }
         let (exit, addresses): (_, &[SnatAddress]) = match (route, next) {
             (Route::Local(own), _) => (network.inject(if rule.translates() { LinkId::HOST } else { from }), own),
             (_, Some(next)) => (network.exit(next, backend.address), &next.snat),
@@ -200,11 +207,10 @@ impl<'a, O: Observer> Judge<'a, O> {
         let network = &self.context.tables.network;
         let next =
             network.route(tuple.dst).and_then(|route| route.next_hop(tuple.dst, link)).ok_or(DropReason::NoRoute)?;
-        let fixed = &rule.addresses[usize::from(tuple.dst.is_v6())];
         let plan = Plan {
             backend: (tuple.dst, tuple.dst_port),
             rule: SourceRule::Egress,
-            sources: Sources::Snat(if fixed.is_empty() { &next.snat } else { fixed }),
+            sources: masquerade_as(rule, next, tuple.dst),
             exit: network.exit(next, tuple.dst).ok_or(DropReason::NoRoute)?,
             meter: Meter::EGRESS,
         };
@@ -299,6 +305,12 @@ impl<'a, O: Observer> Judge<'a, O> {
             Body::EchoReply(_) | Body::Other => Action::Drop(DropReason::NoService),
         })
     }
+}
+
+/// The rule's own addresses, else those of the way out.
+fn masquerade_as<'a>(rule: &'a EgressRule, next: &'a NextHop, destination: Addr) -> Sources<'a> {
+    let fixed = &rule.addresses[usize::from(destination.is_v6())];
+    Sources::Snat(if fixed.is_empty() { &next.snat } else { fixed })
 }
 
 /// A reset is never answered.
