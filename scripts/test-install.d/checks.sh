@@ -67,7 +67,7 @@ kernel_state() {
         tc filter show dev "$link" ingress
         tc filter show dev "$link" egress
     done
-    cat /proc/sys/net/ipv4/ip_local_reserved_ports
+    echo "reserved: $(</proc/sys/net/ipv4/ip_local_reserved_ports)"
 }
 
 is_ready() {
@@ -134,7 +134,7 @@ check_upgrade() {
 check_purge() {
     [ "$(kernel_state)" != "$1" ]
     dpkg --purge causeway >/dev/null
-    diff <(echo "$1") <(kernel_state)
+    diff - <(kernel_state) <<<"$1"
     fails systemctl is-active causeway
     [ -z "$(find /etc /run /usr /var/lib -name '*causeway*' -not -path '/run/systemd/*')" ]
 }
