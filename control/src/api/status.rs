@@ -15,6 +15,8 @@ pub struct Status {
     /// State is restored and every source has been listed.
     pub ready: bool,
     pub draining: bool,
+    /// The gateway that answers ARP and NDP for the fleet, as far as this one knows.
+    pub announcer: Option<String>,
     /// What is wrong with the dataplane now, such as a stuck worker. Empty when it is healthy.
     pub faults: Vec<String>,
     /// Why the config file's present content is not in force.

@@ -34,7 +34,8 @@ pub struct Election {
     eligible: watch::Sender<bool>,
     leading: watch::Sender<bool>,
     pub(super) standing: watch::Receiver<Standing>,
-    _task: JoinSet<()>,
+    /// Empty with no API server.
+    task: JoinSet<()>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -76,7 +77,7 @@ impl Election {
             };
             task.spawn(candidate.run());
         }
-        Self { eligible, leading, standing: receiver, _task: task }
+        Self { eligible, leading, standing: receiver, task }
     }
 
     /// An ineligible gateway stops leading before this returns, and gives up the Lease as soon as it can.
@@ -88,6 +89,11 @@ impl Election {
     /// Whether this gateway leads. A holder that loses the API server goes on leading until it learns of a successor.
     pub fn leading(&self) -> watch::Receiver<bool> {
         self.leading.subscribe()
+    }
+
+    /// Whether no other gateway can lead just now. A lead that is only remembered may have passed to a successor.
+    pub fn is_certain(&self) -> bool {
+        self.task.is_empty() || self.standing.borrow().tenure.is_some_and(|tenure| Instant::now() < tenure.until)
     }
 
     /// The node that held the Lease when it was last read.

@@ -14,16 +14,18 @@ use crate::config::ProbeConfig;
 use crate::plan::{Probe, ProbeKind};
 
 /// Runs probes, and sends each one's first verdict and every change of it, for `Planner::set_probe`.
+///
+/// A verdict is the cause of failure, or `None` for a pass.
 pub struct Prober {
     config: ProbeConfig,
-    verdicts: mpsc::Sender<(Probe, bool)>,
+    verdicts: mpsc::Sender<(Probe, Option<String>)>,
     slots: Arc<Semaphore>,
     running: AHashMap<Probe, AbortHandle>,
     tasks: JoinSet<()>,
 }
 
 impl Prober {
-    pub fn new(config: ProbeConfig, verdicts: mpsc::Sender<(Probe, bool)>) -> Self {
+    pub fn new(config: ProbeConfig, verdicts: mpsc::Sender<(Probe, Option<String>)>) -> Self {
         let slots = Arc::new(Semaphore::new(config.concurrency));
         Self { config, verdicts, slots, running: AHashMap::new(), tasks: JoinSet::new() }
     }
@@ -66,16 +68,23 @@ impl Streak {
     }
 }
 
-async fn run(probe: Probe, config: ProbeConfig, slots: Arc<Semaphore>, verdicts: mpsc::Sender<(Probe, bool)>) {
+async fn run(
+    probe: Probe,
+    config: ProbeConfig,
+    slots: Arc<Semaphore>,
+    verdicts: mpsc::Sender<(Probe, Option<String>)>,
+) {
     // A random phase spreads many probes over the interval.
     let mut ticks = interval_at(Instant::now() + config.interval.mul_f64(fastrand::f64()), config.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut streak = Streak::default();
+    let (mut streak, mut told) = (Streak::default(), None);
     loop {
         ticks.tick().await;
         let result = {
             let _slot = slots.acquire().await;
-            timeout(config.timeout, ask(&probe)).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+            timeout(config.timeout, ask(&probe))
+                .await
+                .unwrap_or_else(|_| Err(io::Error::other(format!("no answer within {:?}", config.timeout))))
         };
         // The gateway's own shortage says nothing about the backend.
         let errno = result.as_ref().err().and_then(io::Error::raw_os_error);
@@ -83,14 +92,19 @@ async fn run(probe: Probe, config: ProbeConfig, slots: Arc<Semaphore>, verdicts:
             continue;
         }
         let before = streak.verdict;
-        if streak.record(result.is_ok(), &config) {
+        let is_news = streak.record(result.is_ok(), &config);
+        if is_news {
             let Probe { address, kind } = &probe;
             match &result {
                 Err(error) => tracing::warn!("backend {address} fails the `{kind}` probe: {error}"),
                 Ok(()) if before.is_some() => tracing::info!("backend {address} passes the `{kind}` probe again"),
                 Ok(()) => {}
             }
-            if verdicts.send((probe.clone(), result.is_ok())).await.is_err() {
+        }
+        let failure = result.err().map(|error| error.to_string());
+        if is_news || told.is_some() && failure.is_some() && failure != told {
+            told.clone_from(&failure);
+            if verdicts.send((probe.clone(), failure)).await.is_err() {
                 return;
             }
         }

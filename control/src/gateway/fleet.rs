@@ -28,6 +28,8 @@ struct Announcing {
     election: Election,
     leading: watch::Receiver<bool>,
     wanted: watch::Sender<Vec<Announcement>>,
+    /// The election's certainty and error, as last acted on.
+    known: (bool, Option<String>),
 }
 
 /// An ingress or external IP that other machines should send to us.
@@ -50,6 +52,23 @@ impl Fleet {
             return;
         }
         std::future::pending().await
+    }
+
+    /// Notices what no event announces.
+    pub fn tick(&mut self) {
+        self.is_stale |= std::mem::take(&mut self.services_changed);
+        if let Some(Announcing { election, known, .. }) = &mut self.announcing {
+            let now = (election.is_certain(), election.last_error());
+            self.is_stale |= std::mem::replace(known, now) != *known;
+        }
+    }
+
+    pub fn announcer(&self, own_name: &str) -> Option<String> {
+        let announcing = self.announcing.as_ref()?;
+        if *announcing.leading.borrow() {
+            return Some(own_name.to_owned());
+        }
+        announcing.election.holder().filter(|holder| holder != own_name)
     }
 
     /// The announcer's Lease is kept, so that an upgrade moves no address. Draining first gives it away.
@@ -86,7 +105,8 @@ impl Gateway {
             let links_are_up = self.announcing_links(announce).map(|link| link.up).min();
             announcing.election.set_eligible(is_fit && links_are_up == Some(true));
             let leads = *announcing.leading.borrow();
-            let wanted = if leads { self.announcements(announce, &offered) } else { Vec::new() };
+            let only_answers = !announcing.election.is_certain();
+            let wanted = if leads { self.announcements(announce, &offered, only_answers) } else { Vec::new() };
             announcing.wanted.send_if_modified(|old| std::mem::replace(old, wanted.clone()) != wanted);
             problems.extend(announcing.election.last_error());
             if std::mem::replace(&mut self.fleet.was_leading, leads) != leads {
@@ -137,7 +157,8 @@ impl Gateway {
             let (wanted, receiver) = watch::channel(Vec::new());
             self.tasks.spawn_local(announcer.run(receiver));
             let election = Election::spawn(self.sources.api(), &self.config, self.fleet.was_leading);
-            self.fleet.announcing = Some(Announcing { leading: election.leading(), election, wanted });
+            self.fleet.announcing =
+                Some(Announcing { leading: election.leading(), election, wanted, known: (false, None) });
         }
         None
     }
@@ -169,7 +190,7 @@ impl Gateway {
         })
     }
 
-    fn announcements(&self, config: &AnnounceConfig, offered: &[Offered]) -> Vec<Announcement> {
+    fn announcements(&self, config: &AnnounceConfig, offered: &[Offered], only_answers: bool) -> Vec<Announcement> {
         let announcement = |link: &LinkSpec| {
             let is_internal = self.config.interface(&link.name).is_some_and(|interface| interface.has_internal_side());
             let (mut addresses, mut prefixes) = (BTreeSet::new(), Vec::new());
@@ -186,7 +207,7 @@ impl Gateway {
                 let cluster_ips = frontends.filter(|frontend| frontend.kind == FrontendKind::ClusterIp);
                 addresses.extend(cluster_ips.map(|frontend| frontend.address.ip()));
             }
-            Announcement { link: link.index, mac: link.mac, addresses, prefixes }
+            Announcement { link: link.index, mac: link.mac, addresses, prefixes, only_answers }
         };
         self.announcing_links(config).filter(|link| link.up).map(announcement).collect()
     }

@@ -164,7 +164,7 @@ enum Event {
     Stop,
     Reload,
     Objects(Update),
-    Probed(Probe, bool),
+    Probed(Probe, Option<String>),
     Sources,
     Kernel(Changes),
     Leadership,
@@ -180,7 +180,7 @@ struct Inputs {
     config_file: FileWatcher,
     monitor: Monitor,
     updates: mpsc::Receiver<Update>,
-    probes: mpsc::Receiver<(Probe, bool)>,
+    probes: mpsc::Receiver<(Probe, Option<String>)>,
     calls: mpsc::Receiver<Call>,
     tick: Interval,
 }
@@ -188,7 +188,7 @@ struct Inputs {
 /// The other ends of the channels in `Inputs`.
 struct Senders {
     updates: mpsc::Sender<Update>,
-    probes: mpsc::Sender<(Probe, bool)>,
+    probes: mpsc::Sender<(Probe, Option<String>)>,
     calls: mpsc::Sender<Call>,
 }
 
@@ -222,7 +222,7 @@ impl Inputs {
             _ = self.hang_up.recv() => Event::Reload,
             () = self.config_file.changed() => Event::Reload,
             Some(update) = self.updates.recv() => Event::Objects(update),
-            Some((probe, passes)) = self.probes.recv() => Event::Probed(probe, passes),
+            Some((probe, failure)) = self.probes.recv() => Event::Probed(probe, failure),
             () = gateway.sources.status_changed() => Event::Sources,
             changes = self.monitor.changed() => Event::Kernel(changes),
             () = gateway.fleet.leadership_changed() => Event::Leadership,
@@ -243,7 +243,7 @@ impl Gateway {
                     self.planner.apply(update);
                 }
             }
-            Event::Probed(probe, passes) => self.planner.set_probe(&probe, passes),
+            Event::Probed(probe, failure) => self.planner.set_probe(&probe, failure),
             Event::Sources => self.tell_planner_about_host(),
             Event::Kernel(changes) => self.follow_kernel(changes),
             Event::Leadership => self.fleet.is_stale = true,

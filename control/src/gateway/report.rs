@@ -25,9 +25,9 @@ fn by_reason(drops: &[u64]) -> BTreeMap<String, u64> {
     seen.map(|(reason, &count)| (reason.name().to_owned(), count)).collect()
 }
 
-/// Whether the probes of the backend at `address` all pass, if it has any.
-fn probe_result(info: &ServiceInfo, address: SocketAddr) -> Option<bool> {
-    info.probes.iter().filter(|(probe, _)| probe.address == address).map(|&(_, passes)| passes).min()
+fn probe_result(info: &ServiceInfo, address: SocketAddr) -> Option<api::Probe> {
+    let (_, failure) = info.probes.iter().find(|(probe, _)| probe.address == address)?;
+    Some(api::Probe { healthy: failure.is_none(), error: failure.clone() })
 }
 
 impl Gateway {
@@ -84,6 +84,7 @@ impl Gateway {
             config_path: self.config_path.display().to_string(),
             ready: self.is_ready(),
             draining: self.draining,
+            announcer: self.fleet.announcer(&self.config.node_name),
             faults: self.notices.lines(true).cloned().collect(),
             reload_error: self.reload_error.clone(),
             restart_needed: self.restart_needed.iter().map(|&key| key.to_owned()).collect(),
@@ -161,25 +162,14 @@ impl Gateway {
         let infos =
             name.map_or_else(|| self.planner.services(), |name| self.planner.service(name).into_iter().collect());
         let describe = |info: ServiceInfo| {
-            let probe = |address| probe_result(&info, address).map(|healthy| api::Probe { healthy, error: None });
+            let probe = |address| probe_result(&info, address);
             let unserved = || ServiceSpec::without_ports(info.name.clone()).into();
             let mut service =
                 api::Service::new(&info.spec.clone().unwrap_or_else(unserved), info.warnings.clone(), probe);
-            // A backend that fails its probe has left the spec.
-            for port in &mut service.ports {
-                let is_v6 = port.frontends.first().is_some_and(|frontend| frontend.address.is_ipv6());
-                let failing = info.probes.iter().filter(|(probe, passes)| !passes && probe.address.is_ipv6() == is_v6);
-                for address in failing.map(|(probe, _)| probe.address) {
-                    let same_port = port.backends.first().is_none_or(|other| other.address.port() == address.port());
-                    if same_port && port.backends.iter().all(|backend| backend.address != address) {
-                        port.backends.push(api::Backend {
-                            address,
-                            in_cluster_set: false,
-                            in_local_set: false,
-                            probe: probe(address),
-                        });
-                    }
-                }
+            for &(port, address) in &info.left_out {
+                let backend =
+                    api::Backend { address, in_cluster_set: false, in_local_set: false, probe: probe(address) };
+                service.ports[port].backends.push(backend);
             }
             service
         };
@@ -263,7 +253,7 @@ impl Gateway {
             packets: traffic.packets.iter().sum(),
             bytes: traffic.bytes.iter().sum(),
             flows_created: traffic.flows_created,
-            probe_healthy: probe_result(&info, address),
+            probe_healthy: probe_result(&info, address).map(|probe| probe.healthy),
         };
         Some(api::ServiceStats {
             name: name.clone(),

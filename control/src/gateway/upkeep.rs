@@ -51,7 +51,7 @@ impl Gateway {
         self.tables.collect();
         self.close_idle_taps();
         while self.tasks.try_join_next().is_some() {}
-        self.fleet.is_stale |= std::mem::take(&mut self.fleet.services_changed);
+        self.fleet.tick();
         self.save_services();
 
         let stuck = self.workers.silences().enumerate().filter(|&(_, silence)| silence > STUCK_AFTER);

@@ -1,7 +1,7 @@
 //! Keeps every Service's plan current, and says what has changed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
@@ -24,8 +24,10 @@ pub struct ServiceInfo {
     /// `None` if nothing of it is served.
     pub spec: Option<Arc<ServiceSpec>>,
     pub warnings: Vec<String>,
-    /// Each probed backend, and whether it passes. One that fails is missing from the spec, unless all do.
-    pub probes: Vec<(Probe, bool)>,
+    /// Each probed backend, and why it fails if it does.
+    pub probes: Vec<(Probe, Option<String>)>,
+    /// The backends that a probe keeps out of the spec, each with its place in the spec's ports.
+    pub left_out: Vec<(usize, SocketAddr)>,
 }
 
 /// One Service's `healthCheckNodePort`.
@@ -49,7 +51,8 @@ pub struct Planner {
     plans: AHashMap<Arc<ServiceName>, Plan>,
     health: BTreeMap<Arc<ServiceName>, (u16, usize)>,
     probe_users: AHashMap<Probe, Names>,
-    failing: AHashSet<Probe>,
+    /// With the cause of each.
+    failing: AHashMap<Probe, String>,
     warnings: Vec<Warning>,
     revision: u64,
     policy_changed: bool,
@@ -68,7 +71,7 @@ impl Planner {
             plans: AHashMap::new(),
             health: BTreeMap::new(),
             probe_users: AHashMap::new(),
-            failing: AHashSet::new(),
+            failing: AHashMap::new(),
             warnings: Vec::new(),
             revision: 0,
             policy_changed: false,
@@ -83,7 +86,7 @@ impl Planner {
     pub fn restore(config: &Config, encoded: &[u8]) -> Result<Self, SnapshotError> {
         let Snapshot { api, files, failing } = Snapshot::decode(encoded)?;
         let mut planner = Self::new(config);
-        planner.failing.extend(failing);
+        planner.failing.extend(failing.into_iter().map(|probe| (probe, "it failed before the restart".into())));
         let changes = planner.store.restore(api, files);
         planner.absorb(changes);
         Ok(planner)
@@ -92,7 +95,7 @@ impl Planner {
     /// Shares the objects rather than copying them.
     pub fn snapshot(&self) -> Snapshot {
         let (api, files) = self.store.contents();
-        Snapshot { api, files, failing: self.failing.iter().cloned().collect() }
+        Snapshot { api, files, failing: self.failing.keys().cloned().collect() }
     }
 
     /// Grows whenever a new snapshot is worth taking.
@@ -150,9 +153,13 @@ impl Planner {
     }
 
     /// A backend passes until it is said to fail.
-    pub fn set_probe(&mut self, probe: &Probe, passes: bool) {
+    pub fn set_probe(&mut self, probe: &Probe, failure: Option<String>) {
         let Some(users) = self.probe_users.get(probe) else { return };
-        if if passes { self.failing.remove(probe) } else { self.failing.insert(probe.clone()) } {
+        let verdict_changed = match failure {
+            Some(cause) => self.failing.insert(probe.clone(), cause).is_none(),
+            None => self.failing.remove(probe).is_some(),
+        };
+        if verdict_changed {
             self.index.stale.extend(users.iter().cloned());
             self.revision += 1;
         }
@@ -184,7 +191,7 @@ impl Planner {
             }
         }
         if self.probes_changed {
-            self.failing.retain(|probe| self.probe_users.contains_key(probe));
+            self.failing.retain(|probe, _| self.probe_users.contains_key(probe));
         }
         changes
     }
@@ -285,7 +292,8 @@ impl Planner {
             from_manifest: self.is_from_manifest(name),
             spec: plan.spec.clone(),
             warnings: plan.warnings.iter().map(|(_, message)| message.clone()).collect(),
-            probes: plan.probes.iter().map(|probe| (probe.clone(), !self.failing.contains(probe))).collect(),
+            probes: plan.probes.iter().map(|probe| (probe.clone(), self.failing.get(probe).cloned())).collect(),
+            left_out: plan.left_out.clone(),
         })
     }
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use ahash::AHashSet;
+use ahash::AHashMap;
 use causeway_dataplane::spec::{
     AccessSpec, BackendSpec, Forwarding, FrontendKind, FrontendSpec, PortSpec, Protocol, ServiceSpec,
 };
@@ -32,7 +32,7 @@ pub(super) struct Context<'a> {
     pub host: &'a HostFacts,
     pub index: &'a Index,
     pub service_cidrs: &'a [IpNet],
-    pub failing: &'a AHashSet<Probe>,
+    pub failing: &'a AHashMap<Probe, String>,
 }
 
 #[derive(Default)]
@@ -43,6 +43,8 @@ pub(super) struct Plan {
     pub warnings: Vec<(&'static str, String)>,
     /// Sorted.
     pub probes: Vec<Probe>,
+    /// The backends that a probe keeps out of the spec, each with its place in the spec's ports.
+    pub left_out: Vec<(usize, SocketAddr)>,
     /// The `healthCheckNodePort`, and how many ready local addresses there are in the family that has more.
     pub health: Option<(u16, usize)>,
 }
@@ -83,7 +85,7 @@ impl Context<'_> {
             let (ipv6, mut local) = (cluster_ip.is_ipv6(), Vec::new());
             for port in &service.ports {
                 let mut candidates = candidates(slices, port, ipv6, self.index.here);
-                self.apply_probes(settings, &mut candidates, &mut plan);
+                self.apply_probes(settings, ports.len(), &mut candidates, &mut plan);
                 if service.health_check_port.is_some() {
                     local.extend(candidates.iter().filter(|c| c.local && c.endpoint.ready).map(|c| c.address.ip()));
                 }
@@ -122,13 +124,13 @@ impl Context<'_> {
     }
 
     /// Leaves out the candidates whose probe fails, unless that would leave none to take a flow.
-    fn apply_probes(&self, settings: &Settings, candidates: &mut Vec<Candidate>, plan: &mut Plan) {
+    fn apply_probes(&self, settings: &Settings, port: usize, candidates: &mut Vec<Candidate>, plan: &mut Plan) {
         let Some(kind) = &settings.probe else { return };
         let probe = |candidate: &Candidate| Probe { address: candidate.address, kind: kind.clone() };
         plan.probes.extend(candidates.iter().map(probe));
-        let passes = |candidate: &Candidate| !self.failing.contains(&probe(candidate));
+        let passes = |candidate: &Candidate| !self.failing.contains_key(&probe(candidate));
         if candidates.iter().any(|candidate| candidate.can_take_flows() && passes(candidate)) {
-            candidates.retain(passes);
+            plan.left_out.extend(candidates.extract_if(.., |c| !passes(c)).map(|failing| (port, failing.address)));
         } else if candidates.iter().any(Candidate::can_take_flows) {
             plan.warn("ProbesFailing", format!("every backend of a port fails the `{kind}` probe, so all are used"));
         }

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 
 use crate::gateway::{Runtime, config};
 
-fn prober(runtime: &Runtime, settings: &str, probes: Vec<Probe>) -> (Prober, mpsc::Receiver<(Probe, bool)>) {
+fn prober(runtime: &Runtime, settings: &str, probes: Vec<Probe>) -> (Prober, mpsc::Receiver<(Probe, Option<String>)>) {
     let (sender, verdicts) = mpsc::channel(16);
     let mut prober = Prober::new(config(&format!("probes: {settings}")).probes, sender);
     runtime.enter(|| prober.set_probes(probes));
@@ -21,8 +21,10 @@ fn prober(runtime: &Runtime, settings: &str, probes: Vec<Probe>) -> (Prober, mps
 
 /// A starved machine may fail a probe that should pass, so other verdicts may come first.
 #[track_caller]
-fn expect(verdicts: &mut mpsc::Receiver<(Probe, bool)>, passes: bool) {
-    wait_for(&format!("the verdict is {passes}"), || verdicts.try_recv().ok().filter(|verdict| verdict.1 == passes));
+fn expect(verdicts: &mut mpsc::Receiver<(Probe, Option<String>)>, passes: bool) {
+    wait_for(&format!("the verdict is {passes}"), || {
+        verdicts.try_recv().ok().filter(|verdict| verdict.1.is_none() == passes)
+    });
 }
 
 #[test]

@@ -35,6 +35,7 @@ impl Link {
         self.wanted.send_replace(vec![Announcement {
             link: self.gateway.index("lan"),
             mac: self.gateway.mac("lan"),
+            only_answers: false,
             addresses: addresses.iter().map(|address| parse(address)).collect(),
             prefixes: prefixes.iter().map(|prefix| parse(prefix)).collect(),
         }]);

@@ -23,6 +23,7 @@ pub fn show(status: &Status, out: &mut Output) -> anyhow::Result<()> {
     out.field("State", style, state)?;
     status.faults.iter().try_for_each(|fault| out.field("Fault", BAD, fault))?;
     out.field("Node", PLAIN, &status.node_name)?;
+    status.announcer.iter().try_for_each(|node| out.field("Announcer", PLAIN, node))?;
     let (uptime, workers) = (age(status.uptime_seconds), counted(status.workers as u64, "worker"));
     out.field("Daemon", PLAIN, format!("dpd {}, pid {}, up {uptime}, {workers}", status.version, status.pid))?;
     out.field("Config", PLAIN, &status.config_path)?;

@@ -32,6 +32,8 @@ pub struct Announcement {
     pub addresses: BTreeSet<IpAddr>,
     /// Only answered for. List the addresses in use above as well, or neighbours follow a takeover slowly.
     pub prefixes: Vec<IpNet>,
+    /// Another gateway may have taken over unnoticed, so announcing waits: it would pull that one's connections away.
+    pub only_answers: bool,
 }
 
 impl Announcement {
@@ -96,9 +98,9 @@ impl Announcer {
         let now = Instant::now();
         for new in announcements {
             let (old, mut groups) = before.remove(&new.link).unwrap_or_default();
-            for &address in
-                new.addresses.iter().filter(|address| old.mac != new.mac || !old.addresses.contains(address))
-            {
+            let is_gained =
+                |address: &&IpAddr| old.only_answers || old.mac != new.mac || !old.addresses.contains(address);
+            for &address in new.addresses.iter().filter(|_| !new.only_answers).filter(is_gained) {
                 self.unsent.push_front(Unsent { due: now, link: new.link, address, repeats: REPEATS });
             }
             if let Err(error) = groups.follow(&new) {

@@ -105,13 +105,14 @@ fn a_failing_backend_leaves_unless_all_fail() {
     for (probe, passes, expected, warning) in
         [(0, false, "2c", ""), (1, false, "1c 2c", "all are used"), (0, true, "1c", "")]
     {
-        planner.set_probe(&probes[probe], passes);
+        planner.set_probe(&probes[probe], (!passes).then(|| "refused".into()));
         assert_eq!(changed(&mut planner), "s");
         assert_eq!(backends(&planner, "s"), expected);
         assert_warning(&info(&planner, "s").warnings, warning);
         assert_eq!(planner.take_probes(), None);
     }
-    assert_eq!(info(&planner, "s").probes, [(probes[0].clone(), true), (probes[1].clone(), false)]);
+    assert_eq!(info(&planner, "s").probes, [(probes[0].clone(), None), (probes[1].clone(), Some("refused".into()))]);
+    assert_eq!(info(&planner, "s").left_out, [(0, probes[1].address)]);
 
     let mut restored = Planner::restore(&config(""), &planner.snapshot().encode()).unwrap();
     restored.take_changes();
