@@ -6,9 +6,14 @@ use std::path::{Path, PathBuf};
 
 /// Room for the longest value: a list of every other port.
 const LONGEST_VALUE: usize = 256 * 1024;
+/// Names a second mount of `/proc/sys/net`, for a container, whose own is read-only.
+const WRITABLE_NET: &str = "CAUSEWAY_PROC_SYS_NET";
 
 pub(crate) fn path(name: &str) -> PathBuf {
-    Path::new("/proc/sys").join(name)
+    match (name.strip_prefix("net/"), std::env::var_os(WRITABLE_NET)) {
+        (Some(rest), Some(mount)) => Path::new(&mount).join(rest),
+        _ => Path::new("/proc/sys").join(name),
+    }
 }
 
 pub(crate) fn read(name: &str) -> io::Result<String> {
