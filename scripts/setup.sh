@@ -2,6 +2,7 @@
 # Installs what the other scripts need. They source it from the project's root.
 
 KUBERNETES_VERSION=1.34.3
+HELM_VERSION=4.2.0
 CARGO_DENY_VERSION=0.19.0
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/causeway
 PATH=$PATH:/usr/sbin:/sbin
@@ -98,6 +99,23 @@ install_cargo_deny() {
         return
     fi
     cargo install --locked --debug --root "$prefix" "cargo-deny@$CARGO_DENY_VERSION"
+}
+
+# Puts helm on PATH, from the same three places.
+install_helm() {
+    local prefix=$CACHE/helm-$HELM_VERSION platform
+    have helm && return
+    PATH=$prefix/bin:$PATH
+    have helm && return
+
+    echo "Installing Helm $HELM_VERSION in $prefix"
+    if have micromamba && micromamba create -y -q -p "$prefix" -c conda-forge "kubernetes-helm=$HELM_VERSION"; then
+        return
+    fi
+    mkdir -p "$prefix/bin"
+    platform=linux-$(go_architecture)
+    download "https://get.helm.sh/helm-v$HELM_VERSION-$platform.tar.gz" .sha256sum "$prefix/helm.tar.gz"
+    tar -xzf "$prefix/helm.tar.gz" -C "$prefix/bin" --strip-components=1 "$platform/helm"
 }
 
 go_architecture() {

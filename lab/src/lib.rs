@@ -5,6 +5,7 @@
 //! | A host, and commands or closures inside it | [`Netns`], [`Process`] |
 //! | Links between hosts | [`Veth`], [`bridge`], [`vxlan`], [`OpenVpn`], [`WireGuard`] |
 //! | The standard network and its addresses | [`Topology`], [`plan`] |
+//! | A network for two gateways | [`FleetTopology`] |
 //! | The gateway under test, and its yardstick | [`Dpd`], [`KubeProxy`] |
 //! | Kubernetes | [`ApiServer`], [`Service`], [`Endpoint`] |
 //! | Traffic | [`Server`], [`Client`], [`Tap`], [`RawSocket`] |
@@ -27,6 +28,7 @@
 
 mod address;
 mod dpd;
+mod fleet;
 pub mod http;
 mod keys;
 mod kube;
@@ -42,6 +44,7 @@ mod wiring;
 
 pub use address::{Dual, Family};
 pub use dpd::Dpd;
+pub use fleet::FleetTopology;
 pub use kube::{Access, ApiServer, Endpoint, KubeProxy, Role, Service, node};
 pub use netns::Netns;
 pub use peer::{Answer, Client, Conversation, Outcome, Protocol, RawSocket, Server, Tap, sctp};

@@ -11,6 +11,7 @@ mod access;
 mod changes;
 mod coexistence;
 mod demo;
+mod fleet;
 mod forwarding;
 mod host_traffic;
 mod networks;

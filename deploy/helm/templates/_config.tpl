@@ -1,0 +1,27 @@
+{{/* dpd's config as YAML: the user's, checked, with the keys that the chart decides. */}}
+{{- define "causeway.config" -}}
+{{- $config := deepCopy .Values.config -}}
+{{- if not $config.interfaces -}}
+  {{- fail "config.interfaces is empty; list the gateways' interfaces, such as [{name: eth0, scheme: internal}]" -}}
+{{- end -}}
+{{- if not $config.healthzBindAddress -}}
+  {{- fail "config.healthzBindAddress is empty, but the pods' probes need it; give an address and a port" -}}
+{{- end -}}
+{{- range list "nodeName" "kubeconfig" "manifests" -}}
+  {{- if hasKey $config . -}}
+    {{- fail (printf "config.%s is set by the chart; remove it" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- $_ := set $config "kubeconfig" "in-cluster" -}}
+{{- if .Values.manifests -}}
+  {{- $_ := set $config "manifests" (list "manifests.yaml") -}}
+{{- end -}}
+{{- $_ := set $config.fleet.lease "namespace" ($config.fleet.lease.namespace | default .Release.Namespace) -}}
+{{- toYaml $config -}}
+{{- end -}}
+
+{{/* A digest of the keys that need a restart. dpd reloads the others when the ConfigMap changes. */}}
+{{- define "causeway.restartDigest" -}}
+{{- $keys := pick .Values.config "workers" "stateDir" "healthzBindAddress" "metricsBindAddress" "log" -}}
+{{- list $keys (.Values.config.conntrack).maxFlows | toJson | sha256sum -}}
+{{- end -}}

@@ -1,0 +1,45 @@
+image:
+  # Required: where you pushed the image that the Containerfile builds.
+  repository: ""
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Required: the API server's own address or name. The gateway serves the `kubernetes` ClusterIP, so it cannot start by it.
+apiServer:
+  host: ""
+  port: 6443
+
+# dpd's config, as in docs/configuration.md. `interfaces` is required. The chart sets `nodeName`, `kubeconfig` and
+# `manifests`, and derives the RBAC rules, the mounts and the probes from the rest.
+config:
+  interfaces: []
+  stateDir: /run/causeway
+  healthzBindAddress: 0.0.0.0:10256
+  fleet:
+    lease:
+      # The namespace defaults to the release's.
+      name: causeway
+      # Longer than dpd's default, so that the addresses stay while a pod is replaced. Failover takes this long too.
+      duration: 15s
+
+# Services and EndpointSlices to serve beside the cluster's, even while the API server is down.
+manifests: []
+
+# The pods run on the nodes that have the label causeway/gateway=true, and any further labels here.
+nodeSelector:
+  causeway/gateway: "true"
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+# A CPU limit would stall the workers in mid-burst.
+resources:
+  requests: {cpu: 500m, memory: 256Mi}
+podAnnotations: {}
+
+# For `config.fleet.bgp` under a runtime that denies containers /dev/net/tun.
+privileged: false
+
+# Former gateway nodes, on each of which a Job runs `dpd --cleanup`.
+cleanupNodes: []

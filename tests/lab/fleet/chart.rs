@@ -1,0 +1,164 @@
+//! The Helm chart, installed by `helm` and run with only what it grants.
+
+use std::fs;
+use std::process::Command;
+
+use causeway_lab::{
+    Access, Client, Dual, FleetTopology as Net, Netns, Role, Service, Topology, eventually, output_of, plan,
+};
+use serde_json::{Value, json};
+
+use super::pod::Pod;
+use super::routers::TABLE;
+use super::{await_event, create, internal, load_balancer, pool};
+use crate::cluster::{self, api};
+use crate::kernel_state::Snapshot;
+
+const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm");
+
+/// A release in a namespace of the same name.
+struct Release {
+    name: &'static str,
+    host: Netns,
+    access: Access,
+    values: Value,
+}
+
+impl Release {
+    fn new(name: &'static str, host: &Netns, config: Value) -> Self {
+        let access = api().access(host);
+        let server = json!({"host": access.address().ip(), "port": access.address().port()});
+        let values = json!({"image": {"repository": "example.com/causeway"}, "apiServer": server, "config": config});
+        Self { name, host: host.clone(), access, values }
+    }
+
+    fn helm(&self, arguments: &[&str]) -> Command {
+        fs::write(self.host.run_dir().join("values.json"), self.values.to_string()).expect("a scratch file");
+        let mut helm = self.host.command("helm");
+        helm.env("HOME", "/run").env("KUBECONFIG", self.access.kubeconfig(Role::Admin)).args(arguments);
+        helm.args([self.name, CHART, "--namespace", self.name, "--values", "/run/values.json"]);
+        helm
+    }
+
+    /// Returns the DaemonSet.
+    fn install(&self) -> Value {
+        output_of(&mut self.helm(&["upgrade", "--install", "--create-namespace"]));
+        api().get(&format!("/apis/apps/v1/namespaces/{0}/daemonsets/{0}", self.name))
+    }
+
+    fn start(&self, daemon_set: &Value) -> Pod {
+        let mut pod = Pod::spawn(&self.host, self.name, daemon_set);
+        pod.await_probes();
+        pod
+    }
+
+    fn may(&self, mut request: Value) -> bool {
+        request["namespace"] = json!(self.name);
+        let user = format!("system:serviceaccount:{0}:{0}", self.name);
+        let review = json!({
+            "apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview",
+            "spec": {"user": user, "resourceAttributes": request},
+        });
+        api().create(&review)["status"]["allowed"] == true
+    }
+
+    fn may_write_addresses(&self) -> bool {
+        self.may(json!({"verb": "patch", "resource": "services", "subresource": "status"}))
+    }
+
+    fn may_hold(&self, lease: &str) -> bool {
+        self.may(json!({"verb": "patch", "group": "coordination.k8s.io", "resource": "leases", "name": lease}))
+    }
+}
+
+#[track_caller]
+fn await_answers(host: &Netns, frontend: Dual) {
+    frontend.ports(80).into_iter().for_each(|to| Client::tcp(host).await_server(to, "a"));
+}
+
+#[test]
+fn a_plain_release_passes_traffic_keeps_it_through_an_update_and_cleans_up() {
+    let net = Topology::new();
+    let _servers = net.serve_backends();
+    let before = Snapshot::of(&net.gateway);
+    let mut config = Topology::config();
+    config["serviceCIDRs"].take();
+    config["conntrack"]["maxFlows"] = json!(1_000_000);
+    let mut release = Release::new("plain", &net.gateway, config);
+    let listed = Service::new("listed", plan::cluster_ip(64)).backends([plan::A]);
+    release.values["manifests"] = json!(listed.objects());
+    let first = release.install();
+    let mut pod = release.start(&first);
+    assert!(!release.may_write_addresses() && !release.may_hold("causeway-announce"));
+
+    let service = cluster::service();
+    api().apply(&service.objects());
+    await_answers(&net.lan, service.cluster_ip());
+    await_answers(&net.lan, listed.cluster_ip());
+    assert_eq!(net.gateway.run("cat /proc/sys/net/ipv4/ip_local_reserved_ports"), "49152-65535\n");
+    let mut open = service.cluster_ip().ports(80).map(|to| Client::tcp(&net.lan).open(to));
+    let answers = open.each_mut().map(|conversation| conversation.ask());
+
+    // Pods are replaced only for what a reload cannot apply.
+    release.values["config"]["mssClamp"] = json!(false);
+    assert_eq!(release.install()["spec"]["template"], first["spec"]["template"]);
+    release.values["config"]["conntrack"]["maxFlows"] = json!(16384);
+    let second = release.install();
+    assert_ne!(second["spec"]["template"], first["spec"]["template"]);
+    assert_eq!(second["spec"]["updateStrategy"]["rollingUpdate"], json!({"maxSurge": 0, "maxUnavailable": 1}));
+    assert!(pod.process.terminate().success());
+    pod = release.start(&second);
+    assert_eq!(open.each_mut().map(|conversation| conversation.ask()), answers);
+    assert!(!pod.process.log().contains("answered 403"), "{}", pod.process.log());
+
+    assert!(pod.process.terminate().success());
+    release.values["cleanupNodes"] = json!(["plain"]);
+    release.install();
+    let jobs = api().get("/apis/batch/v1/namespaces/plain/jobs");
+    assert!(Pod::spawn(&net.gateway, "plain", &jobs["items"][0]).process.wait().success());
+    before.assert_unchanged(&net.gateway);
+}
+
+#[test]
+fn a_release_with_the_fleet_features_hands_out_announces_and_exports_an_address() {
+    let net = Net::new();
+    let fleet = json!({
+        "loadBalancerClass": "example.com/chart",
+        "pools": [pool("internal", Net::on_lan(220), Net::on_lan(220))],
+        "announce": {"interfaces": ["lan"]},
+        "bgp": {"table": TABLE},
+    });
+    let release = Release::new("full", &net.gateways[0], Net::config(fleet));
+    let pod = release.start(&release.install());
+    assert!(release.may_write_addresses() && release.may_hold("causeway-pools") && !release.may_hold("another"));
+
+    let frontend = create(&internal(load_balancer("chart")));
+    await_answers(&net.office, frontend);
+    eventually("the address is exported", || {
+        let routes = net.gateways[0].ip("route show table all proto 202");
+        frontend.both().iter().all(|address| routes.contains(&format!("{address} dev causeway-bgp")))
+    });
+    let unlucky = internal(load_balancer("chart"));
+    api().apply(&unlucky.objects());
+    await_event(&unlucky, "PoolEmpty");
+    assert!(!pod.process.log().contains("answered 403"), "{}", pod.process.log());
+}
+
+#[test]
+fn values_that_cannot_work_are_refused_by_name() {
+    let mut release = Release::new("refused", &Netns::new("helm"), Topology::config());
+    let good = release.values.clone();
+    for (section, key, value) in [
+        ("image", "repository", json!("")),
+        ("apiServer", "host", json!("")),
+        ("config", "interfaces", json!([])),
+        ("config", "nodeName", json!("gw-1")),
+        ("config", "healthzBindAddress", json!("")),
+    ] {
+        release.values = good.clone();
+        release.values[section][key] = value;
+        let output = release.helm(&["template"]).output().expect("helm runs");
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && message.contains(&format!("{section}.{key}")), "{message}");
+    }
+}
