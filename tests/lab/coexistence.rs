@@ -44,13 +44,15 @@ fn beside_kube_proxy_every_client_is_served_and_the_internet_is_still_kept_out()
     private.iter().for_each(|&frontend| Client::tcp(&net.internet).await_server(frontend, "a"));
     let mut older = web.cluster_ip().ports(80).map(|frontend| Client::tcp(&net.gateway).open(frontend));
 
-    let _dpd = Dpd::with_kubeconfig(&net.gateway, Topology::config(), kubeconfig);
+    let dpd = Dpd::with_kubeconfig(&net.gateway, Topology::config(), kubeconfig);
+    older.iter_mut().for_each(|flow| assert_eq!(flow.ask().server, "a"));
+    web.cluster_ip().ports(80).into_iter().for_each(|frontend| drop(Client::tcp(&net.gateway).ask(frontend)));
+    assert_eq!(dpd.ctl("flows"), json!([]), "the host's own flows are kube-proxy's");
     for client in [&net.lan, &net.pod, &net.gateway].map(Client::both).concat() {
         for &frontend in private.iter().chain(&ingress.ports(80)) {
             assert_eq!(client.ask(frontend).server, "a");
         }
     }
-    older.iter_mut().for_each(|flow| assert_eq!(flow.ask().server, "a"));
     Client::assert_all_silent(&Client::both(&net.internet), private);
 }
 

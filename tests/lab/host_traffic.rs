@@ -6,6 +6,7 @@ use std::net::UdpSocket;
 use causeway_lab::{Client, Conversation, DEADLINE, Dpd, Family, SILENCE, Server, Service, Topology, eventually, plan};
 use serde_json::json;
 
+use crate::manual;
 use crate::startup::unstarted;
 
 /// WireGuard's, which lies among the default SNAT ports.
@@ -114,5 +115,44 @@ fn the_kernel_never_picks_a_snat_port_for_the_host() {
         let bind = |_| net.gateway.enter(|| UdpSocket::bind(plan::GATEWAY_PODS.port(family, 0))).unwrap();
         let sockets: Vec<_> = (0..40).map(bind).collect();
         assert!(sockets.iter().all(|socket| socket.local_addr().unwrap().port() < 49152));
+    }
+}
+
+#[test]
+fn the_hosts_firewall_sees_what_the_manual_says() {
+    let net = Topology::new();
+    let _backends = net.serve_backends();
+    let _own = Server::start(&net.gateway, "host", &plan::GATEWAY_LAN.ports(plan::BACKEND_PORT));
+    let _site = Server::start(&net.internet, "site", &plan::OFFICE.ports(80));
+    net.gateway.nft(manual::block("The host's firewall", "nft", 0));
+    let (remote, local) = (plan::cluster_ip(10), plan::cluster_ip(11));
+    let services = [
+        Service::new("remote", remote).backends([plan::A]),
+        Service::new("local", local).backends([plan::GATEWAY_LAN]),
+    ];
+    let mut dpd = unstarted(&net);
+    dpd.set_manifests(&services.map(|service| service.objects()).concat());
+    dpd.start();
+
+    // Who sends where, and the destination of the one flow that netfilter tracks, if any.
+    let cases = [
+        (&net.lan, remote, None),
+        (&net.pod, remote, None),
+        (&net.gateway, remote, Some(remote)),
+        (&net.lan, local, Some(plan::GATEWAY_LAN)),
+        (&net.pod, plan::OFFICE, Some(plan::OFFICE)),
+    ];
+    for (host, to, tracked) in cases {
+        for family in Family::BOTH {
+            net.gateway.run("conntrack --flush");
+            Client::udp(host).ask(to.port(family, 80));
+            let flows =
+                net.gateway.run(&format!("conntrack --dump --proto udp --family {}", family.name().to_lowercase()));
+            let destinations =
+                flows.lines().filter_map(|flow| flow.split(' ').find_map(|word| word.strip_prefix("dst=")));
+            let expected = Vec::from_iter(tracked.map(|address| address.of(family).to_string()));
+            assert_eq!(destinations.collect::<Vec<_>>(), expected, "from {}", host.name());
+            assert!(!flows.contains("UNREPLIED"), "{flows}");
+        }
     }
 }
