@@ -36,6 +36,7 @@ typedef __u64 u64;
 
 HELPER(void *, map_lookup_elem, void *map, const void *key);
 HELPER(long, map_update_elem, void *map, const void *key, const void *value, u64 flags);
+HELPER(long, for_each_map_elem, void *map, void *callback, void *context, u64 flags);
 HELPER(u64, ktime_get_ns, void);
 HELPER(long, redirect, u32 ifindex, u64 flags);
 HELPER(long, redirect_map, void *map, u64 key, u64 flags);

@@ -4,10 +4,11 @@
 // in place of the MACs (see the dataplane's `packet/label.rs`). With no socket behind the host port, ours is dropped.
 
 #include "classify.h"
+#include "handover.h"
 
 #define LABEL 0x02
 enum hook { HOOK_INGRESS = 1, HOOK_EGRESS, HOOK_LOOPBACK };
-enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND };
+enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND, ORDER_RECALL };
 #define LOOPBACK_IFINDEX 1
 
 struct __attribute__((packed)) label {
@@ -84,7 +85,7 @@ SECTION("tc") int causeway_out(struct __sk_buff *skb)
     return steer(skb, settings, skb->ifindex == LOOPBACK_IFINDEX ? HOOK_LOOPBACK : HOOK_EGRESS);
 }
 
-// On the kernel's end of the host port, where only the workers can send.
+// On the kernel's end of the host port, where only dpd can send.
 SECTION("tc") int causeway_order(struct __sk_buff *skb)
 {
     struct label order;
@@ -92,6 +93,8 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
         return TC_ACT_SHOT;
     u32 ifindex = order.ifindex;
     bpf_skb_change_type(skb, PACKET_HOST);
+    if (order.kind == ORDER_RECALL)
+        return recall_inbound(skb, ifindex);
     if (order.kind == ORDER_INJECT && ifindex == skb->ifindex)
         return TC_ACT_OK;
     skb->tc_index = order.kind == ORDER_INJECT ? GUARD_INGRESS : GUARD_EGRESS;

@@ -167,9 +167,19 @@ impl Links {
         links
     }
 
-    /// At the start: attaches every link, or fails.
-    pub fn attach_all(&mut self, kernel: &Kernel, steering: &Steering) -> Result<(), KernelError> {
-        for (link, role) in self.in_order() {
+    /// Whether an earlier run's programs are on the host port.
+    pub fn has_predecessor(&self) -> bool {
+        self.inherited.contains(&self.host_port.kernel_end)
+    }
+
+    /// At the start: attaches every link whose role is `chosen`, or fails.
+    pub fn attach_all(
+        &mut self,
+        kernel: &Kernel,
+        steering: &Steering,
+        chosen: impl Fn(Role) -> bool,
+    ) -> Result<(), KernelError> {
+        for (link, role) in self.in_order().into_iter().filter(|&(_, role)| chosen(role)) {
             match kernel.attach(link, role.programs(steering)) {
                 Err(error) if !error.is_link_gone() => return Err(error),
                 _ => self.attached.insert(link, role),

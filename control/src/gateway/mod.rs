@@ -90,6 +90,7 @@ enum Topic {
     Kernel,
     Policy,
     State,
+    SetAside,
     Ipv6,
     Capacity,
     Fleet,

@@ -11,12 +11,13 @@ use causeway_dataplane::spec::{LinkKind, PolicySpec};
 use causeway_dataplane::{Readiness, Recovery, TablesBuilder};
 use causeway_runtime::Publisher;
 use causeway_runtime::state::{Document, FlowFile, FlowStore, NamespaceLock, SetAside, StateDir};
-use causeway_runtime::steering::Steering;
+use causeway_runtime::steering::{Predecessor, Steering};
 use causeway_runtime::worker::{self, Workers};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::{Fleet, Gateway, GatewayError, Inputs, Links, Notices, Senders, Taps, Upkeep, links};
+use super::links::Role;
+use super::{Fleet, Gateway, GatewayError, Inputs, Links, Notices, Senders, Taps, Topic, Upkeep, links};
 use crate::api::Server;
 use crate::cluster::{self, Sources};
 use crate::config::Config;
@@ -49,7 +50,7 @@ pub(super) fn start(config_path: &Path, config: Config) -> Result<(Gateway, Inpu
         }
         return Err(error);
     }
-    set_aside.iter().for_each(|file| tracing::warn!("{file}"));
+    gateway.notices.set(Topic::SetAside, set_aside);
     tracing::info!(
         "forwarding with {} workers on {} interfaces; {} flows taken over",
         gateway.workers.counters().len(),
@@ -100,7 +101,7 @@ fn assemble(
     let (file, rejected) = state.flows(config.conntrack.max_flows as usize)?;
     set_aside.extend(rejected);
     let mut read = |document| state.read(document).map_err(|rejected| set_aside.push(rejected)).ok().flatten();
-    let (services, inbound) = (read(Document::Services), read(Document::Inbound));
+    let services = read(Document::Services);
     let (draining, was_leading) = (read(Document::Drain).is_some(), read(Document::Leading).is_some());
     let (loaded, restored) = std::thread::scope(|scope| {
         let loading = scope.spawn(|| load_dataplane(file));
@@ -109,7 +110,6 @@ fn assemble(
     });
     let (steering, flows, recovery) = loaded?;
     report_recovery(&recovery);
-    steering.restore_inbound(&inbound.unwrap_or_default())?;
     let restored = restored.and_then(|restored| {
         restored.map_err(|error| set_aside.push(state.reject(Document::Services, error.to_string()))).ok()
     });
@@ -216,7 +216,7 @@ impl Gateway {
         let backends: Vec<_> = changes.iter().filter_map(|(_, service)| service.clone()).collect();
         self.compile_host(&backends)?;
         self.publish();
-        self.links.attach_all(&self.kernel, &self.steering)?;
+        let _predecessor = self.replace_programs()?;
         let deadline = Instant::now() + QUEUE_PATIENCE;
         while let Err(error) =
             self.links.open_all_sockets(&self.kernel, &self.steering, &mut self.workers, &self.network)
@@ -231,5 +231,26 @@ impl Gateway {
         self.builder.set_readiness(Readiness::Restored);
         self.reconcile();
         Ok(())
+    }
+
+    /// The old programs are asked twice: first so that the new ones take nothing that the old let pass, and then for
+    /// what the old learned until the last of them went. The one that answers is replaced last.
+    fn replace_programs(&mut self) -> Result<Option<Predecessor>, GatewayError> {
+        if self.policy.egress.is_empty() || !self.links.has_predecessor() {
+            self.links.attach_all(&self.kernel, &self.steering, |_| true)?;
+            return Ok(None);
+        }
+        let mut predecessor = Predecessor::reach(self.links.host_port.kernel_end, self.links.host_port.worker_end);
+        for answers in [false, true] {
+            predecessor = predecessor.and_then(|asked| self.steering.inherit_inbound(&asked).map(|()| asked));
+            self.links.attach_all(&self.kernel, &self.steering, |role| (role == Role::KernelEnd) == answers)?;
+        }
+        let warn = |error: &_| {
+            tracing::warn!(
+                "cannot learn of inbound connections from the last run's programs: {error}; \
+                 under an egress rule, each waits until its client speaks"
+            );
+        };
+        Ok(predecessor.inspect_err(warn).ok())
     }
 }

@@ -18,7 +18,6 @@ const TICKS_PER_SECOND: u64 = 1000 / TICK.as_millis() as u64;
 const SWEEP_TICKS: u64 = 8 * TICKS_PER_SECOND;
 /// For what the kernel does not announce, and for what failed last time.
 const RECONCILE_TICKS: u64 = 10 * TICKS_PER_SECOND;
-const INBOUND_TICKS: u64 = 2 * TICKS_PER_SECOND;
 /// A worker goes round its loop four times a second even when idle.
 const STUCK_AFTER: Duration = Duration::from_secs(3);
 /// Restored Services make the gateway ready once the API server has failed, or has had this long to answer.
@@ -73,9 +72,6 @@ impl Gateway {
             self.resolve_direct_neighbours(self.builder.services());
             self.watch_capacity();
         }
-        if ticks.is_multiple_of(INBOUND_TICKS) {
-            self.save_inbound();
-        }
     }
 
     pub(super) fn is_ready(&self) -> bool {
@@ -126,18 +122,10 @@ impl Gateway {
         }
     }
 
-    fn save_inbound(&self) {
-        if !self.policy.egress.is_empty() {
-            // A directory that takes no writes is reported when the Services are saved.
-            self.state.write(Document::Inbound, &self.steering.inbound()).ok();
-        }
-    }
-
     pub(super) async fn save_before_exit(&mut self) {
         if let Some(saving) = self.upkeep.saving.take() {
             saving.await.ok();
         }
-        self.save_inbound();
         if self.upkeep.announced_ready {
             let saved = self.state.write(Document::Services, &self.planner.snapshot().encode());
             self.notices.set(Topic::State, saved.err());

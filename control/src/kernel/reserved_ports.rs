@@ -1,6 +1,8 @@
 //! Keeps the kernel from giving the SNAT ports to the host's own sockets.
 
+use std::io::Write;
 use std::ops::RangeInclusive;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::{fmt, fs, io};
 
@@ -96,9 +98,17 @@ fn read_record(state_dir: &Path) -> Result<Ports> {
 fn write_record(state_dir: &Path, ports: &Ports) -> Result<()> {
     let path = state_dir.join(RECORD);
     let draft = path.with_extension("new");
-    fs::write(&draft, format!("{}\n{ports}\n", read(BOOT_ID)?))
-        .and_then(|()| fs::rename(&draft, &path))
-        .map_err(|error| record_error("write", &path, error))
+    let record = format!("{}\n{ports}\n", read(BOOT_ID)?);
+    (fs::File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .custom_flags(libc::O_NOFOLLOW)
+        .open(&draft))
+    .and_then(|mut file| file.write_all(record.as_bytes()))
+    .and_then(|()| fs::rename(&draft, &path))
+    .map_err(|error| record_error("write", &path, error))
 }
 
 fn record_error(action: &'static str, path: &Path, cause: io::Error) -> KernelError {

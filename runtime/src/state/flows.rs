@@ -96,6 +96,8 @@ pub struct FlowStore {
 impl StateDir {
     /// Opens the stored flows, or makes a file for `max_flows` of them.
     pub fn flows(&self, max_flows: usize) -> Result<(FlowFile, Option<SetAside>), StateError> {
+        // A start that was killed during a change of size leaves its draft, which is as large as a table.
+        remove(&self.draft(NAME))?;
         let (found, set_aside) = match self.find_flows() {
             Ok(found) => (found, None),
             Err(reason) => (None, Some(self.set_aside(NAME, reason))),

@@ -54,8 +54,6 @@ pub struct SetAside {
 pub enum Document {
     /// The last good Services.
     Services,
-    /// The inbound conversations that egress rules leave alone.
-    Inbound,
     /// Present while the gateway is draining.
     Drain,
     /// Present while the gateway is the one that announces addresses.
@@ -63,12 +61,11 @@ pub enum Document {
 }
 
 impl Document {
-    const ALL: [Self; 4] = [Self::Services, Self::Inbound, Self::Drain, Self::Leading];
+    const ALL: [Self; 3] = [Self::Services, Self::Drain, Self::Leading];
 
     fn name(self) -> &'static str {
         match self {
             Self::Services => "services",
-            Self::Inbound => "inbound",
             Self::Drain => "drain",
             Self::Leading => "leading",
         }

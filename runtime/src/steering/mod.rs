@@ -3,6 +3,7 @@
 //! Every start loads programs and maps of its own. Those of the last run keep steering, and so dropping, our traffic
 //! until the new ones are complete and take their place.
 
+mod handover;
 mod maps;
 mod rules;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use causeway_dataplane::spec::{LinkKind, NetworkSpec, PolicySpec, ServiceSpec};
 use causeway_dataplane::{ETHERNET_LEN, HashKey, Layout};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, ObjectBuilder, PrintLevel};
 
+pub use self::handover::Predecessor;
 use self::maps::{Frontend, Link, Mirror, QUEUES_PER_LINK, Range, Role, SOCKET_LINKS, Settings};
 use crate::Mapping;
 
@@ -231,14 +233,11 @@ impl Steering {
         count.and_then(|count| bytemuck::try_pod_read_unaligned(&count).ok()).unwrap_or(0)
     }
 
-    /// The inbound conversations that egress rules leave alone, for `restore_inbound` in the next run.
-    pub fn inbound(&self) -> Vec<u8> {
-        let entries = self.inbound.lookup_batch(4096, MapFlags::ANY, MapFlags::ANY).into_iter().flatten();
-        entries.flat_map(|(hash, seen)| hash.into_iter().chain(seen)).collect()
-    }
-
-    pub fn restore_inbound(&self, saved: &[u8]) -> Result<(), SteeringError> {
-        let restore = |entry: &[u8; 16]| self.inbound.update(&entry[..8], &entry[8..], MapFlags::ANY);
-        saved.as_chunks().0.iter().try_for_each(restore).map_err(|cause| SteeringError::map(&self.inbound, cause))
+    /// Takes over the inbound conversations that egress rules leave alone, keeping any that these programs have seen.
+    pub fn inherit_inbound(&self, predecessor: &Predecessor) -> io::Result<()> {
+        for [hash, seen] in predecessor.inbound()? {
+            self.inbound.update(&hash, &seen, MapFlags::NO_EXIST).ok();
+        }
+        Ok(())
     }
 }

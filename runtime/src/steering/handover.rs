@@ -1,0 +1,66 @@
+//! Asks the last run's programs which conversations came in without us. They go on learning while no `dpd` runs.
+//!
+//! The question is a frame sent into the host port, and `bpf/handover.h` writes the answer into it. The next release
+//! asks this one, so the frame is stored format.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use causeway_dataplane::ETHERNET_LEN;
+use nix::sys::socket::{self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, sockopt};
+use nix::sys::time::TimeVal;
+
+/// IEEE 802's first local experimental EtherType.
+const ETHER_TYPE: u16 = 0x88b5;
+/// The start of the source MAC: a label, and the order to recall.
+const ORDER: [u8; 2] = [0x02, 4];
+const ENTRIES_PER_FRAME: usize = 4000;
+/// Entries that go between two frames shift the rest, so each frame repeats the end of the last.
+const OVERLAP: usize = 64;
+/// The kernel usually answers before `sendto` returns. With no program there, it does not answer at all.
+const PATIENCE: TimeVal = TimeVal::new(0, 500_000);
+
+/// A conversation's hash, and when it was last seen.
+pub(super) type Entry = [[u8; 8]; 2];
+
+/// The way to the programs on the host port. Dropping it blocks for a grace period of the kernel's.
+pub struct Predecessor {
+    socket: OwnedFd,
+    worker_end: LinkAddr,
+}
+
+fn address(link: u32) -> io::Result<LinkAddr> {
+    // SAFETY: the structure is all integers.
+    let mut address: libc::sockaddr_ll = unsafe { std::mem::zeroed() };
+    (address.sll_family, address.sll_protocol) = (libc::AF_PACKET as u16, ETHER_TYPE.to_be());
+    address.sll_ifindex = link as i32;
+    // SAFETY: the pointer and the length describe `address`.
+    unsafe { LinkAddr::from_raw((&raw const address).cast(), Some(size_of_val(&address) as u32)) }
+        .ok_or(io::ErrorKind::InvalidInput.into())
+}
+
+impl Predecessor {
+    pub fn reach(kernel_end: u32, worker_end: u32) -> io::Result<Self> {
+        let socket = socket::socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
+        socket::setsockopt(&socket, sockopt::ReceiveTimeout, &PATIENCE)?;
+        socket::bind(socket.as_raw_fd(), &address(kernel_end)?)?;
+        Ok(Self { socket, worker_end: address(worker_end)? })
+    }
+
+    pub(super) fn inbound(&self) -> io::Result<Vec<Entry>> {
+        let mut all = Vec::new();
+        for skip in (0u32..).step_by(ENTRIES_PER_FRAME - OVERLAP) {
+            let mut frame = [&[0; 6][..], &ORDER, &skip.to_le_bytes(), &ETHER_TYPE.to_be_bytes()].concat();
+            frame.resize(ETHERNET_LEN + ENTRIES_PER_FRAME * size_of::<Entry>(), 0);
+            socket::sendto(self.socket.as_raw_fd(), &frame, &self.worker_end, MsgFlags::empty())?;
+            socket::recv(self.socket.as_raw_fd(), &mut frame, MsgFlags::empty())?;
+            let entries: &[Entry] = bytemuck::cast_slice(&frame[ETHERNET_LEN..]);
+            all.extend(entries.iter().take_while(|&&entry| entry != Entry::default()));
+            if entries.last() == Some(&Entry::default()) {
+                break;
+            }
+        }
+        Ok(all)
+    }
+}
