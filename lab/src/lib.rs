@@ -8,7 +8,7 @@
 //! | A network for two gateways | [`FleetTopology`] |
 //! | The gateway under test, and its yardstick | [`Dpd`], [`KubeProxy`] |
 //! | Kubernetes | [`ApiServer`], [`Service`], [`Endpoint`] |
-//! | Traffic | [`Server`], [`Client`], [`Tap`], [`RawSocket`] |
+//! | Traffic | [`Server`], [`Client`], [`Crowd`], [`Tap`], [`RawSocket`] |
 //! | Waiting | [`eventually`], [`wait_for`] |
 //!
 //! The lab needs root. It panics when something fails, as an assertion would, and prints the logs of its processes
@@ -47,7 +47,7 @@ pub use dpd::Dpd;
 pub use fleet::FleetTopology;
 pub use kube::{Access, ApiServer, Endpoint, KubeProxy, Role, Service, node};
 pub use netns::Netns;
-pub use peer::{Answer, Client, Conversation, Outcome, Protocol, RawSocket, Server, Tap, sctp};
+pub use peer::{Answer, Client, Conversation, Crowd, Outcome, Protocol, RawSocket, Server, Tap, sctp};
 pub use process::{Process, built_program, output_of};
 pub use scratch::scratch_dir;
 pub use topology::Topology;

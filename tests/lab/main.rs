@@ -15,6 +15,7 @@ mod fleet;
 mod forwarding;
 mod host_traffic;
 mod networks;
+mod restarts;
 mod services;
 mod startup;
 mod stories;

@@ -1,0 +1,52 @@
+//! The capabilities that docs/operations.md lists are enough for an ordinary user, and each is needed.
+
+use std::process::Command;
+
+use causeway_lab::{Dpd, Process, Topology, http, output_of};
+
+use super::{assert_answered, connections, unstarted, wrapped};
+use crate::kernel_state::Snapshot;
+use crate::startup::assert_refused_cleanly;
+
+const CAPABILITIES: [&str; 5] = ["net_admin", "net_raw", "ipc_lock", "bpf", "perfmon"];
+const NOBODY: u32 = 65534;
+
+fn as_nobody(net: &Topology, dpd: &Dpd, without: &str) -> Command {
+    std::fs::create_dir_all(dpd.state_dir()).unwrap();
+    std::os::unix::fs::chown(dpd.state_dir(), Some(NOBODY), Some(NOBODY)).unwrap();
+    let kept: String = CAPABILITIES.iter().filter(|&&name| name != without).map(|name| format!(",+{name}")).collect();
+    let line = format!(
+        "prlimit --memlock=65536 setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups --no-new-privs \
+         --bounding-set=-all{kept} --inh-caps=-all{kept} --ambient-caps=-all{kept}"
+    );
+    wrapped(&net.gateway, &line.split_whitespace().collect::<Vec<_>>(), dpd)
+}
+
+#[test]
+fn an_ordinary_user_with_five_capabilities_can_run_restart_and_clean_up() {
+    let net = Topology::new();
+    let (_servers, dpd, before) = (net.serve_backends(), unstarted(&net), Snapshot::of(&net.gateway));
+    let start = || {
+        let mut process = Process::spawn(as_nobody(&net, &dpd, ""));
+        process.wait_until("is ready", |_| http::is_ok(&net.gateway, Dpd::HEALTH, "/readyz"));
+        process
+    };
+    let mut process = start();
+    let mut open = connections(&net);
+    process.kill();
+    process = start();
+    assert_answered(&mut open);
+    assert_eq!(dpd.ctl("status")["warnings"], serde_json::json!([]));
+    assert!(process.terminate().success());
+    output_of(as_nobody(&net, &dpd, "").arg("--cleanup"));
+    before.assert_unchanged(&net.gateway);
+}
+
+#[test]
+fn each_missing_capability_is_named() {
+    let net = Topology::new();
+    let dpd = unstarted(&net);
+    for name in CAPABILITIES {
+        assert_refused_cleanly(&net.gateway, as_nobody(&net, &dpd, name), &[&format!("CAP_{}", name.to_uppercase())]);
+    }
+}
