@@ -1,0 +1,190 @@
+//! The gap that an established flow sees when `dpd` is killed and started again, beside the kernel's share of it.
+//!
+//! `cargo bench --bench restart`, as root; `-- --quick` uses a tenth of the flows and Services.
+#![allow(unsafe_code)]
+
+use std::net::{Ipv4Addr, UdpSocket};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use causeway_lab::{Client, Conversation, DEADLINE, Dpd, Dual, Family, Netns, SILENCE, Service, Topology};
+use causeway_lab::{eventually, plan};
+use nix::errno::Errno;
+use serde_json::json;
+
+const FLOWS_PER_SERVICE: usize = 100;
+const BACKENDS_PER_SERVICE: u16 = 3;
+const TARGET: f64 = 4.0;
+/// Both measurements are this coarse.
+const RESOLUTION: Duration = Duration::from_millis(1);
+/// Datagrams that surely fit a receive ring.
+const BURST: usize = 250;
+const WITNESS: Dual = plan::cluster_ip(10);
+/// The backends of all other Services, which `pods` discards.
+const SILENT_BACKENDS: &str = "10.42.128.0/17";
+
+fn service(n: u16) -> Service {
+    let backend = |k| {
+        let host = n * BACKENDS_PER_SERVICE + k;
+        Dual::new([10, 42, 128 | (host >> 8) as u8, host as u8], [0xfd00, 0x42, 0, 0x80], host)
+    };
+    (Service::new(&format!("service-{n}"), plan::cluster_ip(100 + n)).only(Family::V4))
+        .ports(&[("udp", "UDP", 80, plan::BACKEND_PORT)])
+        .backends((0..BACKENDS_PER_SERVICE).map(backend))
+}
+
+/// An AF_XDP socket that is ready to be bound. It never carries a packet.
+struct QueueProbe {
+    fd: OwnedFd,
+    _frames: Box<Page>,
+}
+
+#[repr(align(4096))]
+struct Page(#[expect(dead_code, reason = "only the kernel has a use for it")] [u8; 4096]);
+
+impl QueueProbe {
+    fn open(host: &Netns) -> Self {
+        // SAFETY: the call takes no pointer.
+        let raw = host.enter(|| unsafe { libc::socket(libc::AF_XDP, libc::SOCK_RAW | libc::SOCK_CLOEXEC, 0) });
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let fd = unsafe { OwnedFd::from_raw_fd(Errno::result(raw).expect("an AF_XDP socket")) };
+        let frames = Box::new(Page([0; 4096]));
+        // SAFETY: the structure is all integers.
+        let mut area: libc::xdp_umem_reg = unsafe { std::mem::zeroed() };
+        (area.addr, area.len, area.chunk_size) = (&raw const *frames as u64, size_of::<Page>() as u64, 2048);
+        let probe = Self { fd, _frames: frames };
+        probe.set(libc::XDP_UMEM_REG, area);
+        for ring in [libc::XDP_TX_RING, libc::XDP_UMEM_FILL_RING, libc::XDP_UMEM_COMPLETION_RING] {
+            probe.set(ring, 2u32);
+        }
+        probe
+    }
+
+    fn set<T>(&self, option: i32, value: T) {
+        let (pointer, length) = ((&raw const value).cast(), size_of::<T>() as u32);
+        // SAFETY: the pointer and the length describe `value`.
+        let result = unsafe { libc::setsockopt(self.fd.as_raw_fd(), libc::SOL_XDP, option, pointer, length) };
+        Errno::result(result).expect("an AF_XDP option");
+    }
+
+    /// Whether the link's first queue was free.
+    fn bind(&self, link: u32) -> bool {
+        // SAFETY: the structure is all integers.
+        let mut address: libc::sockaddr_xdp = unsafe { std::mem::zeroed() };
+        (address.sxdp_family, address.sxdp_ifindex) = (libc::AF_XDP as u16, link);
+        let (pointer, length) = ((&raw const address).cast(), size_of_val(&address) as u32);
+        // SAFETY: the pointer and the length describe `address`.
+        match Errno::result(unsafe { libc::bind(self.fd.as_raw_fd(), pointer, length) }) {
+            Err(Errno::EBUSY) => false,
+            other => other.map(|_| true).expect("a queue to bind"),
+        }
+    }
+}
+
+/// From `kill -9` until the queues that the witness needs can be bound again.
+fn queue_delay(net: &Topology, dpd: &mut Dpd) -> Duration {
+    let probes = ["lan", "pods"].map(|link| (QueueProbe::open(&net.gateway), net.gateway.index(link)));
+    let killed = Instant::now();
+    dpd.process().signal(libc::SIGKILL);
+    for (probe, link) in &probes {
+        while !probe.bind(*link) {
+            assert!(killed.elapsed() < DEADLINE, "the queue stays busy");
+            thread::sleep(RESOLUTION);
+        }
+    }
+    let delay = killed.elapsed();
+    dpd.process().wait();
+    delay
+}
+
+/// From `kill -9` until the witness has an answer through the next `dpd`, which starts as soon as the last has ended.
+fn gap(dpd: &mut Dpd, witness: &UdpSocket, round: u8) -> Duration {
+    witness.set_nonblocking(true).expect("an open socket");
+    let killed = Instant::now();
+    dpd.kill();
+    dpd.spawn();
+    let mut reply = [0];
+    loop {
+        witness.send(&[round]).expect("the flow is not refused");
+        thread::sleep(RESOLUTION);
+        while witness.recv(&mut reply).is_ok() {
+            if reply == [round] {
+                return killed.elapsed();
+            }
+        }
+        assert!(killed.elapsed() < DEADLINE, "the flow does not come back");
+    }
+}
+
+/// Makes flows to every Service with real datagrams.
+fn fill(net: &Topology, dpd: &Dpd, services: u16) {
+    let bind = |_| net.lan.enter(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))).expect("a socket");
+    let sockets: Vec<_> = (0..FLOWS_PER_SERVICE).map(bind).collect();
+    let frontends: Vec<_> = (0..services).map(|n| plan::cluster_ip(100 + n).port(Family::V4, 80)).collect();
+    let mut pacer = Client::udp(&net.lan).open(WITNESS.port(Family::V4, 80));
+    pacer.set_patience(SILENCE);
+    for _attempt in 0..5 {
+        for socket in &sockets {
+            for burst in frontends.chunks(BURST) {
+                burst.iter().for_each(|frontend| drop(socket.send_to(&[0], frontend)));
+                // The answer comes once the worker has dealt with the burst.
+                drop(pacer.try_ask());
+            }
+        }
+        if dpd.ctl("status")["flows"].as_u64() >= Some((sockets.len() * frontends.len()) as u64) {
+            return;
+        }
+    }
+    panic!("the table does not fill: {}", dpd.ctl("stats")["drops"]);
+}
+
+fn await_synced(dpd: &mut Dpd) {
+    dpd.wait_ready();
+    eventually("the Services are read", || dpd.ctl("status")["sources"][0]["synced"] == true);
+}
+
+/// Prints the times, and returns their median in milliseconds.
+fn report(what: &str, mut times: Vec<Duration>) -> f64 {
+    times.sort();
+    let [least, median, most] = [0, times.len() / 2, times.len() - 1].map(|at| times[at].as_secs_f64() * 1000.0);
+    println!("{what}: median {median:.0} ms ({least:.0} to {most:.0} in {} kills)", times.len());
+    median
+}
+
+fn main() {
+    let is_quick = std::env::args().any(|argument| argument == "--quick");
+    let (services, rounds): (u16, u8) = if is_quick { (1_000, 3) } else { (10_000, 9) };
+    let flows = usize::from(services) * FLOWS_PER_SERVICE;
+    let witness_service = Service::new("witness", WITNESS).only(Family::V4).backends([plan::A]).objects();
+
+    // The kernel's delay is that of a gateway with nothing in it, so a large one's slower exit counts against us.
+    let bare_net = Topology::new();
+    let mut bare = Dpd::with_manifests(&bare_net.gateway, Topology::config(), &witness_service);
+
+    let net = Topology::new();
+    let _servers = net.serve_backends();
+    net.gateway.route([SILENT_BACKENDS], plan::A);
+    net.pods.ip(&format!("route add blackhole {SILENT_BACKENDS}"));
+    let mut config = Topology::config();
+    config["conntrack"] = json!({"maxFlows": flows.next_power_of_two(), "timeouts": {"udp": "1h"}});
+    let objects: Vec<_> = (0..services).flat_map(|n| service(n).objects()).chain(witness_service).collect();
+    let mut dpd = Dpd::with_manifests(&net.gateway, config, &objects);
+    fill(&net, &dpd, services);
+    let mut witness = Client::udp(&net.lan).open(WITNESS.port(Family::V4, 80));
+    witness.ask();
+    let Conversation::Udp(witness) = witness else { unreachable!("the client is UDP") };
+
+    let (mut delays, mut gaps) = (Vec::new(), Vec::new());
+    for round in 0..rounds {
+        delays.push(queue_delay(&bare_net, &mut bare));
+        bare.start();
+        gaps.push(gap(&mut dpd, &witness, round));
+        await_synced(&mut dpd);
+        assert!(dpd.ctl("status")["flowsRestored"].as_u64() >= Some(flows as u64), "flows were lost");
+    }
+    let delay = report("the kernel frees a killed process's queues", delays);
+    let gap = report(&format!("the gap with {flows} flows and {services} Services"), gaps);
+    let verdict = if gap <= TARGET * delay { "met" } else { "MISSED" };
+    println!("ratio {:.2}; target: at most {TARGET}: {verdict}", gap / delay);
+}
