@@ -16,6 +16,8 @@ use crate::clock::Tick;
 const SHARES: usize = 1 << 14;
 /// How many records one new flow looks at for a victim.
 const EVICTION_SCAN: usize = 32;
+/// How many victims one new flow may lose to other workers.
+const EVICTION_ATTEMPTS: usize = 8;
 /// How far ahead of the hand a record's buckets are fetched.
 const EVICTION_LEAD: usize = 4;
 const END: u32 = u32::MAX;
@@ -163,16 +165,27 @@ impl Flows<'_> {
     }
 
     fn evict(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> Option<u32> {
+        for _ in 0..EVICTION_ATTEMPTS {
+            let victim = self.next_victim(share, now, lifetimes)?;
+            if self.unlink(&victim) {
+                // A statistic: nothing is published through it.
+                self.room.evicted.fetch_add(1, Ordering::Relaxed);
+                return Some(victim.id);
+            }
+        }
+        None
+    }
+
+    /// Finds a victim and moves the hand past it.
+    #[inline]
+    fn next_victim(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> Option<Flow> {
         let (victim, hand) = self.victim(share, now, lifetimes);
         store(&self.room.hand, hand as u64);
         self.prefetch_record((hand + 2 * EVICTION_LEAD) as u32, false);
         if let Some(coming) = self.get((hand + EVICTION_LEAD) as u32) {
             Direction::BOTH.iter().for_each(|&key| self.index.prefetch(self.key.hash(&coming.tuples[key as usize])));
         }
-        let victim = victim.filter(|victim| self.unlink(victim))?;
-        // A statistic: nothing is published through it.
-        self.room.evicted.fetch_add(1, Ordering::Relaxed);
-        Some(victim.id)
+        victim
     }
 
     /// The next flow that is expired, over, or unproven, and where the search ended.
