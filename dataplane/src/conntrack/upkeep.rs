@@ -113,7 +113,7 @@ impl FlowTable {
                 if proven == (phase.is_unproven() || phase.is_over()) {
                     continue;
                 }
-                let id = flows.room.take_any();
+                let id = (flows.takes_ipv6 || !flow.meta.is_v6()).then(|| flows.room.take_any()).flatten();
                 let copied = id.is_some_and(|id| flows.insert(&Flow { id, ..flow }, Shortcut::NONE).is_ok());
                 *if copied { &mut report.adopted } else { &mut report.left_out } += 1;
             }
