@@ -154,12 +154,14 @@ impl Flows<'_> {
         self.evict(share, now, lifetimes).or_else(|| room.is_small(share).then(|| room.reserve.take(&room.next))?)
     }
 
-    /// Whether `claim` would find a record, as far as can be told without taking one.
+    /// Whether `claim` would find a record, as far as can be told without taking one. A flow that still has
+    /// `forward` is about to end, and leaves its own.
     pub fn has_room(&self, forward: &Tuple, meta: Meta, now: Tick, lifetimes: &Lifetimes) -> bool {
         let has_free = |pool: &Pool| load(&pool.top) as u32 != END || load(&pool.unused_from) < pool.range.end.into();
         let share = share_of(forward, meta);
         (self.takes_ipv6 || !meta.is_v6())
             && (has_free(&self.room.ordinary)
+                || self.find(forward).is_some()
                 || self.room.is_small(share) && has_free(&self.room.reserve)
                 || self.victim(share, now, lifetimes).0.is_some())
     }

@@ -283,6 +283,9 @@ pub(crate) struct Sctp {
 }
 
 impl Sctp {
+    /// The first packet of an association.
+    pub const OPENING: Self = Self { tag: 0, first_chunk: sctp::INIT };
+
     pub fn opens(self) -> bool {
         self.first_chunk == sctp::INIT
     }

@@ -9,7 +9,7 @@ use crate::address::Tuple;
 use crate::clock::Tick;
 use crate::conntrack::{FlowTable, Signal};
 use crate::lb::BackendSet;
-use crate::packet::{Packet, Tcp};
+use crate::packet::{Packet, Sctp, Tcp};
 use crate::route::{Arrival, Exit, Hook, LinkId};
 use crate::spec::{FrontendKind, Protocol, Scheme, ServiceName};
 use crate::tables::{Frontend, Tables};
@@ -58,7 +58,11 @@ pub fn explain(tables: &Tables, table: &FlowTable, now: Tick, question: &Questio
         None => tables.captured_arrival(Some(question.from.ip())),
     };
     let packet = Packet::imagined(&tuple);
-    let signal = if tuple.protocol == Protocol::Tcp { Signal::Tcp(Tcp::OPENING) } else { Signal::Datagram };
+    let signal = match tuple.protocol {
+        Protocol::Tcp => Signal::Tcp(Tcp::OPENING),
+        Protocol::Sctp => Signal::Sctp(Sctp::OPENING),
+        Protocol::Udp | Protocol::Icmp => Signal::Datagram,
+    };
     let query = Query {
         packet: &packet,
         arrival,
