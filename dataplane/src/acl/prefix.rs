@@ -143,7 +143,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn lookups_agree_with_a_linear_search(prefixes in prop::collection::vec(prefix(), 0..12), ip in address()) {
+        fn property_lookups_agree_with_a_linear_search(prefixes in prop::collection::vec(prefix(), 0..12), ip in address()) {
             let expected = crate::acl::longest_match(&prefixes, ip.into()).map(|prefix| prefix.trunc());
             let map = PrefixMap::new(prefixes.iter().map(|prefix| (*prefix, prefix.trunc())).collect());
             prop_assert_eq!(map.get(ip.into()).copied(), expected);

@@ -190,6 +190,18 @@ impl Gateway {
         gateway
     }
 
+    /// Keeps only what `adopt` makes of the flow table. Like a new process, the gateway then has no Services.
+    pub fn restart(&mut self, adopt: impl Fn(FlowTable) -> FlowTable) {
+        for worker in [&mut self.worker, &mut self.twin] {
+            let Worker { table, pipeline, takes_shortcuts } =
+                std::mem::replace(worker, Worker::new(FlowTable::on_heap(1).into()));
+            drop(pipeline);
+            *worker = Worker { takes_shortcuts, ..Worker::new(adopt(Arc::into_inner(table).unwrap()).into()) };
+        }
+        self.builder = TablesBuilder::new(vec![self.worker.pipeline.counters().clone()]);
+        self.configure(|_| {});
+    }
+
     pub fn tables(&self) -> &Tables {
         self.builder.tables()
     }

@@ -2,12 +2,14 @@
 //!
 //! Tests write every address in IPv4 notation, and `Family` widens it, so one dialogue serves both families.
 
+mod arbitrary;
 mod gateway;
 mod message;
 mod network;
 mod talk;
 mod wire;
 
+pub use arbitrary::*;
 pub use gateway::*;
 pub use message::*;
 pub use network::*;

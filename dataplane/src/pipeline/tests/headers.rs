@@ -53,6 +53,15 @@ fn an_unfinished_checksum_from_a_veth_is_finished() {
 }
 
 #[test]
+fn an_unfinished_checksum_is_finished_also_on_a_packet_that_is_handed_back() {
+    in_both_families(|g| {
+        for message in openers(OFFICE, port(OWN_LAN, 22)) {
+            assert_eq!(g.send_frame(Way::In(LAN), &message.unfinished(g.family)).passed(), message);
+        }
+    });
+}
+
+#[test]
 fn a_checksum_from_a_real_nic_is_never_finished() {
     in_both_families(|g| {
         every_path(g, CLIENT, |g, message| {

@@ -354,7 +354,7 @@ fn a_frontend_passes_from_one_service_to_another_in_one_change() {
 }
 
 #[test]
-fn one_client_port_reaches_one_backend_through_two_frontends() {
+fn a_kept_source_cannot_reach_one_backend_through_two_frontends_at_once() {
     in_both_families(|g| {
         g.serve(service(1, &[A]));
         let first = g.connect(POD, CLUSTER_IP);

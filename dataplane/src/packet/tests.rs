@@ -1,1 +1,0 @@
-//! The parsers and checksums, held against `etherparse`.
