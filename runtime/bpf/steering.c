@@ -10,6 +10,7 @@
 enum hook { HOOK_INGRESS = 1, HOOK_EGRESS, HOOK_LOOPBACK };
 enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND, ORDER_RECALL };
 #define LOOPBACK_IFINDEX 1
+#define VLAN_ID 0x0fff
 
 struct __attribute__((packed)) label {
     u8 marker, kind;
@@ -48,13 +49,16 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum ho
     u32 ifindex = skb->ifindex;
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
     struct packet packet = {.v6 = skb->protocol == BE16(ETH_P_IPV6)};
-    // A tagged frame belongs to its VLAN's own device.
-    if (!link || skb->vlan_present || !is_ip(skb) || !parse(skb, link->header_length, &packet))
+    // A tagged frame belongs to its VLAN's own device. With id zero the tag is only a priority, and the frame is this link's.
+    bool is_tagged = skb->vlan_present;
+    if (!link || (is_tagged && skb->vlan_tci & VLAN_ID) || !is_ip(skb) || !parse(skb, link->header_length, &packet))
         return TC_ACT_UNSPEC;
     bool after_routing = hook != HOOK_INGRESS;
     if (!(packet.piece == WHOLE ? wants_head(skb, &packet, after_routing) : wants_fragment(skb, &packet, after_routing)))
         return TC_ACT_UNSPEC;
 
+    if (is_tagged && bpf_skb_vlan_pop(skb))
+        return TC_ACT_SHOT;
     if ((!link->header_length && bpf_skb_change_head(skb, ETH_HLEN, 0)) || !write_label(skb, hook))
         return TC_ACT_SHOT;
     // Forget the queue that it came by, so that the packet's hash chooses the worker.
