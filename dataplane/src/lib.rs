@@ -43,7 +43,7 @@ pub use conntrack::{FlowInfo, FlowTable, HashKey, Layout, Memory, Phase, Recover
 pub use counters::{Counters, Meter, Tally, Traffic};
 pub use packet::label::divert_to_host_port;
 pub use packet::{ETHERNET_LEN, Summary, inspect, readdress};
-pub use pipeline::{Explanation, Fate, Frame, MAX_BATCH, Outbox, Pipeline, Question, Step, explain};
+pub use pipeline::{Abandoned, Explanation, Fate, Frame, MAX_BATCH, Outbox, Pipeline, Question, Step, explain};
 pub use prefetch::prefetch;
 pub use route::{Arrival, LinkId, Outlet, Wiring};
 pub use tables::{BackendTotals, Readiness, ServiceTotals, Tables, TablesBuilder};

@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 pub use explain::{Explanation, Question, Step, explain};
 pub use frame::{Fate, Frame, Outbox};
+pub use reassembly::Abandoned;
 
 use self::deliver::{Courier, Datagram};
 use self::fast::Lookahead;
@@ -89,6 +90,7 @@ impl Pipeline {
     pub fn run(&mut self, tables: &Tables, now: Tick, frames: &mut [Frame<'_>]) {
         let Self { table, counters, lookahead, outbox, limiter, inbound, reassembly } = self;
         outbox.clear();
+        reassembly.abandoned.clear();
         reassembly.expire(now, counters);
         let context = Context { tables, flows: table.flows(), now };
         let mut general = General { context: &context, counters, outbox, limiter, inbound };
@@ -100,6 +102,11 @@ impl Pipeline {
     /// The frames that the last batch gave rise to: answers and fragments.
     pub fn outbox(&self) -> &Outbox {
         &self.outbox
+    }
+
+    /// The incomplete datagrams that the last batch gave up. They are counted already.
+    pub fn abandoned(&self) -> &[Abandoned] {
+        &self.reassembly.abandoned
     }
 
     /// Counts every fragment that is still held as dropped, as at the end of a capture.

@@ -10,7 +10,7 @@ use crate::address::Addr;
 use crate::clock::Tick;
 use crate::counters::{Counters, ServiceId};
 use crate::packet::fragment::{self, Stem};
-use crate::packet::{ETHERNET_LEN, Fragment, Packet, rewrite};
+use crate::packet::{ETHERNET_LEN, Fragment, Packet, Summary, inspect, rewrite};
 use crate::route::{Arrival, Hook, LinkId};
 use crate::verdict::{DropReason, Verdict};
 
@@ -52,8 +52,18 @@ struct Span {
     more: bool,
 }
 
+/// A datagram whose fragments were dropped after they had been held, and so with no frame to carry the verdict.
+#[derive(Clone, Copy, Debug)]
+pub struct Abandoned {
+    pub link: LinkId,
+    /// Of its first fragment if that came, else of another.
+    pub summary: Option<Summary>,
+    pub bytes: usize,
+}
+
 struct Entry {
     key: Key,
+    summary: Option<Summary>,
     state: State,
     since: Tick,
     /// Orders entries made within one tick.
@@ -95,6 +105,8 @@ pub(super) struct Reassembly {
     buffers: Box<[u8]>,
     serial: u64,
     checked: Tick,
+    /// It never grows: a batch that abandons more only counts them.
+    pub abandoned: Vec<Abandoned>,
 }
 
 fn dropped(reason: DropReason) -> Fate {
@@ -106,6 +118,7 @@ impl Reassembly {
         let key = Key { id: 0, link: LinkId::UNKNOWN, hook: Hook::Capture, protocol: 0, src: Addr(0), dst: Addr(0) };
         let entry = |buffer| Entry {
             key,
+            summary: None,
             state: State::Collecting,
             since: Tick::default(),
             serial: 0,
@@ -117,7 +130,14 @@ impl Reassembly {
             buffer,
         };
         let (entries, buffers) = ((0..DATAGRAMS).map(entry).collect(), vec![0; DATAGRAMS * BUFFER].into());
-        Self { entries, used: 0, buffers, serial: 0, checked: Tick::default() }
+        Self {
+            entries,
+            used: 0,
+            buffers,
+            serial: 0,
+            checked: Tick::default(),
+            abandoned: Vec::with_capacity(DATAGRAMS),
+        }
     }
 
     #[inline]
@@ -139,7 +159,11 @@ impl Reassembly {
         if at < self.used && self.used <= self.entries.len() {
             self.used -= 1;
             self.entries.swap(at, self.used);
-            self.entries[self.used].discard(DropReason::FragmentIncomplete, counters);
+            let entry = &mut self.entries[self.used];
+            if !entry.spans.is_empty() && self.abandoned.len() < self.abandoned.capacity() {
+                self.abandoned.push(Abandoned { link: entry.key.link, summary: entry.summary, bytes: entry.bytes });
+            }
+            entry.discard(DropReason::FragmentIncomplete, counters);
         }
     }
 
@@ -258,6 +282,9 @@ fn hold(entry: &mut Entry, buffer: &mut [u8], frame: &[u8], packet: &Packet, fra
         let stem = Stem::of_fragment(packet, fragment);
         stem.keep(frame, buffer.get_mut(HEAD - stem.len - ETHERNET_LEN..HEAD).unwrap_or_default());
         entry.stem = Some(stem);
+    }
+    if span.start == 0 || entry.spans.is_empty() {
+        entry.summary = inspect(frame);
     }
     entry.spans.push(span);
     entry.bytes += ETHERNET_LEN + packet.len;

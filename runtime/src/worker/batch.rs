@@ -39,6 +39,12 @@ impl Batch {
         Self { spare, addresses, joined: vec![0; JOINED_BYTES].into(), sampler: Sampler::new(worker) }
     }
 
+    /// Lets time pass in the pipeline while no packet comes.
+    pub fn idle(&self, pipeline: &mut Pipeline, tables: &Tables, taps: &[Arc<Tap>], now: Tick) {
+        pipeline.run(tables, now, &mut []);
+        self.sampler.offer_abandoned(taps, tables, pipeline.abandoned());
+    }
+
     /// Handles what waits on `ports[from]`, and returns how many packets that was. The caller flushes the ports.
     #[expect(clippy::too_many_arguments, reason = "they are all of a worker, borrowed apart")]
     pub fn forward(
@@ -74,6 +80,7 @@ impl Batch {
         }
         pipeline.counters().record(&frames);
         if !taps.is_empty() {
+            self.sampler.offer_abandoned(taps, tables, pipeline.abandoned());
             self.sampler.offer(taps, tables, &frames, pipeline.outbox());
         }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use causeway_dataplane::spec::ServiceName;
-use causeway_dataplane::{Frame, LinkId, Outbox, Summary, Tables, Verdict, inspect};
+use causeway_dataplane::{Abandoned, DropReason, Frame, LinkId, Outbox, Summary, Tables, Verdict, inspect};
 use crossbeam::queue::ArrayQueue;
 
 use super::batch::{BATCH, BATCH_BYTES};
@@ -121,6 +121,22 @@ impl Sampler {
         for frame in frames {
             self.bytes.extend_from_slice(frame.bytes);
             self.ends.push(self.bytes.len());
+        }
+    }
+
+    /// These have no bytes to show: each fragment was sampled when it was held.
+    pub fn offer_abandoned(&self, taps: &[Arc<Tap>], tables: &Tables, datagrams: &[Abandoned]) {
+        for datagram in datagrams {
+            let seen = Seen {
+                time: SystemTime::now(),
+                worker: self.worker,
+                link: datagram.link,
+                out_link: None,
+                verdict: Verdict::Dropped(DropReason::FragmentIncomplete),
+                before: (datagram.summary, datagram.bytes),
+                after: (None, 0),
+            };
+            taps.iter().for_each(|tap| tap.offer(&seen, tables, [&[], &[]]));
         }
     }
 

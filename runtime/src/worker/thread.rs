@@ -198,7 +198,8 @@ impl Worker {
         let ready =
             unsafe { libc::poll(self.waiting_on.as_mut_ptr(), self.waiting_on.len() as libc::nfds_t, milliseconds) };
         if ready == 0 {
-            self.setup.pipeline.run(&self.setup.tables.load(), Tick::at(monotonic()), &mut []);
+            let Setup { pipeline, tables, taps, .. } = &mut self.setup;
+            self.batch.idle(pipeline, &tables.load(), &taps.load(), Tick::at(monotonic()));
         } else if self.waiting_on.last().is_some_and(|bell| bell.revents != 0) {
             self.setup.gauges.bell.read().ok();
         }
