@@ -1,0 +1,160 @@
+//! The traffic of the benchmarks: clients on `wan`, load balancers with source ranges, and backends behind SNAT on `pods`.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use causeway_dataplane::spec::*;
+use etherparse::PacketBuilder;
+use ipnet::IpNet;
+
+/// With the four bytes of the frame check, 64 on the wire.
+const FRAME_LEN: usize = 60;
+pub const FRONTEND_PORT: u16 = 80;
+pub const BACKEND_PORT: u16 = 8080;
+pub const GATEWAY_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
+pub const WAN: u32 = 2;
+pub const PODS: u32 = 3;
+const CLIENTS: u32 = 0x0a00_0000;
+const FRONTENDS: u32 = 0xc612_0001;
+const BACKENDS: u32 = 0xac14_0001;
+
+pub fn mix(x: u64) -> u64 {
+    let x = (x ^ x >> 31).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (x ^ x >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 16
+}
+
+/// What a packet is.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Udp,
+    Syn,
+    SynAck,
+    /// With this sequence number.
+    Data(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    pub flows: u32,
+    pub services: u32,
+    /// These two are per Service.
+    pub backends: u32,
+    pub ranges: u32,
+    pub v6: bool,
+    pub protocol: Protocol,
+}
+
+impl Workload {
+    /// UDP over IPv4 to 16 Services of 16 backends.
+    pub fn of(flows: u32) -> Self {
+        Self { flows, services: 16, backends: 16, ranges: 1, v6: false, protocol: Protocol::Udp }
+    }
+
+    fn address(&self, bits: u32) -> IpAddr {
+        if self.v6 { Ipv6Addr::from_bits(0xfd00 << 112 | u128::from(bits)).into() } else { Ipv4Addr::from_bits(bits).into() }
+    }
+
+    fn prefix(&self, bits: u32, len: u8) -> IpNet {
+        IpNet::new(self.address(bits), len + if self.v6 { 96 } else { 0 }).expect("a short enough prefix")
+    }
+
+    pub fn frontend(&self, service: u32) -> IpAddr {
+        self.address(FRONTENDS + service)
+    }
+
+    pub fn backend(&self, service: u32, backend: u32) -> IpAddr {
+        self.address(BACKENDS + service * self.backends + backend)
+    }
+
+    /// The client and the frontend of flow `n`. No two flows have the same.
+    pub fn ends(&self, n: u32) -> (SocketAddr, SocketAddr) {
+        const PORTS: u32 = 64512;
+        let (service, turn) = (n % self.services, n / self.services);
+        let client = self.address(CLIENTS + (turn / PORTS + 1) * 4096 + mix(n.into()) as u32 % 4096);
+        ((client, (1024 + turn % PORTS * 7919 % PORTS) as u16).into(), (self.frontend(service), FRONTEND_PORT).into())
+    }
+
+    /// The clients' network, among others that no client is in.
+    pub fn source_ranges(&self, service: u32) -> Vec<IpNet> {
+        let other = |n: u32| self.prefix((11 << 24) + ((mix(u64::from(service) << 32 | u64::from(n)) as u32 % (89 << 16)) << 8), 24);
+        (1..self.ranges).map(other).chain([self.prefix(CLIENTS, 8)]).collect()
+    }
+
+    /// Each link's index, name, own address and the prefix that is routed to it.
+    pub fn links(&self) -> [(u32, &'static str, IpNet, IpNet); 2] {
+        [
+            (WAN, "wan", self.prefix(0xc000_0201, 24), self.prefix(CLIENTS, 8)),
+            (PODS, "pods", self.prefix(0x6440_0001, 24), self.prefix(BACKENDS, 14).trunc()),
+        ]
+    }
+
+    pub fn network(&self) -> (NetworkSpec, PolicySpec) {
+        let (mut network, mut policy) = (NetworkSpec::default(), PolicySpec::default());
+        for (index, name, own, destination) in self.links() {
+            let (kind, addresses) = (LinkKind::Ethernet, vec![own]);
+            network.links.push(LinkSpec { index, name: name.into(), kind, mac: GATEWAY_MAC, mtu: 1500, up: true, addresses, is_virtual: true });
+            network.routes.push(RouteSpec { destination, next_hops: vec![NextHopSpec { link: index, gateway: None }], mtu: None });
+            policy.interfaces.push(InterfaceSpec {
+                link: index,
+                scheme: if index == WAN { Scheme::InternetFacing } else { Scheme::Internal },
+                internal_sources: Vec::new(),
+                snat_addresses: Vec::new(),
+                loose_reverse_path: false,
+            });
+        }
+        (network, policy)
+    }
+
+    /// One Service, with these of its backends.
+    pub fn service(&self, n: u32, backends: impl Iterator<Item = u32>) -> Arc<ServiceSpec> {
+        let backend = |backend| BackendSpec {
+            address: (self.backend(n, backend), BACKEND_PORT).into(),
+            in_cluster_set: true,
+            in_local_set: false,
+            node_address: None,
+        };
+        let frontend = FrontendSpec { kind: FrontendKind::IngressIp, address: (self.frontend(n), FRONTEND_PORT).into(), exclusive: true };
+        let port = PortSpec {
+            name: String::new(),
+            port: FRONTEND_PORT,
+            protocol: self.protocol,
+            ipv6: self.v6,
+            frontends: vec![frontend],
+            backends: backends.map(backend).collect(),
+        };
+        Arc::new(ServiceSpec {
+            access: AccessSpec { allow: Some(self.source_ranges(n)), ..AccessSpec::default() },
+            ports: vec![port],
+            ..ServiceSpec::without_ports(ServiceName { namespace: "bench".into(), name: format!("s{n}") })
+        })
+    }
+}
+
+/// Writes the smallest frame of its kind, with valid checksums, and returns its length.
+pub fn write_frame(to: &mut [u8], (source, destination): (SocketAddr, SocketAddr), kind: Kind) -> usize {
+    let ethernet = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 0x99], GATEWAY_MAC);
+    let ip = match (source.ip(), destination.ip()) {
+        (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
+        (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
+        _ => unreachable!("a flow has one family"),
+    };
+    let (room, mut rest, padding) = (to.len(), to, [0; FRAME_LEN]);
+    let payload = |headers: usize| &padding[..FRAME_LEN.saturating_sub(headers)];
+    let written = if let Kind::Udp = kind {
+        let udp = ip.udp(source.port(), destination.port());
+        let payload = payload(udp.size(0));
+        udp.write(&mut rest, payload)
+    } else {
+        let seq = if let Kind::Data(seq) = kind { seq } else { 0 };
+        let tcp = ip.tcp(source.port(), destination.port(), seq, 8192);
+        let tcp = match kind {
+            Kind::Syn => tcp.syn(),
+            Kind::SynAck => tcp.syn().ack(1),
+            _ => tcp.ack(1),
+        };
+        let payload = payload(tcp.size(0));
+        tcp.write(&mut rest, payload)
+    };
+    written.expect("room for the frame");
+    room - rest.len()
+}
