@@ -60,7 +60,8 @@ impl Floor {
 fn translate(table: &[[AtomicU64; 8]], batch: &mut [Header; MAX_BATCH]) -> u64 {
     let mut entries = [&table[0]; MAX_BATCH];
     for (header, entry) in batch.iter().zip(&mut entries) {
-        let product = u128::from(header.addresses ^ 0x9e37_79b9_7f4a_7c15) * u128::from(u64::from(header.ports) ^ 0xd6e8_feb8_6659_fd93);
+        let product = u128::from(header.addresses ^ 0x9e37_79b9_7f4a_7c15)
+            * u128::from(u64::from(header.ports) ^ 0xd6e8_feb8_6659_fd93);
         let hash = (product ^ product >> 64) as u32;
         *entry = &table[((u64::from(hash) * table.len() as u64) >> 32) as usize];
         prefetch(*entry);

@@ -1,5 +1,7 @@
 //! Prints each figure with its target, and keeps the rows for `--json`.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy)]
@@ -38,14 +40,26 @@ impl Report {
     /// Two times per packet. The bound is on the first over the second.
     pub fn ratio(&mut self, name: &str, first: (&str, f64), second: (&str, f64), bound: Bound) {
         let ratio = first.1 / second.1;
-        println!("{name:<46} {:>7.1} ns ({}) / {:.1} ns ({}) = {ratio:.2}  {}", first.1, first.0, second.1, second.0, bound.judge(ratio));
+        println!(
+            "{name:<46} {:>7.1} ns ({}) / {:.1} ns ({}) = {ratio:.2}  {}",
+            first.1,
+            first.0,
+            second.1,
+            second.0,
+            bound.judge(ratio)
+        );
         [first, second].into_iter().for_each(|(contender, nanos)| self.keep(name, contender, nanos, "ns"));
     }
 }
 
-/// This process's resident memory.
+/// One of the sizes in a process's `status` file.
+pub fn status_bytes(status: &Path, field: &str) -> Option<f64> {
+    let status = std::fs::read_to_string(status).ok()?;
+    let kibibytes: f64 =
+        status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse().ok())?;
+    Some(kibibytes * 1024.0)
+}
+
 pub fn resident_bytes() -> f64 {
-    let status = std::fs::read_to_string("/proc/self/status").expect("/proc is mounted");
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
-    kibibytes.expect("a VmRSS line") * 1024.0
+    status_bytes("/proc/self/status".as_ref(), "VmRSS:").expect("/proc is mounted")
 }

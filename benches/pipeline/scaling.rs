@@ -77,10 +77,17 @@ pub fn established_flows(report: &mut Report, flows: u32, rounds: u32) {
     report.ratio("Against the two-line floor", ("Causeway", cost), ("floor", least), Bound::AtMost(2.5));
 
     let mut second = easy.second_worker();
-    let shared = together(rounds, || easy.requests(), || second.slice(|flow| (replies[flow as usize], Kind::Udp, PODS)));
+    let shared =
+        together(rounds, || easy.requests(), || second.slice(|flow| (replies[flow as usize], Kind::Udp, PODS)));
     let (mut other, other_replies) = established(workload, UDP);
-    let apart = together(rounds, || easy.requests(), || other.slice(|flow| (other_replies[flow as usize], Kind::Udp, PODS)));
-    report.ratio("Two workers, a direction each", ("one table", shared), ("a table each", apart), Bound::AtMost(1.0 / 0.9));
+    let apart =
+        together(rounds, || easy.requests(), || other.slice(|flow| (other_replies[flow as usize], Kind::Udp, PODS)));
+    report.ratio(
+        "Two workers, a direction each",
+        ("one table", shared),
+        ("a table each", apart),
+        Bound::AtMost(1.0 / 0.9),
+    );
 }
 
 /// The best time per packet of two workers that run at once.
@@ -142,10 +149,30 @@ pub fn new_flows(report: &mut Report, flows: u32) {
     let resident = crate::report::resident_bytes();
     let slices: Vec<_> = (0..160).map(|_| full(flows / 8)).collect();
     let cost = slices.iter().map(|slice| slice.0).fold(f64::MAX, f64::min);
-    report.ratio("Full table, flooded with ten times its size", ("this", cost), ("half full", base), Bound::AtMost(2.0));
-    report.figure("Established packets lost in the flood", slices.iter().map(|slice| slice.1).sum::<u64>() as f64, "packets", Bound::AtMost(0.0));
-    report.figure("Memory growth in the flood", (crate::report::resident_bytes() - resident) / 1024.0, "KiB", Bound::AtMost(1024.0));
-    report.figure("Flood flows that found room", slices.iter().map(|slice| slice.2).sum::<u64>() as f64 / f64::from(flows), "tables", Bound::None);
+    report.ratio(
+        "Full table, flooded with ten times its size",
+        ("this", cost),
+        ("half full", base),
+        Bound::AtMost(2.0),
+    );
+    report.figure(
+        "Established packets lost in the flood",
+        slices.iter().map(|slice| slice.1).sum::<u64>() as f64,
+        "packets",
+        Bound::AtMost(0.0),
+    );
+    report.figure(
+        "Memory growth in the flood",
+        (crate::report::resident_bytes() - resident) / 1024.0,
+        "KiB",
+        Bound::AtMost(1024.0),
+    );
+    report.figure(
+        "Flood flows that found room",
+        slices.iter().map(|slice| slice.2).sum::<u64>() as f64 / f64::from(flows),
+        "tables",
+        Bound::None,
+    );
 }
 
 /// A permutation of `0..len`.
@@ -155,5 +182,8 @@ pub fn shuffled(n: u32, len: u32) -> u32 {
         let x = x.wrapping_mul(0x9e37_79b1).wrapping_add(12345) & ((1 << bits) - 1);
         x ^ x >> (bits / 2 + 1)
     };
-    std::iter::successors(Some(n), |&x| Some(round(round(x)))).skip(1).find(|&x| x < len).expect("a cycle returns to its start")
+    std::iter::successors(Some(n), |&x| Some(round(round(x))))
+        .skip(1)
+        .find(|&x| x < len)
+        .expect("a cycle returns to its start")
 }

@@ -51,7 +51,11 @@ impl Workload {
     }
 
     fn address(&self, bits: u32) -> IpAddr {
-        if self.v6 { Ipv6Addr::from_bits(0xfd00 << 112 | u128::from(bits)).into() } else { Ipv4Addr::from_bits(bits).into() }
+        if self.v6 {
+            Ipv6Addr::from_bits(0xfd00 << 112 | u128::from(bits)).into()
+        } else {
+            Ipv4Addr::from_bits(bits).into()
+        }
     }
 
     fn prefix(&self, bits: u32, len: u8) -> IpNet {
@@ -76,7 +80,9 @@ impl Workload {
 
     /// The clients' network, among others that no client is in.
     pub fn source_ranges(&self, service: u32) -> Vec<IpNet> {
-        let other = |n: u32| self.prefix((11 << 24) + ((mix(u64::from(service) << 32 | u64::from(n)) as u32 % (89 << 16)) << 8), 24);
+        let other = |n: u32| {
+            self.prefix((11 << 24) + ((mix(u64::from(service) << 32 | u64::from(n)) as u32 % (89 << 16)) << 8), 24)
+        };
         (1..self.ranges).map(other).chain([self.prefix(CLIENTS, 8)]).collect()
     }
 
@@ -92,8 +98,21 @@ impl Workload {
         let (mut network, mut policy) = (NetworkSpec::default(), PolicySpec::default());
         for (index, name, own, destination) in self.links() {
             let (kind, addresses) = (LinkKind::Ethernet, vec![own]);
-            network.links.push(LinkSpec { index, name: name.into(), kind, mac: GATEWAY_MAC, mtu: 1500, up: true, addresses, is_virtual: true });
-            network.routes.push(RouteSpec { destination, next_hops: vec![NextHopSpec { link: index, gateway: None }], mtu: None });
+            network.links.push(LinkSpec {
+                index,
+                name: name.into(),
+                kind,
+                mac: GATEWAY_MAC,
+                mtu: 1500,
+                up: true,
+                addresses,
+                is_virtual: true,
+            });
+            network.routes.push(RouteSpec {
+                destination,
+                next_hops: vec![NextHopSpec { link: index, gateway: None }],
+                mtu: None,
+            });
             policy.interfaces.push(InterfaceSpec {
                 link: index,
                 scheme: if index == WAN { Scheme::InternetFacing } else { Scheme::Internal },
@@ -113,7 +132,11 @@ impl Workload {
             in_local_set: false,
             node_address: None,
         };
-        let frontend = FrontendSpec { kind: FrontendKind::IngressIp, address: (self.frontend(n), FRONTEND_PORT).into(), exclusive: true };
+        let frontend = FrontendSpec {
+            kind: FrontendKind::IngressIp,
+            address: (self.frontend(n), FRONTEND_PORT).into(),
+            exclusive: true,
+        };
         let port = PortSpec {
             name: String::new(),
             port: FRONTEND_PORT,

@@ -13,24 +13,31 @@ pub(crate) struct Addr(pub u128);
 impl Addr {
     const MAPPED: u128 = 0xffff << 32;
 
+    #[inline(always)]
     pub fn v4(bits: u32) -> Self {
         Self(Self::MAPPED | u128::from(bits))
     }
 
+    #[inline(always)]
     pub fn is_v6(self) -> bool {
         self.0 >> 32 != Self::MAPPED >> 32
     }
 
     /// The unspecified address of the same family.
+    #[inline(always)]
     pub fn unspecified(self) -> Self {
         if self.is_v6() { Self(0) } else { Self::v4(0) }
     }
 
     /// Whether a router may forward to or from it. Loopback counts, because replayed captures use it.
+    #[inline(always)]
     pub fn is_routable(self) -> bool {
-        match self.ip() {
-            IpAddr::V4(ip) => !(ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast()),
-            IpAddr::V6(ip) => !(ip.is_unspecified() || ip.is_multicast() || ip.is_unicast_link_local()),
+        if self.is_v6() {
+            let ip = Ipv6Addr::from_bits(self.0);
+            !(ip.is_unspecified() || ip.is_multicast() || ip.is_unicast_link_local())
+        } else {
+            let ip = Ipv4Addr::from_bits(self.0 as u32);
+            !(ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast())
         }
     }
 
@@ -39,6 +46,7 @@ impl Addr {
     }
 
     /// The same on every gateway and in every release: Maglev and stored affinity depend on it.
+    #[inline(always)]
     pub fn stable_hash(self, seed: u64) -> u64 {
         mix(mix(seed ^ (self.0 >> 64) as u64) ^ self.0 as u64)
     }
@@ -54,6 +62,7 @@ impl From<IpAddr> for Addr {
 }
 
 /// A fixed bijection in which every input bit reaches every output bit.
+#[inline(always)]
 pub(crate) fn mix(mut x: u64) -> u64 {
     x = (x ^ x >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     x = (x ^ x >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -61,6 +70,7 @@ pub(crate) fn mix(mut x: u64) -> u64 {
 }
 
 /// Maps a hash evenly onto `0..n`, by its upper half.
+#[inline(always)]
 pub(crate) fn spread(hash: u64, n: usize) -> usize {
     (((hash >> 32) * n as u64) >> 32) as usize
 }
@@ -82,6 +92,7 @@ impl Tuple {
         Self { src: src.ip().into(), dst: dst.ip().into(), src_port: src.port(), dst_port: dst.port(), protocol }
     }
 
+    #[inline(always)]
     pub fn reversed(&self) -> Self {
         Self { src: self.dst, dst: self.src, src_port: self.dst_port, dst_port: self.src_port, ..*self }
     }

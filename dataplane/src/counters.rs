@@ -7,6 +7,7 @@ use bytemuck::{Zeroable, zeroed_slice_box};
 
 use crate::conntrack::Direction;
 use crate::pipeline::Frame;
+use crate::prefetch::prefetch;
 use crate::route::LinkId;
 use crate::verdict::{DropReason, Verdict};
 
@@ -193,6 +194,13 @@ impl Counters {
         };
         add(&self.of_link(link)[at], packets);
         add(&self.of_link(link)[BYTES], bytes);
+    }
+
+    /// Fetches the counts that a new flow on `meter` will write.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, meter: Meter) {
+        prefetch(&self.flows[meter.0 as usize % Meter::COUNT]);
+        prefetch(&self.traffic[meter.0 as usize % Meter::COUNT]);
     }
 
     #[inline]

@@ -67,7 +67,7 @@ impl Access {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn admit(&self, gate: &Gate, kind: FrontendKind, client: &Client) -> Result<(), DropReason> {
         let internal = client.scheme == Scheme::Internal;
         let refusal = if self.closed {
@@ -95,11 +95,15 @@ impl Access {
         gate.zones.iter().any(|zone| names.contains(&zone.name) && zone.holds(client))
     }
 
-    #[inline]
-    pub fn prefetch(&self, client: Addr) {
-        if let Some(allow) = &self.allow {
-            allow.prefetch(client);
-        }
+    /// These two fetch, in turn, the lines of the source ranges that `admit` will read.
+    #[inline(always)]
+    pub fn prefetch_summary(&self, client: Addr) {
+        self.allow.iter().for_each(|allow| allow.prefetch_summary(client));
+    }
+
+    #[inline(always)]
+    pub fn prefetch_block(&self, client: Addr) {
+        self.allow.iter().for_each(|allow| allow.prefetch_block(client));
     }
 }
 

@@ -1,30 +1,82 @@
-//! Longest-prefix match, flattened into sorted boundaries so that a lookup is one binary search in one small array.
+//! Longest-prefix match, flattened into sorted boundaries so that a lookup reads two or three cache lines.
 
 use ipnet::IpNet;
 
 use crate::address::Addr;
 use crate::prefetch::prefetch;
 
+/// Sorted keys, cut into blocks. With more than one block, the first key of each stands in a summary at the front.
+#[derive(Clone, Debug, Default)]
+struct Sorted<K> {
+    keys: Box<[K]>,
+    summary_len: u32,
+}
+
+impl<K: Copy + Ord> Sorted<K> {
+    const BLOCK: usize = 16;
+
+    fn new(keys: Vec<K>) -> Self {
+        let summary: Vec<K> = keys.iter().copied().step_by(Self::BLOCK).filter(|_| keys.len() > Self::BLOCK).collect();
+        Self { summary_len: summary.len() as u32, keys: summary.into_iter().chain(keys).collect() }
+    }
+
+    /// The block in which `key` would lie, and how many keys come before that.
+    #[inline(always)]
+    fn block(&self, key: K) -> (&[K], usize) {
+        if self.summary_len == 0 {
+            return (&self.keys, 0);
+        }
+        let (summary, keys) = self.keys.split_at_checked(self.summary_len as usize).unwrap_or_default();
+        let start = summary.partition_point(|&first| first <= key).saturating_sub(1) * Self::BLOCK;
+        (keys.get(start..keys.len().min(start + Self::BLOCK)).unwrap_or_default(), start)
+    }
+
+    /// How many keys lie at or below `key`.
+    #[inline(always)]
+    fn rank(&self, key: K) -> usize {
+        match *self.keys {
+            // No prefix, or one: most sets are no more.
+            [] => 0,
+            [first, second] => usize::from(first <= key) + usize::from(second <= key),
+            _ => {
+                let (block, before) = self.block(key);
+                before + block.partition_point(|&other| other <= key)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_summary(&self) {
+        prefetch(self.keys.as_ptr());
+        prefetch(self.keys.as_ptr().wrapping_add(self.summary_len as usize));
+    }
+
+    #[inline(always)]
+    fn prefetch_block(&self, key: K) {
+        if self.summary_len != 0 {
+            let block = self.block(key).0.as_ptr();
+            (0..=Self::BLOCK).step_by(64 / size_of::<K>()).for_each(|at| prefetch(block.wrapping_add(at)));
+        }
+    }
+}
+
 /// The addresses of each family at which the answer changes.
 #[derive(Clone, Debug, Default)]
 struct Boundaries {
-    v4: Box<[u32]>,
-    v6: Box<[u128]>,
+    v4: Sorted<u32>,
+    v6: Sorted<u128>,
 }
 
 impl Boundaries {
     fn new([v4, v6]: [&[(u128, Option<u32>)]; 2]) -> Self {
-        Self { v4: v4.iter().map(|step| step.0 as u32).collect(), v6: v6.iter().map(|step| step.0).collect() }
+        let (v4, v6) = (v4.iter().map(|step| step.0 as u32).collect(), v6.iter().map(|step| step.0).collect());
+        Self { v4: Sorted::new(v4), v6: Sorted::new(v6) }
     }
 
     /// How many boundaries of its family lie at or below `address`.
-    #[inline]
+    #[inline(always)]
     fn rank(&self, address: Addr) -> usize {
-        if address.is_v6() {
-            self.v6.partition_point(|&start| start <= address.0)
-        } else {
-            self.v4.partition_point(|&start| start <= address.0 as u32)
-        }
+        if address.is_v6() { self.v6.rank(address.0) } else { self.v4.rank(address.0 as u32) }
     }
 }
 
@@ -73,19 +125,19 @@ impl PrefixSet {
         Self(Boundaries::new([&v4, &v6]))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, address: Addr) -> bool {
         self.0.rank(address) % 2 == 1
     }
 
-    /// Fetches the lines that the first steps of a search will read.
-    #[inline]
-    pub fn prefetch(&self, address: Addr) {
-        fn spread_over<T>(boundaries: &[T]) {
-            let per_line = 64 / size_of::<T>();
-            boundaries.iter().step_by(per_line.max(boundaries.len() / 16)).for_each(|at| prefetch(at));
-        }
-        if address.is_v6() { spread_over(&self.0.v6) } else { spread_over(&self.0.v4) }
+    #[inline(always)]
+    pub fn prefetch_summary(&self, address: Addr) {
+        if address.is_v6() { self.0.v6.prefetch_summary() } else { self.0.v4.prefetch_summary() }
+    }
+
+    #[inline(always)]
+    pub fn prefetch_block(&self, address: Addr) {
+        if address.is_v6() { self.0.v6.prefetch_block(address.0) } else { self.0.v4.prefetch_block(address.0 as u32) }
     }
 }
 
@@ -108,7 +160,7 @@ impl<T> PrefixMap<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, address: Addr) -> Option<&T> {
         let at = self.boundaries.rank(address).checked_sub(1)?;
         self.values.get((*self.positions[usize::from(address.is_v6())].get(at)?)? as usize)
@@ -143,7 +195,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn property_lookups_agree_with_a_linear_search(prefixes in prop::collection::vec(prefix(), 0..12), ip in address()) {
+        fn property_lookups_agree_with_a_linear_search(prefixes in prop::collection::vec(prefix(), 0..48), ip in address()) {
             let expected = crate::acl::longest_match(&prefixes, ip.into()).map(|prefix| prefix.trunc());
             let map = PrefixMap::new(prefixes.iter().map(|prefix| (*prefix, prefix.trunc())).collect());
             prop_assert_eq!(map.get(ip.into()).copied(), expected);

@@ -31,6 +31,16 @@ impl Slot {
     }
 
     #[inline(always)]
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    #[inline(always)]
     pub fn has_tag_of(self, hash: u64) -> bool {
         (self.0 >> 32) as u32 == tag(hash)
     }
@@ -64,6 +74,11 @@ fn tag(hash: u64) -> u32 {
 fn matches(control: u64, hash: u64) -> u64 {
     let differences = control ^ (u64::from(tag(hash) >> 24) * LOW_BITS);
     differences.wrapping_sub(LOW_BITS) & !differences & HIGH_BITS
+}
+
+#[inline(always)]
+fn free_position(control: u64) -> usize {
+    (!control & HIGH_BITS).trailing_zeros() as usize / 8
 }
 
 #[derive(Clone, Copy)]
@@ -114,10 +129,50 @@ impl<'t> Index<'t> {
         None
     }
 
+    /// The home bucket of `hash`, and its control word, if no key has had to go past it.
+    #[inline(always)]
+    fn settled_home(self, hash: u64) -> Option<(&'t Line, u64)> {
+        let bucket = self.buckets.get(spread(hash, self.buckets.len()))?;
+        Some((bucket, load(&bucket[CONTROL]))).filter(|&(_, control)| control < OVERFLOW_ONE)
+    }
+
+    /// Whether some slot has the tag of `hash`. If none has, no flow has the tuple.
+    #[inline(always)]
+    pub fn has_tag(self, hash: u64) -> bool {
+        self.settled_home(hash).is_none_or(|(_, control)| matches(control, hash) != 0) && self.search_for_tag(hash)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn search_for_tag(self, hash: u64) -> bool {
+        self.search(hash, Some).is_some()
+    }
+
+    /// For a hash whose slot has been inserted: `true` only if that is the one slot with its tag.
+    #[inline(always)]
+    pub(super) fn has_one_tag(self, hash: u64) -> bool {
+        self.settled_home(hash).is_some_and(|(_, control)| {
+            let candidates = matches(control, hash);
+            candidates & candidates.wrapping_sub(1) == 0
+        })
+    }
+
     /// Adds `slot`; `false` if every bucket on its path is full.
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(self, hash: u64, slot: Slot) -> bool {
-        let free_position = |control: u64| (!control & HIGH_BITS).trailing_zeros() as usize / 8;
+        if let Some((bucket, control)) = self.settled_home(hash)
+            && let position @ ..SLOTS = free_position(control)
+            && replace(&bucket[CONTROL], control, control | (slot.0 >> 56) << (8 * position))
+        {
+            store(&bucket[position], slot.0);
+            return true;
+        }
+        self.insert_along_path(hash, slot)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn insert_along_path(self, hash: u64, slot: Slot) -> bool {
         for bucket in self.path(hash) {
             let claim = |control: u64| match free_position(control) {
                 position @ ..SLOTS => Some(control | (slot.0 >> 56) << (8 * position)),

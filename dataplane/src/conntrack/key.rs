@@ -42,20 +42,20 @@ impl HashKey {
         (x ^ x >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hash(&self, tuple: &Tuple) -> u64 {
         self.hash_wire(&tuple.to_wire(), tuple.src.is_v6(), tuple.protocol)
     }
 
     /// A secret function of an address and a number, for uses that the steering program does not share.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hash_address(&self, address: Addr, salt: u64) -> u64 {
         address.stable_hash(self.0[7] ^ salt)
     }
 }
 
 impl Tuple {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn to_wire(self) -> WireTuple {
         let (src, dst) = (self.src.0, self.dst.0);
         let addresses = if self.src.is_v6() {
@@ -66,7 +66,7 @@ impl Tuple {
         WireTuple { addresses, ports: (u32::from(self.src_port) << 16 | u32::from(self.dst_port)).swap_bytes() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn from_wire(wire: &WireTuple, v6: bool, protocol: Protocol) -> Self {
         let [a, b, c, d] = wire.addresses.map(u64::swap_bytes);
         let wide = |high, low| Addr(u128::from(high) << 64 | u128::from(low));

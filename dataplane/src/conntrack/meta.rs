@@ -87,7 +87,7 @@ impl Meta {
     /// The number of values of `class`.
     pub const CLASSES: usize = 128;
 
-    #[inline]
+    #[inline(always)]
     pub fn new(v6: bool, protocol: Protocol, phase: Phase, flags: Flags, now: Tick) -> Self {
         let bits = if v6 { Self::V6 } else { 0 } | (protocol as u64) << Self::PROTOCOL_SHIFT | flags.0;
         Self(bits).with_phase(phase).seen_at(now)
@@ -104,7 +104,7 @@ impl Meta {
     }
 
     /// This flow as the next tenant of a record whose last tenant was `previous`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn succeeding(self, previous: Self) -> Self {
         Self(self.0 & !Self::GENERATION | previous.0.wrapping_add(Self::GENERATION_ONE) & Self::GENERATION)
     }
@@ -139,14 +139,13 @@ impl Meta {
     }
 
     /// Sets the phase, and the steady bits that follow from it and from the flags.
-    #[inline]
+    #[inline(always)]
     pub fn with_phase(self, phase: Phase) -> Self {
-        let steady = |direction| {
-            let waiting = self.has(Flags::SYN_AGAIN) || direction == Direction::Forward && self.has(Flags::SUPERSEDED);
-            u64::from(phase.is_steady(direction) && !waiting) << (Self::STEADY_SHIFT + direction as u32)
-        };
+        let [forward, reply] = phase.steady();
+        let forward = forward && !self.has(Flags::SYN_AGAIN | Flags::SUPERSEDED);
+        let steady = u64::from(forward) | u64::from(reply && !self.has(Flags::SYN_AGAIN)) << 1;
         let kept = self.0 & !(0xf << Self::PHASE_SHIFT | 3 << Self::STEADY_SHIFT);
-        Self(kept | (phase as u64) << Self::PHASE_SHIFT | steady(Direction::Forward) | steady(Direction::Reply))
+        Self(kept | (phase as u64) << Self::PHASE_SHIFT | steady << Self::STEADY_SHIFT)
     }
 
     /// The protocol, the phase and `DNS` as one number: all that the timeout depends on.

@@ -24,6 +24,6 @@ pub use phase::Phase;
 pub(crate) use phase::{Lifetimes, Signal, advance_seq};
 pub(crate) use record::{Flow, Shortcut};
 pub use storage::{FlowTable, Layout, Memory, Storage};
-pub(crate) use table::{Conflict, Flows};
+pub(crate) use table::{Conflict, Entry, Flows};
 pub use upkeep::{FlowInfo, Recovery};
 pub(crate) use word::{Line, load, store};

@@ -66,14 +66,14 @@ impl Phase {
         }
     }
 
-    /// Whether a plain packet in `direction` leaves the phase as it is.
+    /// For each direction, whether a plain packet leaves the phase as it is.
     #[inline(always)]
-    pub(super) fn is_steady(self, direction: Direction) -> bool {
+    pub(super) fn steady(self) -> [bool; 2] {
         match self {
-            Self::Established | Self::ClientClosed | Self::BackendClosed | Self::Closed | Self::Stream => true,
-            Self::MidStream | Self::OneWay => direction == Direction::Forward,
-            Self::Exchange => direction == Direction::Reply,
-            Self::Opening | Self::Accepted | Self::ClientReset | Self::BackendReset => false,
+            Self::Established | Self::ClientClosed | Self::BackendClosed | Self::Closed | Self::Stream => [true, true],
+            Self::MidStream | Self::OneWay => [true, false],
+            Self::Exchange => [false, true],
+            Self::Opening | Self::Accepted | Self::ClientReset | Self::BackendReset => [false, false],
         }
     }
 
@@ -163,7 +163,7 @@ pub(crate) enum Signal {
 
 impl Signal {
     /// Whether the sender wants a new connection.
-    #[inline]
+    #[inline(always)]
     pub fn opens(self) -> bool {
         match self {
             Self::Tcp(tcp) => tcp.opens(),
@@ -175,7 +175,7 @@ impl Signal {
     /// The phase and marks of a flow that starts with this packet, if one can.
     ///
     /// A reset starts one only where the backend knows the client by its own address, and so may know the connection.
-    #[inline]
+    #[inline(always)]
     pub fn start(self, keeps_source: bool) -> Option<(Phase, [u32; 2])> {
         match self {
             Self::Datagram => Some((Phase::OneWay, [0; 2])),

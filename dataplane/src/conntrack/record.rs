@@ -171,6 +171,17 @@ impl Record<'_> {
     }
 
     #[inline(always)]
+    pub fn mark(self, direction: Direction) -> u32 {
+        (load(&self.line[MARKS]) >> (32 * direction as u32)) as u32
+    }
+
+    #[inline]
+    pub fn set_mark(self, direction: Direction, mark: u32) {
+        let old = self.marks();
+        self.replace_marks(old, if direction == Direction::Forward { [mark, old[1]] } else { [old[0], mark] });
+    }
+
+    #[inline(always)]
     pub fn shortcut(self, direction: Direction) -> Shortcut {
         Shortcut(load(&self.line[SHORTCUTS + direction as usize]))
     }
@@ -194,18 +205,18 @@ impl Record<'_> {
     }
 
     /// Fills a record that the caller owns, all but its first word.
-    #[inline]
-    pub(super) fn write(self, flow: &Flow, wires: &[WireTuple; 2], shortcut: Shortcut) {
+    #[inline(always)]
+    pub(super) fn write(self, v6: bool, wires: &[WireTuple; 2], marks: [u32; 2], created: Tick, shortcut: Shortcut) {
         for (at, wire) in wires.iter().enumerate() {
             store(&self.line[ADDRESSES + at], wire.addresses[0]);
-            if flow.meta.is_v6() {
+            if v6 {
                 (0..4).for_each(|n| store(&self.wide[4 * at + n], wire.addresses[n]));
             }
         }
         let deltas = Deltas::between(&wires[0], &wires[1]);
         store(&self.line[PORTS], pack([wires[0].ports, wires[1].ports]));
-        store(&self.line[DELTAS], pack([u32::from(deltas.ip) | u32::from(deltas.transport) << 16, flow.created.0]));
-        store(&self.line[MARKS], pack(flow.marks));
+        store(&self.line[DELTAS], pack([u32::from(deltas.ip) | u32::from(deltas.transport) << 16, created.0]));
+        store(&self.line[MARKS], pack(marks));
         store(&self.line[SHORTCUTS], shortcut.0);
         store(&self.line[SHORTCUTS + 1], Shortcut::NONE.0);
     }

@@ -5,11 +5,10 @@ use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering};
 
 use super::meta::{Direction, Flags, Life, Meta};
 use super::phase::Lifetimes;
-use super::record::Flow;
 use super::storage::Layout;
-use super::table::Flows;
+use super::table::{Entry, Flows};
 use super::word::{load, store, update};
-use crate::address::{Tuple, spread};
+use crate::address::{Addr, Tuple, mix, spread};
 use crate::clock::Tick;
 
 /// Flows are counted per frontend, or per client for egress, in this many hashed shares.
@@ -42,7 +41,7 @@ impl Pool {
         (old >> 32).wrapping_add(1) << 32 | u64::from(id)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&self, next: &[AtomicU32]) -> Option<u32> {
         let below = |top: u64| Some(Self::with_top(top, next.get(top as u32 as usize)?.load(Ordering::SeqCst)));
         let unused = |from: u64| (from < self.range.end.into()).then_some(from + 1);
@@ -70,14 +69,16 @@ pub(super) struct Room {
     pub evicted: AtomicU64,
 }
 
-#[inline]
+#[inline(always)]
 fn share_of(forward: &Tuple, meta: Meta) -> usize {
-    let hash = if meta.has(Flags::EGRESS) {
-        forward.src.stable_hash(0)
-    } else {
-        forward.dst.stable_hash(forward.dst_port.into())
-    };
-    spread(hash, SHARES)
+    let (Addr(address), port) =
+        if meta.has(Flags::EGRESS) { (forward.src, 0) } else { (forward.dst, forward.dst_port) };
+    spread(mix(mix((address >> 64) as u64) ^ address as u64 ^ u64::from(port) << 48), SHARES) % SHARES
+}
+
+#[inline(always)]
+fn share_of_entry(entry: &Entry, v6: bool) -> usize {
+    share_of(&Tuple::from_wire(&entry.wires[0], v6, entry.meta.protocol()), entry.meta)
 }
 
 impl Room {
@@ -113,9 +114,9 @@ impl Room {
         self.ordinary.take(&self.next).or_else(|| self.reserve.take(&self.next))
     }
 
-    #[inline]
-    pub fn count(&self, flow: &Flow, change: i32) {
-        if let Some(share) = self.shares.get(share_of(flow.forward(), flow.meta)) {
+    #[inline(always)]
+    pub fn count(&self, entry: &Entry, v6: bool, change: i32) {
+        if let Some(share) = self.shares.get(share_of_entry(entry, v6)) {
             // A statistic: nothing is published through it.
             share.fetch_add(change, Ordering::Relaxed);
         }
@@ -140,7 +141,7 @@ impl Room {
 
 impl Flows<'_> {
     /// A record for a new flow: a free one, else that of a flow that matters less, else one from the reserve.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&self, forward: &Tuple, meta: Meta, now: Tick, lifetimes: &Lifetimes) -> Option<u32> {
         if meta.is_v6() && !self.takes_ipv6 {
             return None;
@@ -166,6 +167,16 @@ impl Flows<'_> {
                 || self.victim(share, now, lifetimes).0.is_some())
     }
 
+    /// A record's entry. It may be torn, unless its first word is found unchanged afterwards, as `unlink` requires.
+    #[inline(always)]
+    fn peek(&self, id: u32) -> Option<Entry> {
+        let record = self.record(id)?;
+        let meta = record.meta();
+        let (forward, reply) = record.wire_tuples(meta.is_v6() && meta.is(Life::Live), Direction::Forward);
+        Some(self.entry(id, meta, [forward, reply]))
+    }
+
+    #[inline(never)]
     fn evict(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> Option<u32> {
         for _ in 0..EVICTION_ATTEMPTS {
             let victim = self.next_victim(share, now, lifetimes)?;
@@ -180,12 +191,12 @@ impl Flows<'_> {
 
     /// Finds a victim and moves the hand past it.
     #[inline]
-    fn next_victim(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> Option<Flow> {
+    fn next_victim(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> Option<Entry> {
         let (victim, hand) = self.victim(share, now, lifetimes);
         store(&self.room.hand, hand as u64);
         self.prefetch_record((hand + 2 * EVICTION_LEAD) as u32, false);
-        if let Some(coming) = self.get((hand + EVICTION_LEAD) as u32) {
-            Direction::BOTH.iter().for_each(|&key| self.index.prefetch(self.key.hash(&coming.tuples[key as usize])));
+        if let Some(coming) = self.peek((hand + EVICTION_LEAD) as u32) {
+            coming.hashes.iter().for_each(|&hash| self.index.prefetch(hash));
         }
         victim
     }
@@ -193,7 +204,8 @@ impl Flows<'_> {
     /// The next flow that is expired, over, or unproven, and where the search ended.
     ///
     /// The unproven flows of a small share go last, so that a flood at one Service does not cut off others' handshakes.
-    fn victim(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> (Option<Flow>, usize) {
+    #[inline(always)]
+    fn victim(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> (Option<Entry>, usize) {
         let len = self.room.ordinary.range.len();
         let mut hand = load(&self.room.hand) as usize;
         let mut last_resort = None;
@@ -205,8 +217,8 @@ impl Flows<'_> {
             if !meta.is(Life::Live) || !spent && !meta.phase().is_unproven() {
                 continue;
             }
-            let Some(flow) = self.get(id).filter(|flow| flow.meta == meta) else { continue };
-            let theirs = share_of(flow.forward(), meta);
+            let Some(flow) = self.peek(id).filter(|flow| flow.meta == meta) else { continue };
+            let theirs = share_of_entry(&flow, meta.is_v6());
             if spent || !self.room.is_small(theirs) {
                 return (Some(flow), hand);
             }

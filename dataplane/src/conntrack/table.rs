@@ -10,8 +10,10 @@ use super::record::{Flow, Record, Shortcut};
 use super::room::Room;
 use super::word::{Line, load, update};
 use crate::address::{Addr, Tuple, spread};
+use crate::clock::Tick;
 use crate::lb::Affinity;
 use crate::nat::Cursors;
+use crate::packet::plain::WireTuple;
 use crate::prefetch::prefetch;
 use crate::spec::Protocol;
 
@@ -21,6 +23,30 @@ pub(crate) enum Conflict {
     /// Another flow has one of its tuples, or another thread is adding one that does. Look again.
     Taken,
     NoRoom,
+}
+
+/// What the index needs to know of a flow.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry {
+    pub id: u32,
+    pub meta: Meta,
+    /// By direction.
+    pub wires: [WireTuple; 2],
+    pub hashes: [u64; 2],
+}
+
+impl Entry {
+    /// The hash and the slot of a direction, if that is indexed.
+    #[inline(always)]
+    pub(super) fn key(&self, direction: Direction) -> Option<(u64, Slot)> {
+        let hash = self.hashes[direction as usize];
+        let after_routing = direction == Direction::Forward && self.meta.has(Flags::VIA_KERNEL);
+        self.meta.is_indexed(direction).then(|| (hash, Slot::new(hash, self.id, direction, after_routing)))
+    }
+
+    pub(super) fn tuple(&self, direction: Direction) -> Tuple {
+        Tuple::from_wire(&self.wires[direction as usize], self.meta.is_v6(), self.meta.protocol())
+    }
 }
 
 /// A view of a `FlowTable`, made once per batch.
@@ -73,54 +99,80 @@ impl<'t> Flows<'t> {
     }
 
     #[inline(always)]
-    pub(super) fn slot(flow: &Flow, direction: Direction, hash: u64) -> Slot {
-        Slot::new(hash, flow.id, direction, direction == Direction::Forward && flow.meta.has(Flags::VIA_KERNEL))
+    pub(super) fn entry(&self, id: u32, meta: Meta, wires: [WireTuple; 2]) -> Entry {
+        let hash = |wire| self.key.hash_wire(wire, meta.is_v6(), meta.protocol());
+        Entry { id, meta, hashes: [hash(&wires[0]), hash(&wires[1])], wires }
+    }
+
+    #[inline(always)]
+    pub(super) fn entry_of(&self, flow: &Flow) -> Entry {
+        self.entry(flow.id, flow.meta, [flow.forward().to_wire(), flow.reply().to_wire()])
     }
 
     /// Adds `flow` in the record `flow.id`, which the caller got from `claim`. On failure the record is given back.
+    pub fn insert(&self, flow: &Flow, shortcut: Shortcut) -> Result<(), Conflict> {
+        self.link(&self.entry_of(flow), flow.meta.is_v6(), flow.marks, flow.created, shortcut)
+    }
+
+    /// As `insert`, for a caller that has the hashes already, and may know the family at compile time.
     ///
     /// The flow is indexed as pending, and goes live only if a second look finds no other holder of either tuple. Of two
     /// threads that add the same tuple, at least one sees the other; it yields to a live rival and calls off a pending one.
-    #[inline]
-    pub fn insert(&self, flow: &Flow, shortcut: Shortcut) -> Result<(), Conflict> {
-        let record = self.record(flow.id).ok_or(Conflict::NoRoom)?;
-        let wires = flow.tuples.map(Tuple::to_wire);
-        let hashes = wires.map(|wire| self.key.hash_wire(&wire, flow.meta.is_v6(), flow.meta.protocol()));
-        let pending = flow.meta.succeeding(record.meta()).with_life(Life::Pending);
-        record.write(flow, &wires, shortcut);
+    #[inline(always)]
+    pub fn link(
+        &self,
+        entry: &Entry,
+        v6: bool,
+        marks: [u32; 2],
+        created: Tick,
+        shortcut: Shortcut,
+    ) -> Result<(), Conflict> {
+        let record = self.record(entry.id).ok_or(Conflict::NoRoom)?;
+        let pending = entry.meta.succeeding(record.meta()).with_life(Life::Pending);
+        record.write(v6, &entry.wires, marks, created, shortcut);
         record.set_meta(pending);
-        self.note_replier(flow);
+        self.note_replier(entry, v6);
 
-        let keys = || Direction::BOTH.into_iter().filter(|&direction| flow.meta.is_indexed(direction));
-        let hash = |direction: Direction| hashes[direction as usize];
-        let indexed = keys().all(|key| self.index.insert(hash(key), Self::slot(flow, key, hash(key))));
+        let (forward, reply) = (entry.key(Direction::Forward), entry.key(Direction::Reply));
+        let (mut indexed, mut is_alone) = (true, true);
+        for key in [forward, reply] {
+            indexed = indexed && if let Some((hash, slot)) = key { self.index.insert(hash, slot) } else { true };
+        }
         // Orders the slots just stored before the second look, in every thread that inserts.
         fence(Ordering::SeqCst);
-        if indexed
-            && keys().all(|key| self.is_sole_holder(flow, key, hash(key)))
-            && record.replace_meta(pending, pending.with_life(Life::Live))
+        for key in [forward, reply] {
+            is_alone &= if let Some((hash, _)) = key { self.index.has_one_tag(hash) } else { true };
+        }
+        if indexed && (is_alone || self.prevails(*entry)) && record.replace_meta(pending, pending.with_life(Life::Live))
         {
-            self.room.count(flow, 1);
+            self.room.count(entry, v6, 1);
             return Ok(());
         }
         record.set_meta(pending.with_life(Life::Idle));
-        keys().for_each(|key| self.index.remove(hash(key), Self::slot(flow, key, hash(key))));
-        self.room.release(flow.id);
+        self.give_up(*entry);
         Err(if indexed { Conflict::Taken } else { Conflict::NoRoom })
     }
 
-    #[inline]
-    fn is_sole_holder(&self, flow: &Flow, direction: Direction, hash: u64) -> bool {
-        let stands = |slot: Slot| {
-            if slot.id() == flow.id {
-                return None;
-            }
-            let rival = self.holder(slot, &flow.tuples[direction as usize])?;
-            let called_off = rival.meta.is(Life::Pending)
-                && self.record(rival.id)?.replace_meta(rival.meta, rival.meta.with_life(Life::Idle));
-            (!called_off).then_some(())
-        };
-        self.index.search(hash, stands).is_none()
+    /// Whether no other flow holds either tuple, once every pending one is called off.
+    #[cold]
+    #[inline(never)]
+    fn prevails(&self, entry: Entry) -> bool {
+        Direction::BOTH.into_iter().all(|direction| {
+            let stands = |slot: Slot| {
+                let rival = self.holder(Some(slot).filter(|slot| slot.id() != entry.id)?, &entry.tuple(direction))?;
+                let called_off = rival.meta.is(Life::Pending)
+                    && self.record(rival.id)?.replace_meta(rival.meta, rival.meta.with_life(Life::Idle));
+                (!called_off).then_some(())
+            };
+            entry.key(direction).is_none_or(|(hash, _)| self.index.search(hash, stands).is_none())
+        })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn give_up(&self, entry: Entry) {
+        Direction::BOTH.into_iter().for_each(|direction| self.unindex(&entry, direction));
+        self.room.release(entry.id);
     }
 
     /// Stores what a packet taught; `false` if the flow changed since it was read.
@@ -139,7 +191,7 @@ impl<'t> Flows<'t> {
     /// Removes the flow; `false` if it changed since it was read, as a packet's arrival does.
     #[inline]
     pub fn remove(&self, flow: &Flow) -> bool {
-        let removed = self.unlink(flow);
+        let removed = self.unlink(&self.entry_of(flow));
         if removed {
             self.room.release(flow.id);
         }
@@ -147,37 +199,36 @@ impl<'t> Flows<'t> {
     }
 
     /// As `remove`, but the caller keeps the record.
-    #[inline]
-    pub(super) fn unlink(&self, flow: &Flow) -> bool {
-        if !self.change(flow, flow.meta.with_life(Life::Idle)) {
+    #[inline(always)]
+    pub(super) fn unlink(&self, entry: &Entry) -> bool {
+        if !self.change(entry, entry.meta.with_life(Life::Idle)) {
             return false;
         }
-        for direction in Direction::BOTH {
-            self.unindex(flow, direction);
-        }
-        self.room.count(flow, -1);
+        self.unindex(entry, Direction::Forward);
+        self.unindex(entry, Direction::Reply);
+        self.room.count(entry, entry.meta.is_v6(), -1);
         true
     }
 
     /// Frees the forward tuple for a new connection, and leaves the reply tuple to live out its time.
     pub fn supersede(&self, flow: &Flow) {
+        let entry = self.entry_of(flow);
         if flow.meta.has(Flags::DIRECT) || !flow.meta.phase().is_over() {
             self.remove(flow);
-        } else if self.change(flow, flow.meta.with(Flags::SUPERSEDED)) {
-            self.unindex(flow, Direction::Forward);
+        } else if self.change(&entry, flow.meta.with(Flags::SUPERSEDED)) {
+            self.unindex(&entry, Direction::Forward);
         }
     }
 
-    #[inline]
-    fn change(&self, flow: &Flow, to: Meta) -> bool {
-        self.record(flow.id).is_some_and(|record| record.replace_meta(flow.meta, to))
+    #[inline(always)]
+    fn change(&self, entry: &Entry, to: Meta) -> bool {
+        self.record(entry.id).is_some_and(|record| record.replace_meta(entry.meta, to))
     }
 
-    #[inline]
-    fn unindex(&self, flow: &Flow, direction: Direction) {
-        if flow.meta.is_indexed(direction) {
-            let hash = self.key.hash(&flow.tuples[direction as usize]);
-            self.index.remove(hash, Self::slot(flow, direction, hash));
+    #[inline(always)]
+    pub(super) fn unindex(&self, entry: &Entry, direction: Direction) {
+        if let Some((hash, slot)) = entry.key(direction) {
+            self.index.remove(hash, slot);
         }
     }
 
@@ -189,11 +240,13 @@ impl<'t> Flows<'t> {
     }
 
     /// Remembers, until the next start, a backend that answers a client by its own address.
-    #[inline]
-    pub(super) fn note_replier(&self, flow: &Flow) {
-        if flow.reply().dst == flow.forward().src
-            && flow.meta.is_indexed(Direction::Reply)
-            && let Some((word, bit)) = self.replier_bit(flow.reply().src)
+    #[inline(always)]
+    pub(super) fn note_replier(&self, entry: &Entry, v6: bool) {
+        let forward = Tuple::from_wire(&entry.wires[0], v6, Protocol::Udp);
+        let reply = Tuple::from_wire(&entry.wires[1], v6, Protocol::Udp);
+        if reply.dst == forward.src
+            && entry.meta.is_indexed(Direction::Reply)
+            && let Some((word, bit)) = self.replier_bit(reply.src)
         {
             update(word, |bits| (bits & bit == 0).then_some(bits | bit));
         }

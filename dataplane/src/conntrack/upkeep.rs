@@ -8,7 +8,7 @@ use super::meta::{Direction, Flags, Life};
 use super::phase::Phase;
 use super::record::{Flow, Shortcut};
 use super::storage::FlowTable;
-use super::table::Flows;
+use super::table::{Entry, Flows};
 use crate::address::Tuple;
 use crate::clock::Tick;
 use crate::spec::Protocol;
@@ -90,13 +90,13 @@ impl FlowTable {
         for start in (0..flows.records.len()).step_by(GROUP) {
             for id in start as u32..(start + GROUP) as u32 {
                 if let Some(flow) = flows.salvage(id, &mut report) {
-                    let hashes = flow.tuples.map(|tuple| flows.key.hash(&tuple));
-                    hashes.iter().for_each(|&hash| flows.index.prefetch(hash));
-                    group.push((flow, hashes));
+                    let entry = flows.entry_of(&flow);
+                    entry.hashes.iter().for_each(|&hash| flows.index.prefetch(hash));
+                    group.push(entry);
                 }
             }
-            for (flow, hashes) in group.drain(..) {
-                *if flows.reindex(&flow, hashes) { &mut report.adopted } else { &mut report.corrupt } += 1;
+            for entry in group.drain(..) {
+                *if flows.reindex(&entry) { &mut report.adopted } else { &mut report.corrupt } += 1;
             }
         }
         report
@@ -186,20 +186,20 @@ impl Flows<'_> {
         None
     }
 
-    fn reindex(&self, flow: &Flow, hashes: [u64; 2]) -> bool {
-        let keys = || Direction::BOTH.into_iter().filter(|&direction| flow.meta.is_indexed(direction));
-        let hash = |direction: Direction| hashes[direction as usize];
-        let is_new =
-            |key| self.index.search(hash(key), Some).is_none() || self.find(&flow.tuples[key as usize]).is_none();
-        if keys().all(is_new) && keys().all(|key| self.index.insert(hash(key), Self::slot(flow, key, hash(key)))) {
-            self.room.adopt(flow.id);
-            self.room.count(flow, 1);
-            self.note_replier(flow);
+    fn reindex(&self, entry: &Entry) -> bool {
+        let keys = || Direction::BOTH.into_iter().filter_map(|direction| Some((direction, entry.key(direction)?)));
+        if keys()
+            .all(|(direction, (hash, _))| !self.index.has_tag(hash) || self.find(&entry.tuple(direction)).is_none())
+            && keys().all(|(_, (hash, slot))| self.index.insert(hash, slot))
+        {
+            self.room.adopt(entry.id);
+            self.room.count(entry, entry.meta.is_v6(), 1);
+            self.note_replier(entry, entry.meta.is_v6());
             return true;
         }
-        keys().for_each(|key| self.index.remove(hash(key), Self::slot(flow, key, hash(key))));
-        if let Some(record) = self.record(flow.id) {
-            record.set_meta(flow.meta.with_life(Life::Idle));
+        Direction::BOTH.into_iter().for_each(|direction| self.unindex(entry, direction));
+        if let Some(record) = self.record(entry.id) {
+            record.set_meta(entry.meta.with_life(Life::Idle));
         }
         false
     }

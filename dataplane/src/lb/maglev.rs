@@ -50,13 +50,13 @@ impl Maglev {
         self.0.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn slot(&self, hash: u64) -> Option<&u16> {
         self.0.get(spread(hash, self.0.len()))
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn flow_hash(tuple: &Tuple) -> u64 {
     let ports = u64::from(tuple.src_port) << 16 | u64::from(tuple.dst_port) | (tuple.protocol as u64) << 32;
     tuple.src.stable_hash(tuple.dst.stable_hash(SEED) ^ ports)

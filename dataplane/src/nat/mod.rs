@@ -2,7 +2,7 @@
 
 mod ports;
 
-pub(crate) use ports::{Cursors, PortPool, PortSearch, SnatAddress};
+pub(crate) use ports::{Cursors, PortPool, PortSearch, SnatAddress, Tries};
 
 use crate::spec::{Forwarding, FrontendKind};
 
@@ -42,7 +42,7 @@ pub(crate) struct Circumstances {
 
 impl SourceRule {
     /// First what must be done for replies to come back at all, then the annotation, then kube-proxy's rules.
-    #[inline]
+    #[inline(always)]
     pub fn choose(case: &Circumstances) -> Self {
         match (case.forwarding, case.kind) {
             _ if case.from_host => Self::FromHost,

@@ -1,6 +1,6 @@
 //! Chooses a SNAT port. A port is unique only per backend, and the flow table is the only record of which are in use.
 //!
-//! The first try is a secret function of the client's address and port, so a client keeps one mapping for all its
+//! The first few tries are a secret function of the client's address and port, so a client keeps one mapping for all its
 //! destinations while that is free (RFC 4787 REQ-1). After that a shared cursor walks the range in a secret order, a
 //! bounded stretch per flow: it reaches every port in the end, and those it passed longest ago first (RFC 6056).
 
@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::address::{Addr, Tuple, mix, spread};
 use crate::clock::Tick;
-use crate::conntrack::{Flow, Flows, Lifetimes};
+use crate::conntrack::{Flow, Flows, HashKey, Lifetimes};
 use crate::spec::Protocol;
 
 /// Ports that one flow tries on each address.
@@ -84,6 +84,38 @@ fn shuffle(position: u32, len: u32, secret: u64) -> u32 {
     }
 }
 
+/// The ports that a flow tries first. They depend on no state, so their buckets can be fetched ahead.
+pub(crate) struct Tries<'a> {
+    pool: &'a PortPool,
+    source: &'a SnatAddress,
+    secret: u64,
+}
+
+impl<'a> Tries<'a> {
+    pub const COUNT: u8 = 4;
+
+    /// One client keeps to one of the addresses (RFC 4787 REQ-2).
+    #[inline(always)]
+    pub fn new(key: &HashKey, pool: &'a PortPool, addresses: &'a [SnatAddress], forward: &Tuple) -> Option<Self> {
+        let secret = key.hash_address(forward.src, 0);
+        Some(Self {
+            pool,
+            source: addresses.get(spread(secret, addresses.len()))?,
+            secret: secret ^ u64::from(forward.src_port),
+        })
+    }
+
+    /// The reply tuple of one attempt; `None` past the last, or if its port is the host's.
+    #[inline(always)]
+    pub fn reply(&self, attempt: u8, (src, src_port): (Addr, u16), protocol: Protocol) -> Option<Tuple> {
+        let (first, last) = (*self.pool.range.start(), *self.pool.range.end());
+        let offset = spread(mix(self.secret ^ u64::from(attempt) << 16), usize::from(last.wrapping_sub(first)) + 1);
+        let dst_port = first.wrapping_add(offset as u16);
+        let reply = Tuple { src, src_port, dst: self.source.address, dst_port, protocol };
+        (attempt < Self::COUNT && self.pool.allows(*self.source, dst_port)).then_some(reply)
+    }
+}
+
 /// One flow's search for a port.
 pub(crate) struct PortSearch<'a> {
     pub flows: &'a Flows<'a>,
@@ -104,33 +136,17 @@ impl PortSearch<'_> {
         Tuple { src, src_port, dst: source.address, dst_port: port, protocol: self.forward.protocol }
     }
 
-    /// Which address to start with: one client keeps to one (RFC 4787 REQ-2).
-    #[inline]
-    fn home(&self, client_secret: u64) -> usize {
-        spread(client_secret, self.addresses.len())
-    }
-
-    /// The reply tuple to try first. It depends on no state, so its bucket can be fetched ahead.
-    #[inline]
-    pub fn first_try(&self) -> Option<Tuple> {
-        let secret = self.flows.key.hash_address(self.forward.src, 0);
-        let source = *self.addresses.get(self.home(secret))?;
-        let offset = spread(mix(secret ^ u64::from(self.forward.src_port)), self.pool.range.len());
-        let port = self.pool.range.start().wrapping_add(offset as u16);
-        self.pool.allows(source, port).then(|| self.reply(source, port))
-    }
-
     /// A reply tuple, and the flow that must be removed first if one holds it.
-    #[inline]
     pub fn run(&self) -> Option<(Tuple, Option<Flow>)> {
-        self.first_try()
-            .filter(|reply| self.flows.find(reply).is_none())
-            .map(|reply| (reply, None))
-            .or_else(|| self.walk())
+        let tries = Tries::new(self.flows.key, self.pool, self.addresses, self.forward)?;
+        let mut replies =
+            (0..Tries::COUNT).filter_map(|attempt| tries.reply(attempt, self.backend, self.forward.protocol));
+        let free = replies.find(|reply| !self.flows.index.has_tag(self.flows.key.hash(reply)));
+        free.map(|reply| (reply, None)).or_else(|| self.walk())
     }
 
     fn walk(&self) -> Option<(Tuple, Option<Flow>)> {
-        let home = self.home(self.flows.key.hash_address(self.forward.src, 0));
+        let home = spread(self.flows.key.hash_address(self.forward.src, 0), self.addresses.len());
         let sources = || self.addresses.iter().cycle().skip(home).take(self.addresses.len().min(MAX_ADDRESSES));
         let configured = sources().map(|&source| (source, self.pool.range.clone()));
         let wider = sources().filter(|source| !source.is_local).map(|&source| (source, UNPRIVILEGED));

@@ -87,7 +87,9 @@ pub fn pseudo_tail(protocol: u8, len: usize) -> u64 {
 /// Whether a checksum field holds only the pseudo-header's sum, as a sender leaves it for the NIC to finish.
 #[inline(always)]
 pub fn is_unfinished(field: u16, pseudo: u64) -> bool {
-    (pseudo + u64::from(!field)).is_multiple_of(0xffff)
+    // A number is a multiple of 0xffff if multiplying it by the inverse of that gives a possible quotient.
+    const INVERSE: u64 = 0x0001_0001_0001_0001_u64.wrapping_neg();
+    (pseudo + u64::from(!field)).wrapping_mul(INVERSE) <= u64::MAX / 0xffff
 }
 
 /// Sets the checksum at `at` to cover `bytes` and `pseudo`.

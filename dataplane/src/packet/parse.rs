@@ -215,12 +215,7 @@ impl Packet {
     #[inline]
     pub fn tcp(&self, ip: &[u8]) -> Option<Tcp> {
         let segment = part(ip, self.transport, self.len);
-        matches!(self.body, Body::Ports(Protocol::Tcp, ..)).then(|| Tcp {
-            flags: get8(segment, tcp::FLAGS),
-            seq: get32(segment, tcp::SEQ),
-            ack: get32(segment, tcp::ACK),
-            data_len: segment.len().saturating_sub(usize::from(get8(segment, tcp::DATA_OFFSET) >> 4) * 4) as u32,
-        })
+        matches!(self.body, Body::Ports(Protocol::Tcp, ..)).then(|| Tcp::read(segment))
     }
 
     pub fn sctp(&self, ip: &[u8]) -> Option<Sctp> {
@@ -252,6 +247,16 @@ pub(crate) struct Tcp {
 impl Tcp {
     /// The first segment of a connection.
     pub const OPENING: Self = Self { flags: tcp::FLAG_SYN, seq: 0, ack: 0, data_len: 0 };
+
+    #[inline(always)]
+    pub(super) fn read(segment: &[u8]) -> Self {
+        Self {
+            flags: get8(segment, tcp::FLAGS),
+            seq: get32(segment, tcp::SEQ),
+            ack: get32(segment, tcp::ACK),
+            data_len: segment.len().saturating_sub(usize::from(get8(segment, tcp::DATA_OFFSET) >> 4) * 4) as u32,
+        }
+    }
 
     pub fn is_syn(self) -> bool {
         self.flags & tcp::FLAG_SYN != 0

@@ -1,8 +1,9 @@
-//! Plain packets at fixed offsets: whole UDP datagrams and TCP segments that only acknowledge or carry data, with no
-//! IP options and hops to spare. Property tests hold this equal to `parse` and `rewrite`.
+//! Plain packets at fixed offsets: whole UDP datagrams and TCP segments right behind a bare IP header.
+//! Property tests hold this equal to `parse` and `rewrite`.
 
 use super::checksum;
 use super::layout::*;
+use super::parse::Tcp;
 use crate::spec::Protocol;
 
 const IP: usize = ETHERNET_LEN;
@@ -46,7 +47,7 @@ pub(crate) struct Deltas {
 }
 
 impl Deltas {
-    #[inline]
+    #[inline(always)]
     pub fn between(old: &WireTuple, new: &WireTuple) -> Self {
         let ip = checksum::difference(old.address_sum(), new.address_sum());
         Self { ip, transport: checksum::add(ip, checksum::difference(old.ports.into(), new.ports.into())) }
@@ -56,24 +57,28 @@ impl Deltas {
 /// The four kinds of frame that may be plain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Shape {
+    Other,
     Udp4,
     Tcp4,
     Udp6,
     Tcp6,
-    Other,
 }
 
 impl Shape {
     #[inline(always)]
     pub fn of(frame: &[u8]) -> Self {
-        let Some(head) = frame.first_chunk::<{ IP + v4::LEN + udp::LEN }>() else { return Self::Other };
-        match get16(head, ETHER_TYPE) {
-            ETHER_IPV4 if get8(head, IP + v4::PROTOCOL) == number::UDP => Self::Udp4,
-            ETHER_IPV4 if get8(head, IP + v4::PROTOCOL) == number::TCP => Self::Tcp4,
-            ETHER_IPV6 if get8(head, IP + v6::NEXT_HEADER) == number::UDP => Self::Udp6,
-            ETHER_IPV6 if get8(head, IP + v6::NEXT_HEADER) == number::TCP => Self::Tcp6,
-            _ => Self::Other,
+        match () {
+            () if Plain::<false, true>::fits(frame) => Self::Tcp4,
+            () if Plain::<false, false>::fits(frame) => Self::Udp4,
+            () if Plain::<true, true>::fits(frame) => Self::Tcp6,
+            () if Plain::<true, false>::fits(frame) => Self::Udp6,
+            () => Self::Other,
         }
+    }
+
+    #[inline(always)]
+    pub fn is_v6(self) -> bool {
+        matches!(self, Self::Udp6 | Self::Tcp6)
     }
 }
 
@@ -82,6 +87,12 @@ pub(crate) struct Plain<const V6: bool, const TCP: bool>;
 
 impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
     pub const PROTOCOL: Protocol = if TCP { Protocol::Tcp } else { Protocol::Udp };
+    pub const SHAPE: Shape = match (V6, TCP) {
+        (false, false) => Shape::Udp4,
+        (false, true) => Shape::Tcp4,
+        (true, false) => Shape::Udp6,
+        (true, true) => Shape::Tcp6,
+    };
     const IP_LEN: usize = if V6 { v6::LEN } else { v4::LEN };
     const TRANSPORT: usize = IP + Self::IP_LEN;
     const TRANSPORT_LEN: usize = if TCP { tcp::LEN } else { udp::LEN };
@@ -100,25 +111,59 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
         })
     }
 
-    /// The IP packet's length, if the frame is plain.
+    /// Whether the frame has this shape. Neighbouring fields are tested together, as little-endian words.
+    #[inline(always)]
+    pub fn fits(frame: &[u8]) -> bool {
+        let Some(head) = frame.get(..Self::HEADERS_LEN) else { return false };
+        let has = |at, mask: [u8; 4], value: [u8; 4]| {
+            u32::from_le_bytes(get(head, at)) & u32::from_le_bytes(mask) == u32::from_le_bytes(value)
+        };
+        let protocol = Self::PROTOCOL.number(V6);
+        if V6 {
+            let [a, b] = ETHER_IPV6.to_be_bytes();
+            has(ETHER_TYPE, [0xff, 0xff, 0xf0, 0], [a, b, 6 << 4, 0]) && get8(head, IP + v6::NEXT_HEADER) == protocol
+        } else {
+            let ([a, b], [c, d]) = (ETHER_IPV4.to_be_bytes(), (v4::MORE_FRAGMENTS | v4::OFFSET_MASK).to_be_bytes());
+            has(ETHER_TYPE, [0xff, 0xff, 0xff, 0], [a, b, v4::PLAIN, 0])
+                && has(IP + v4::FRAGMENT, [c, d, 0, 0xff], [0, 0, 0, protocol])
+        }
+    }
+
+    /// The IP packet's length, if the frame, which `fits`, has sound lengths and a hop to spare.
     #[inline(always)]
     pub fn ip_len(frame: &[u8]) -> Option<usize> {
-        let head = frame.get(..Self::HEADERS_LEN)?;
-        let (ip_is_plain, len) = if V6 {
-            (get8(head, IP) >> 4 == 6, v6::LEN + usize::from(get16(head, IP + v6::PAYLOAD_LEN)))
+        let head = frame.get(..Self::HEADERS_LEN).filter(|head| get8(head, Self::TTL) > 1)?;
+        let len = if V6 {
+            v6::LEN + usize::from(get16(head, IP + v6::PAYLOAD_LEN))
         } else {
-            let whole = get16(head, IP + v4::FRAGMENT) & (v4::MORE_FRAGMENTS | v4::OFFSET_MASK) == 0;
-            (get8(head, IP) == v4::PLAIN && whole, usize::from(get16(head, IP + v4::TOTAL_LEN)))
+            get16(head, IP + v4::TOTAL_LEN).into()
         };
-        let (steady, claimed) = if TCP {
-            let control = tcp::FLAG_ACK | tcp::FLAG_SYN | tcp::FLAG_FIN | tcp::FLAG_RST;
-            let steady = get8(head, Self::TRANSPORT + tcp::FLAGS) & control == tcp::FLAG_ACK;
-            (steady, usize::from(get8(head, Self::TRANSPORT + tcp::DATA_OFFSET) >> 4) * 4)
+        if IP + len > frame.len() {
+            return None;
+        }
+        let claimed = if TCP {
+            usize::from(get8(head, Self::TRANSPORT + tcp::DATA_OFFSET) >> 4) * 4
         } else {
-            (true, usize::from(get16(head, Self::TRANSPORT + udp::LENGTH)))
+            usize::from(get16(head, Self::TRANSPORT + udp::LENGTH))
         };
-        let fits = claimed >= Self::TRANSPORT_LEN && Self::IP_LEN + claimed <= len && IP + len <= frame.len();
-        (ip_is_plain && steady && fits && get8(head, Self::TTL) > 1).then_some(len)
+        (claimed >= Self::TRANSPORT_LEN && Self::IP_LEN + claimed <= len).then_some(len)
+    }
+
+    /// Whether the packet neither opens nor ends anything.
+    #[inline(always)]
+    pub fn is_steady(frame: &[u8]) -> bool {
+        const CONTROL: u8 = tcp::FLAG_ACK | tcp::FLAG_SYN | tcp::FLAG_FIN | tcp::FLAG_RST;
+        !TCP || get8(frame, Self::TRANSPORT + tcp::FLAGS) & CONTROL == tcp::FLAG_ACK
+    }
+
+    #[inline(always)]
+    pub fn tcp(frame: &[u8], ip_len: usize) -> Option<Tcp> {
+        TCP.then(|| Tcp::read(part(frame, Self::TRANSPORT, IP + ip_len)))
+    }
+
+    #[inline(always)]
+    pub fn clamp_mss(frame: &mut [u8], ip_len: usize, mtu: u16) {
+        super::rewrite::clamp_segment(part_mut(frame, Self::TRANSPORT, IP + ip_len), V6, mtu);
     }
 
     #[inline(always)]
@@ -136,14 +181,16 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
         checksum::is_unfinished(checksum::read(frame, Self::CHECKSUM), Self::pseudo(tuple, ip_len))
     }
 
-    /// Finishes the checksum of a frame for which `is_unfinished` holds.
+    /// Computes the checksum afresh for a frame that was unfinished before it was translated.
+    #[cold]
     #[inline(never)]
-    pub fn finish(frame: &mut [u8], ip_len: usize) {
-        super::rewrite::finish_sum(
-            part_mut(frame, Self::TRANSPORT, IP + ip_len),
-            Self::CHECKSUM - Self::TRANSPORT,
-            !TCP,
-        );
+    pub fn finish_translated(frame: &mut [u8], ip_len: usize) {
+        let Some(tuple) = Self::tuple(frame).filter(|_| TCP || checksum::read(frame, Self::CHECKSUM) != 0) else {
+            return;
+        };
+        checksum::write(frame, Self::CHECKSUM, checksum::fold(Self::pseudo(&tuple, ip_len)));
+        let segment = part_mut(frame, Self::TRANSPORT, IP + ip_len);
+        super::rewrite::finish_sum(segment, Self::CHECKSUM - Self::TRANSPORT, !TCP);
     }
 
     /// Gives the frame new MACs, addresses and ports, and takes one hop from it.

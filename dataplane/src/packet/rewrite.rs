@@ -123,8 +123,12 @@ pub(crate) fn lower_ttl(ip: &mut [u8], packet: &Packet) {
 
 /// Lowers a SYN's MSS option so that the peer's segments fit `mtu`.
 pub(crate) fn clamp_mss(ip: &mut [u8], packet: &Packet, mtu: u16) {
-    let most = mtu.saturating_sub((if packet.v6 { v6::LEN } else { v4::LEN } + tcp::LEN) as u16);
-    let segment = part_mut(ip, packet.transport, packet.len);
+    clamp_segment(part_mut(ip, packet.transport, packet.len), packet.v6, mtu);
+}
+
+#[inline]
+pub(super) fn clamp_segment(segment: &mut [u8], v6: bool, mtu: u16) {
+    let most = mtu.saturating_sub((if v6 { v6::LEN } else { v4::LEN } + tcp::LEN) as u16);
     let header = usize::from(get8(segment, tcp::DATA_OFFSET) >> 4) * 4;
     let option = options(segment, tcp::LEN, header).find(|&(kind, _, len)| kind == tcp::OPTION_MSS && len == 4);
     if let Some((_, at, _)) = option

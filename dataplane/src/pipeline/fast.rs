@@ -1,44 +1,71 @@
 //! Plain packets of settled flows, which is nearly all traffic: two cache lines read, and nothing decided.
 //!
 //! Each stage runs over the whole batch and fetches what the next will read, so the cache misses of a batch overlap.
-//! Only the last stage has effects, and it takes the frames in order.
+//! Only the last stage has effects, and it takes the frames in order. Within a stage, each run of frames of one shape
+//! has a loop of its own, in which every offset is a constant.
 
+use arrayvec::ArrayVec;
+
+use super::fresh::Fresh;
 use super::{Context, Fate, Frame, MAX_BATCH};
 use crate::clock::Tick;
-use crate::conntrack::{Flows, Lifetimes, Slot, advance_seq};
+use crate::conntrack::{Direction, Flows, Lifetimes, Slot, advance_seq};
 use crate::counters::Counters;
 use crate::packet::ETHERNET_LEN;
 use crate::packet::plain::{Plain, Shape};
 use crate::route::Hop;
 use crate::verdict::Verdict;
 
-/// Calls `$function::<V6, TCP>` for the frame's shape, or gives `$other`.
+/// Calls `$function::<V6, TCP>` for a shape, or gives `$other`.
 macro_rules! by_shape {
     ($shape:expr, $self:ident.$function:ident($($argument:expr),*), $other:expr) => {
-        if $shape == Shape::Udp4 {
-            $self.$function::<false, false>($($argument),*)
-        } else if $shape == Shape::Tcp4 {
-            $self.$function::<false, true>($($argument),*)
-        } else if $shape == Shape::Udp6 {
-            $self.$function::<true, false>($($argument),*)
-        } else if $shape == Shape::Tcp6 {
-            $self.$function::<true, true>($($argument),*)
-        } else {
-            $other
+        match $shape {
+            Shape::Udp4 => $self.$function::<false, false>($($argument),*),
+            Shape::Tcp4 => $self.$function::<false, true>($($argument),*),
+            Shape::Udp6 => $self.$function::<true, false>($($argument),*),
+            Shape::Tcp6 => $self.$function::<true, true>($($argument),*),
+            Shape::Other => $other,
         }
     };
 }
+pub(super) use by_shape;
 
-/// What the early stages learn about each frame.
-pub(super) struct Lookahead {
-    shapes: [Shape; MAX_BATCH],
-    hashes: [u64; MAX_BATCH],
-    slots: [Slot; MAX_BATCH],
+/// Marks `None` as rare. The compiler takes each early return for an even chance, and so a long chain of checks for
+/// dead code at its end, unless they all lead to a cold call.
+#[inline(always)]
+pub(super) fn usually<T>(outcome: Option<T>) -> Option<T> {
+    #[cold]
+    #[inline(never)]
+    fn rare() {
+        std::hint::black_box(());
+    }
+    if outcome.is_none() {
+        rare();
+    }
+    outcome
 }
+
+/// What the early stages learn about a frame.
+#[derive(Clone, Copy)]
+struct Staged {
+    /// The hash of its tuple, and then the slot that this leads to.
+    word: u64,
+    /// `Other` also for a frame whose tuple is not in the index.
+    shape: Shape,
+}
+
+/// A plain frame that has no flow.
+pub(super) struct Miss {
+    pub position: u32,
+    pub shape: Shape,
+    pub hash: u64,
+}
+
+pub(super) struct Lookahead([Staged; MAX_BATCH]);
 
 impl Default for Lookahead {
     fn default() -> Self {
-        Self { shapes: [Shape::Other; MAX_BATCH], hashes: [0; MAX_BATCH], slots: [Slot::default(); MAX_BATCH] }
+        Self([Staged { word: 0, shape: Shape::Other }; MAX_BATCH])
     }
 }
 
@@ -52,11 +79,12 @@ struct Lane<'a> {
 }
 
 impl Lookahead {
-    /// Forwards what it can, and calls `general` for each other frame in its turn.
+    /// Forwards what it can of at most `MAX_BATCH` frames, and calls `general` for each other frame in its turn.
     #[inline(always)]
     pub fn run(
         &mut self,
         context: &Context<'_>,
+        counters: &Counters,
         frames: &mut [Frame<'_>],
         mut general: impl FnMut(usize, &mut Frame<'_>),
     ) {
@@ -68,79 +96,130 @@ impl Lookahead {
             lifetimes: tables.lifetimes(),
             now: context.now,
         };
-        self.fetch_buckets(&lane, frames);
-        self.fetch_records(&lane, frames.len());
-        let mut next = 0;
-        while let Some(at) = self.forward_from(&lane, frames, next) {
-            if let Some(frame) = frames.get_mut(at) {
-                general(at, frame);
+        let staged = self.0.get_mut(..frames.len()).unwrap_or_default();
+
+        let mut at = 0;
+        while let (Some(frames @ [first, ..]), Some(staged @ [_, ..])) = (frames.get(at..), staged.get_mut(at..)) {
+            staged[0].shape = Shape::Other;
+            at += by_shape!(Shape::of(first.bytes), lane.fetch_buckets(frames, staged), 0).max(1);
+        }
+
+        let mut misses = ArrayVec::new();
+        lane.fetch_records(staged, &mut misses);
+        let mut fresh = Fresh::new(context, counters);
+        if !misses.is_empty() {
+            fresh.prepare(frames, &misses);
+        }
+
+        let (mut at, mut misses) = (0, misses.iter().peekable());
+        while let (Some(frames @ [_, ..]), Some(staged @ [first, ..])) = (frames.get_mut(at..), staged.get(at..)) {
+            let forwarded = by_shape!(first.shape, lane.forward_run(frames, staged), 0);
+            if forwarded == 0
+                && !misses
+                    .next_if(|miss| miss.position as usize == at)
+                    .is_some_and(|miss| fresh.open(miss, &mut frames[0]))
+            {
+                general(at, &mut frames[0]);
             }
-            next = at + 1;
+            at += forwarded.max(1);
         }
-    }
-
-    #[inline(never)]
-    fn fetch_buckets(&mut self, lane: &Lane<'_>, frames: &[Frame<'_>]) {
-        for ((frame, shape), hash) in frames.iter().zip(&mut self.shapes).zip(&mut self.hashes) {
-            *shape = Shape::of(frame.bytes);
-            *hash = by_shape!(*shape, lane.hash(frame.bytes), 0);
-            lane.flows.index.prefetch(*hash);
-        }
-    }
-
-    #[inline(never)]
-    fn fetch_records(&mut self, lane: &Lane<'_>, count: usize) {
-        for ((shape, &hash), slot) in self.shapes.iter_mut().zip(&self.hashes).zip(&mut self.slots).take(count) {
-            *slot = lane.flows.index.guess(hash);
-            if !slot.has_tag_of(hash) {
-                let Some(found) = lane.flows.index.search(hash, Some) else {
-                    *shape = Shape::Other;
-                    continue;
-                };
-                *slot = found;
-            }
-            lane.flows.prefetch_record(slot.id(), matches!(shape, Shape::Udp6 | Shape::Tcp6));
-        }
-    }
-
-    /// Forwards frames from position `from` on, and returns the position of the first that it cannot.
-    #[inline(never)]
-    fn forward_from(&self, lane: &Lane<'_>, frames: &mut [Frame<'_>], from: usize) -> Option<usize> {
-        let staged = self.shapes.get(from..)?.iter().zip(self.slots.get(from..)?);
-        let mut rest = frames.get_mut(from..)?.iter_mut().zip(staged);
-        let stopped =
-            rest.position(|(frame, (&shape, &slot))| by_shape!(shape, lane.forward(frame, slot), None).is_none());
-        stopped.map(|at| from + at)
     }
 }
 
 impl Lane<'_> {
-    #[inline(always)]
-    fn hash<const V6: bool, const TCP: bool>(&self, frame: &[u8]) -> u64 {
-        Plain::<V6, TCP>::tuple(frame)
-            .map_or(0, |tuple| self.flows.key.hash_wire(&tuple, V6, Plain::<V6, TCP>::PROTOCOL))
+    /// Takes frames for as long as they have this shape, and returns how many that was.
+    #[inline(never)]
+    fn fetch_buckets<const V6: bool, const TCP: bool>(&self, frames: &[Frame<'_>], staged: &mut [Staged]) -> usize {
+        let (key, index) = (*self.flows.key, self.flows.index);
+        let mut count = 0;
+        for (frame, staged) in frames.iter().zip(staged) {
+            let Some(()) = usually(Plain::<V6, TCP>::fits(frame.bytes).then_some(())) else { break };
+            let Some(tuple) = Plain::<V6, TCP>::tuple(frame.bytes) else { break };
+            let hash = key.hash_wire(&tuple, V6, Plain::<V6, TCP>::PROTOCOL);
+            index.prefetch(hash);
+            *staged = Staged { word: hash, shape: Plain::<V6, TCP>::SHAPE };
+            count += 1;
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn fetch_records(&self, staged: &mut [Staged], misses: &mut ArrayVec<Miss, MAX_BATCH>) {
+        let flows = self.flows;
+        for (position, staged) in (0..).zip(staged) {
+            let hash = staged.word;
+            let mut slot = flows.index.guess(hash);
+            if !slot.has_tag_of(hash) {
+                let Some(found) = self.search(position, staged, misses) else { continue };
+                slot = found;
+            }
+            flows.prefetch_record(slot.id(), staged.shape.is_v6());
+            staged.word = slot.bits();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn search(&self, position: u32, staged: &mut Staged, misses: &mut ArrayVec<Miss, MAX_BATCH>) -> Option<Slot> {
+        let (hash, shape) = (staged.word, staged.shape);
+        let found = if self.flows.index.has_tag(hash) { self.flows.index.search(hash, Some) } else { None };
+        if found.is_none() && shape != Shape::Other {
+            staged.shape = Shape::Other;
+            misses.try_push(Miss { position, shape, hash }).ok();
+        }
+        found
+    }
+
+    /// Forwards frames for as long as they have this shape and it can, and returns how many that was.
+    #[inline(never)]
+    fn forward_run<const V6: bool, const TCP: bool>(&self, frames: &mut [Frame<'_>], staged: &[Staged]) -> usize {
+        let mut count = 0;
+        for (frame, staged) in frames.iter_mut().zip(staged) {
+            if staged.shape != Plain::<V6, TCP>::SHAPE {
+                break;
+            }
+            // The frames of one ring mostly go the same way, so this branch is cheaper than reckoning with either.
+            let slot = Slot::from_bits(staged.word);
+            let outcome = match slot.direction() {
+                Direction::Forward => self.forward::<V6, TCP>(frame, slot.id(), Direction::Forward),
+                Direction::Reply => self.forward::<V6, TCP>(frame, slot.id(), Direction::Reply),
+            };
+            if usually(outcome).is_none() {
+                break;
+            }
+            count += 1;
+        }
+        count
     }
 
     /// `None` leaves the frame as it was, for the general path.
     #[inline(always)]
-    fn forward<const V6: bool, const TCP: bool>(&self, frame: &mut Frame<'_>, slot: Slot) -> Option<()> {
-        let tuple = Plain::<V6, TCP>::tuple(frame.bytes)?;
-        let ip_len = Plain::<V6, TCP>::ip_len(frame.bytes)?;
-        let (record, direction) = (self.flows.record(slot.id())?, slot.direction());
+    fn forward<const V6: bool, const TCP: bool>(
+        &self,
+        frame: &mut Frame<'_>,
+        id: u32,
+        direction: Direction,
+    ) -> Option<()> {
+        let bytes = &mut *frame.bytes;
+        let ip_len = Plain::<V6, TCP>::ip_len(bytes).filter(|_| Plain::<V6, TCP>::is_steady(bytes))?;
+        let record = self.flows.record(id)?;
 
         let meta = record.meta();
         if !meta.is_steady(V6, Plain::<V6, TCP>::PROTOCOL, direction) {
             return None;
         }
-        let (own, other) = record.wire_tuples(V6, direction);
         let shortcut = record.shortcut(direction);
-        if !own.same_as(&tuple)
-            || shortcut.ticket() != frame.arrival.ticket
+        if shortcut.ticket() != frame.arrival.ticket
             || *self.stamps.get(shortcut.meter().0 as usize)? != shortcut.stamp()
         {
             return None;
         }
         let hop = self.hops.get(usize::from(shortcut.hop().0)).filter(|hop| ip_len <= hop.mtu.into())?;
+        let (own, other) = record.wire_tuples(V6, direction);
+        if !own.same_as(&Plain::<V6, TCP>::tuple(bytes)?) {
+            return None;
+        }
+        let is_unfinished = Plain::<V6, TCP>::is_unfinished(bytes, &own, ip_len);
         let deltas = record.deltas(direction);
         // Either the second look at the first word, or the swap, shows that all of the above was one flow's.
         if self.lifetimes.is_fresh(meta, self.now) {
@@ -149,20 +228,16 @@ impl Lane<'_> {
             return None;
         }
 
-        if TCP {
-            let marks = record.marks();
-            if let Some(seq) = advance_seq(marks[direction as usize], Plain::<V6, TCP>::seq(frame.bytes)) {
-                let mut advanced = marks;
-                advanced[direction as usize] = seq;
-                record.replace_marks(marks, advanced);
-            }
+        if TCP && let Some(seq) = advance_seq(record.mark(direction), Plain::<V6, TCP>::seq(bytes)) {
+            record.set_mark(direction, seq);
         }
-        if Plain::<V6, TCP>::is_unfinished(frame.bytes, &tuple, ip_len) && frame.arrival.is_virtual {
-            Plain::<V6, TCP>::finish(frame.bytes, ip_len);
-        }
-        Plain::<V6, TCP>::translate(frame.bytes, hop.macs, &other.reversed(V6), deltas);
         let account = Counters::account(shortcut.meter(), direction);
         frame.fate = Fate::in_place(Verdict::Forwarded, hop.outlet, ETHERNET_LEN + ip_len, account);
+        let to = other.reversed(V6);
+        Plain::<V6, TCP>::translate(bytes, hop.macs, &to, deltas);
+        if is_unfinished && frame.arrival.is_virtual {
+            Plain::<V6, TCP>::finish_translated(bytes, ip_len);
+        }
         Some(())
     }
 }

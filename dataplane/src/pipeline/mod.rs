@@ -1,6 +1,7 @@
 //! The order in which a packet meets everything else.
 //!
-//! `fast` handles plain packets of known flows, in stages over the whole batch. Every other packet is parsed in full,
+//! `fast` handles plain packets of known flows, in stages over the whole batch, and `fresh` does the same for
+//! the first packets of ordinary flows. Every other packet is parsed in full,
 //! waits in `reassembly` if it is a fragment, is judged by `judge`, and is rewritten or answered by `deliver`.
 //! `explain` runs the same judge with its side effects off.
 
@@ -8,6 +9,7 @@ mod deliver;
 mod explain;
 mod fast;
 mod frame;
+mod fresh;
 mod inbound;
 mod judge;
 mod limiter;
@@ -95,7 +97,8 @@ impl Pipeline {
         let context = Context { tables, flows: table.flows(), now };
         let mut general = General { context: &context, counters, outbox, limiter, inbound };
         for (part, frames) in frames.chunks_mut(MAX_BATCH).enumerate() {
-            lookahead.run(&context, frames, |at, frame| general.process(reassembly, part * MAX_BATCH + at, frame));
+            lookahead
+                .run(&context, counters, frames, |at, frame| general.process(reassembly, part * MAX_BATCH + at, frame));
         }
     }
 

@@ -88,7 +88,7 @@ pub(crate) struct Exit {
 }
 
 impl Exit {
-    #[inline]
+    #[inline(always)]
     pub fn link(&self) -> LinkId {
         self.hop.outlet.link()
     }
@@ -142,7 +142,7 @@ pub(crate) enum Route {
 
 impl Route {
     /// The next hop on `preferred` if there is one, else the one that `destination` hashes to.
-    #[inline]
+    #[inline(always)]
     pub fn next_hop(&self, destination: Addr, preferred: LinkId) -> Option<&NextHop> {
         match self {
             Self::Local(_) => None,
@@ -180,7 +180,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    #[inline]
+    #[inline(always)]
     pub fn link(&self, id: LinkId) -> Option<&Link> {
         self.topology.links.get(usize::from(id.0)).filter(|link| link.index != 0)
     }
@@ -198,7 +198,7 @@ impl Network {
         self.topology.host_port == Some(link)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn route(&self, destination: Addr) -> Option<&Route> {
         self.topology.routes.get(destination)
     }
@@ -209,13 +209,13 @@ impl Network {
     }
 
     /// Whether the route back to `source` leaves by the link it came in on (RFC 3704), or by any if that is loose.
-    #[inline]
+    #[inline(always)]
     pub fn has_reverse_path(&self, source: Addr, id: LinkId, link: &Link) -> bool {
         self.next_hops(source).iter().any(|hop| link.loose || hop.link == id)
     }
 
     /// Empty for the host's own addresses and for unreachable ones.
-    #[inline]
+    #[inline(always)]
     pub fn next_hops(&self, destination: Addr) -> &[NextHop] {
         if let Some(Route::Via(hops)) = self.route(destination) { hops } else { &[] }
     }
@@ -228,7 +228,7 @@ impl Network {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn exit(&self, next: &NextHop, destination: Addr) -> Option<Exit> {
         if self.is_host_port(next.link) {
             return None;

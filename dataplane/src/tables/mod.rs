@@ -120,7 +120,7 @@ impl Tables {
     }
 
     /// The frontend that `tuple` goes to. A node port comes before a Service that claims the host's own address.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn frontend(&self, tuple: &Tuple) -> Option<&Frontend> {
         let at = |address| self.frontends.get(&FrontendKey::new(address, tuple.dst_port, tuple.protocol));
         if self.policy.node_port_addresses.binary_search(&tuple.dst).is_ok()

@@ -8,6 +8,7 @@ use crate::address::{Addr, mix};
 use crate::clock::Tick;
 use crate::counters::{Meter, ServiceId};
 use crate::lb::{Backend, BackendSet, Maglev};
+use crate::prefetch::prefetch;
 use crate::spec::{Forwarding, FrontendKind, PortSpec, Protocol, ServiceSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -120,6 +121,13 @@ impl ServicePort {
             service: service.clone(),
             position,
         }
+    }
+
+    /// Fetches the fields that a new flow reads, which come first.
+    #[inline(always)]
+    pub fn prefetch(self: &Arc<Self>) {
+        let start = Arc::as_ptr(self).cast::<u8>();
+        (0..std::mem::offset_of!(Self, service) + 63).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
     }
 
     pub fn spec(&self) -> Option<&PortSpec> {

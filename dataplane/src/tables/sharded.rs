@@ -35,7 +35,7 @@ impl<K: ShardKey, V: Clone> Sharded<K, V> {
         Self(Arc::new(std::array::from_fn(|_| empty.clone())))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: &K) -> Option<&V> {
         self.0[shard_of(key)].get(key)
     }

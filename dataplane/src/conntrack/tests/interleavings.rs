@@ -170,7 +170,9 @@ fn property_the_fast_path_never_translates_by_a_records_next_tenant() {
         let [seen, _] =
             race(move |n| shared.send(n, NOW, WAN, &[udp(CLIENT, INGRESS_IP), udp(REMOTE, nth(INGRESS_IP, 1))][n]));
         if seen.verdict != Verdict::Dropped(DropReason::TableFull) {
-            assert_eq!((seen.forwarded(), seen.exit()), (own, Exit::Wire(PODS, mac(A))));
+            // A flow that was evicted and made again may have another port, but never the other flow's backend.
+            let (sent, exit) = (seen.forwarded(), seen.exit());
+            assert_eq!((sent.from.ip(), sent.to, exit), (own.from.ip(), own.to, Exit::Wire(PODS, mac(A))));
         }
         assert_eq!(pair.clear(), 1);
     });

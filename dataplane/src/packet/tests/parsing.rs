@@ -47,7 +47,7 @@ fn by_etherparse(frame: &[u8]) -> Option<(Tuple, usize, bool)> {
 
 fn by_fixed_offsets<const V6: bool, const TCP: bool>(frame: &[u8]) -> Option<(Tuple, usize)> {
     let tuple = Tuple::from_wire(&Plain::<V6, TCP>::tuple(frame)?, V6, Plain::<V6, TCP>::PROTOCOL);
-    Some((tuple, Plain::<V6, TCP>::ip_len(frame)?))
+    Some((tuple, Plain::<V6, TCP>::ip_len(frame).filter(|_| Plain::<V6, TCP>::is_steady(frame))?))
 }
 
 proptest! {

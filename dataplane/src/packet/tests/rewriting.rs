@@ -18,10 +18,11 @@ fn are_equivalent(a: &[u8], b: &[u8]) -> bool {
 
 fn by_fixed_offsets<const V6: bool, const TCP: bool>(mut frame: Vec<u8>, to: &Tuple) -> Option<Vec<u8>> {
     let (old, len) = (Plain::<V6, TCP>::tuple(&frame)?, Plain::<V6, TCP>::ip_len(&frame)?);
-    if Plain::<V6, TCP>::is_unfinished(&frame, &old, len) {
-        Plain::<V6, TCP>::finish(&mut frame, len);
-    }
+    let is_unfinished = Plain::<V6, TCP>::is_unfinished(&frame, &old, len);
     Plain::<V6, TCP>::translate(&mut frame, [9; 12], &to.to_wire(), Deltas::between(&old, &to.to_wire()));
+    if is_unfinished {
+        Plain::<V6, TCP>::finish_translated(&mut frame, len);
+    }
     Some(frame)
 }
 

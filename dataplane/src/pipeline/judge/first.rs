@@ -18,16 +18,16 @@ const MAX_OWNERS: usize = 64;
 const DNS_PORT: u16 = 53;
 
 /// A flow that is decided but for its SNAT port.
-struct Plan<'a> {
+pub(in crate::pipeline) struct Plan<'a> {
     backend: (Addr, u16),
     rule: SourceRule,
     /// The addresses to translate to; for direct server return, the one neighbour to send to.
-    sources: Sources<'a>,
-    exit: Exit,
+    pub sources: Sources<'a>,
+    pub exit: Exit,
     meter: Meter,
 }
 
-enum Sources<'a> {
+pub(in crate::pipeline) enum Sources<'a> {
     Kept,
     Snat(&'a [SnatAddress]),
     Direct(Addr),
@@ -68,7 +68,7 @@ impl<'a, O: Observer> Judge<'a, O> {
             return Ok(reject(query, DropReason::NoBackend));
         }
         let backend = self.choose(tuple, frontend, client).ok_or(DropReason::NoLocalBackend)?;
-        let plan = self.plan(query, tuple, frontend, client, backend)?;
+        let plan = self.plan(query.arrival.link, tuple, frontend, client, backend)?;
         let action = self.open(query, tuple, client, &plan)?;
         if let (Action::Forward(_), Some(sticky), false) = (&action, &port.stickiness, O::DRY_RUN) {
             let key = context.flows.key.hash_address(tuple.src, sticky.salt);
@@ -79,8 +79,8 @@ impl<'a, O: Observer> Judge<'a, O> {
 
     /// Under external policy Local the host and pods still use the cluster set, and so does direct server return, which
     /// hands each packet to a node that has the backend.
-    #[inline]
-    pub(super) fn choose(&mut self, tuple: &Tuple, frontend: &'a Frontend, client: &Client) -> Option<&'a Backend> {
+    #[inline(always)]
+    pub fn backend_set(&self, tuple: &Tuple, frontend: &Frontend, client: &Client) -> BackendSet {
         let (context, port) = (self.context, &*frontend.port);
         let local = match frontend.kind {
             FrontendKind::ClusterIp => port.internal_local,
@@ -91,7 +91,11 @@ impl<'a, O: Observer> Judge<'a, O> {
                     && !self.may_return_directly(tuple, frontend, client)
             }
         };
-        let set = if local { BackendSet::Local } else { BackendSet::Cluster };
+        if local { BackendSet::Local } else { BackendSet::Cluster }
+    }
+
+    pub(super) fn choose(&mut self, tuple: &Tuple, frontend: &'a Frontend, client: &Client) -> Option<&'a Backend> {
+        let (context, port, set) = (self.context, &*frontend.port, self.backend_set(tuple, frontend, client));
         let remembered = port.stickiness.as_ref().and_then(|sticky| {
             let key = context.flows.key.hash_address(tuple.src, sticky.salt);
             let fingerprint = context.flows.affinity.recall(key, context.now, sticky.timeout)?;
@@ -134,17 +138,17 @@ impl<'a, O: Observer> Judge<'a, O> {
         network.direct_neighbour(backend.address, node).map(Some).ok_or(DropReason::NoNeighbour)
     }
 
-    #[inline]
-    fn plan(
+    #[inline(always)]
+    pub fn plan(
         &self,
-        query: &Query<'_>,
+        from: LinkId,
         tuple: &Tuple,
         frontend: &Frontend,
         client: &Client,
         backend: &Backend,
     ) -> Result<Plan<'a>, DropReason> {
         let (tables, port): (_, &ServicePort) = (self.context.tables, &frontend.port);
-        let (network, from) = (&tables.network, query.arrival.link);
+        let network = &tables.network;
         let plan = |rule, sources, exit| Plan {
             backend: (backend.address, backend.port),
             rule,
@@ -152,7 +156,9 @@ impl<'a, O: Observer> Judge<'a, O> {
             exit,
             meter: backend.meter,
         };
-        if let Some(neighbour) = self.direct_neighbour(tuple, frontend, client, backend)? {
+        if port.forwarding == Some(Forwarding::Dsr)
+            && let Some(neighbour) = self.direct_neighbour(&{ *tuple }, frontend, &{ *client }, &{ *backend })?
+        {
             let exit = network.exit_at(neighbour).ok_or(DropReason::NoNeighbour)?;
             return Ok(plan(SourceRule::Direct, Sources::Direct(neighbour), exit));
         }
@@ -230,12 +236,7 @@ impl<'a, O: Observer> Judge<'a, O> {
             return Ok(action);
         }
 
-        let flags = Flags::DNS.when(tuple.dst_port == DNS_PORT || plan.backend.1 == DNS_PORT)
-            | Flags::VIA_KERNEL.when(query.arrival.is_after_routing())
-            | Flags::FROM_HOST.when(client.is_host())
-            | Flags::EGRESS.when(plan.rule == SourceRule::Egress)
-            | Flags::DIRECT.when(plan.rule == SourceRule::Direct)
-            | Flags::CLIENT_INTERNAL.when(client.scheme == Scheme::Internal);
+        let flags = opening_flags(tuple, client, plan) | Flags::VIA_KERNEL.when(query.arrival.is_after_routing());
         let meta = Meta::new(tuple.src.is_v6(), tuple.protocol, phase, flags, now);
         if O::DRY_RUN {
             let fits = displaced.is_some() || flows.has_room(tuple, meta, now, tables.lifetimes());
@@ -311,6 +312,15 @@ impl<'a, O: Observer> Judge<'a, O> {
 fn masquerade_as<'a>(rule: &'a EgressRule, next: &'a NextHop, destination: Addr) -> Sources<'a> {
     let fixed = &rule.addresses[usize::from(destination.is_v6())];
     Sources::Snat(if fixed.is_empty() { &next.snat } else { fixed })
+}
+
+#[inline(always)]
+pub(in crate::pipeline) fn opening_flags(tuple: &Tuple, client: &Client, plan: &Plan<'_>) -> Flags {
+    Flags::DNS.when(tuple.dst_port == DNS_PORT || plan.backend.1 == DNS_PORT)
+        | Flags::FROM_HOST.when(client.is_host())
+        | Flags::EGRESS.when(plan.rule == SourceRule::Egress)
+        | Flags::DIRECT.when(plan.rule == SourceRule::Direct)
+        | Flags::CLIENT_INTERNAL.when(client.scheme == Scheme::Internal)
 }
 
 /// A reset is never answered.

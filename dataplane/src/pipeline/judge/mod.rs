@@ -7,6 +7,7 @@ mod first;
 mod known;
 mod relay;
 
+pub(super) use self::first::{Sources, opening_flags};
 use super::Context;
 use super::deliver::Datagram;
 use crate::acl::Client;
@@ -272,30 +273,39 @@ impl<'a, O: Observer> Judge<'a, O> {
             () if packet.source_routed => return Err(DropReason::SourceRoute),
             () => {}
         }
-        let mut client = Client { address: packet.src, scheme: Scheme::Internal, link: Some(id) };
-        if !client.is_host() {
-            let link = tables.network.link(id).ok_or(DropReason::Spoofed)?;
-            client.scheme = self.scheme_on(id, packet.src);
-            if !packet.src.is_routable()
-                || !tables.network.has_reverse_path(packet.src, id, link)
-                || client.scheme == Scheme::InternetFacing && tables.policy.cluster_cidrs.contains(packet.src)
-            {
-                return Err(DropReason::Spoofed);
-            }
-        }
+        let client = self.vouch_for(packet.src, id)?;
         self.observer.note(Note::Vetted(&client));
         Ok(client)
     }
 
+    /// Whether `source` belongs on the link that it came in on.
+    #[inline(always)]
+    pub fn vouch_for(&self, source: Addr, id: LinkId) -> Result<Client, DropReason> {
+        let tables = self.context.tables;
+        let mut client = Client { address: source, scheme: Scheme::Internal, link: Some(id) };
+        if !client.is_host() {
+            let link = tables.network.link(id).ok_or(DropReason::Spoofed)?;
+            client.scheme = self.scheme_on(id, source);
+            if !source.is_routable()
+                || !tables.network.has_reverse_path(source, id, link)
+                || client.scheme == Scheme::InternetFacing && tables.policy.cluster_cidrs.contains(source)
+            {
+                return Err(DropReason::Spoofed);
+            }
+        }
+        Ok(client)
+    }
+
     /// The scheme with which `source` arrives on a link.
-    #[inline]
+    #[inline(always)]
     fn scheme_on(&self, id: LinkId, source: Addr) -> Scheme {
         let tables = self.context.tables;
-        let internal = tables.network.link(id).is_some_and(|link| match link.scheme {
+        let Some(link) = tables.network.link(id) else { return Scheme::InternetFacing };
+        let internal = match link.scheme {
             Some(Scheme::Internal) => true,
             Some(Scheme::InternetFacing) => link.internal_sources.contains(source),
             None => id == LinkId::HOST || tables.policy.cluster_cidrs.contains(source),
-        });
+        };
         if internal { Scheme::Internal } else { Scheme::InternetFacing }
     }
 
