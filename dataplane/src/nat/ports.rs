@@ -173,7 +173,7 @@ impl PortSearch<'_> {
                     advance(step + 1);
                     return Some((reply, holder));
                 };
-                if self.claim_on(&holder) > oldest.map_or(None, |(_, oldest)| self.claim_on(&oldest)) {
+                if self.claim_on(&holder) > oldest.and_then(|(_, oldest)| self.claim_on(&oldest)) {
                     oldest = Some((reply, holder));
                 }
             }

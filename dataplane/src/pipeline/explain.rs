@@ -263,7 +263,7 @@ fn listed<T: ToString>(items: &[T]) -> String {
     let shown = items.iter().take(SHOWN).map(T::to_string).collect::<Vec<_>>().join(", ");
     match items.len() {
         0 => "none".to_owned(),
-        ..=SHOWN => shown,
+        1..=SHOWN => shown,
         all => format!("{shown} and {} more", all - SHOWN),
     }
 }

@@ -260,6 +260,10 @@ impl<'a, O: Observer> Judge<'a, O> {
     fn reply_tuple(&self, tuple: &Tuple, plan: &Plan<'_>) -> Result<(Tuple, Option<Flow>), Stop> {
         let (flows, tables, now) = (&self.context.flows, self.context.tables, self.context.now);
         let kept = Tuple { src: plan.backend.0, src_port: plan.backend.1, ..tuple.reversed() };
+        let search = |addresses: &[SnatAddress]| {
+            let (pool, lifetimes, backend) = (&*tables.ports, tables.lifetimes(), plan.backend);
+            PortSearch { flows, pool, lifetimes, now, addresses, forward: tuple, backend, dry_run: O::DRY_RUN }.run()
+        };
         match plan.sources {
             Sources::Direct(neighbour) => Ok((Tuple { dst: neighbour, ..kept }, None)),
             Sources::Kept => match flows.find(&kept).map(|(holder, _)| holder) {
@@ -275,16 +279,15 @@ impl<'a, O: Observer> Judge<'a, O> {
                         Err(Stop::Again)
                     }
                 }
-                // The client is using this port towards the same backend through another frontend.
-                Some(_) => Err(DropReason::FlowClash.into()),
+                // The client is using this port towards the same backend through another frontend, so it gets another, as
+                // under Linux. Not with `nat`, where any gateway must be able to pick the flow up with no state.
+                Some(_) => (plan.rule != SourceRule::AnnotatedNat)
+                    .then(|| search(&[SnatAddress { address: tuple.src, is_local: false }]))
+                    .flatten()
+                    .ok_or(DropReason::FlowClash.into()),
             },
             Sources::Snat([]) => Err(DropReason::NoSnatAddress.into()),
-            Sources::Snat(addresses) => {
-                let (pool, lifetimes, backend) = (&*tables.ports, tables.lifetimes(), plan.backend);
-                let search =
-                    PortSearch { flows, pool, lifetimes, now, addresses, forward: tuple, backend, dry_run: O::DRY_RUN };
-                search.run().ok_or(DropReason::SnatExhausted.into())
-            }
+            Sources::Snat(addresses) => search(addresses).ok_or(DropReason::SnatExhausted.into()),
         }
     }
 

@@ -354,9 +354,20 @@ fn a_frontend_passes_from_one_service_to_another_in_one_change() {
 }
 
 #[test]
-fn a_kept_source_cannot_reach_one_backend_through_two_frontends_at_once() {
+fn a_kept_source_gets_another_port_to_reach_one_backend_through_two_frontends() {
     in_both_families(|g| {
         g.serve(service(1, &[A]));
+        let talks = [g.connect(POD, CLUSTER_IP), g.connect(POD, nth(CLUSTER_IP, 1))];
+        assert_eq!((talks[0].source, talks[1].source.ip()), (POD, POD.ip()));
+        assert_ne!(talks[1].source.port(), POD.port());
+        talks.iter().for_each(|talk| g.carries(talk));
+    });
+}
+
+#[test]
+fn with_nat_forwarding_a_port_is_never_changed() {
+    in_both_families(|g| {
+        g.serve(crate::spec::ServiceSpec { forwarding: Some(crate::spec::Forwarding::Nat), ..service(1, &[A]) });
         let first = g.connect(POD, CLUSTER_IP);
         g.send(&syn(POD, nth(CLUSTER_IP, 1))).dropped(DropReason::FlowClash);
         g.carries(&first);
