@@ -1,4 +1,5 @@
-//! How long new connections fail when the announcing gateway loses its link, or is drained.
+//! How long new connections fail when the announcing gateway loses its link, or is drained, and how long a silent
+//! backend stays in use.
 //!
 //! `cargo bench --bench failover [-- --quick]`, as root, with `etcd`, `kube-apiserver` and `kubectl` on `PATH`.
 
@@ -12,6 +13,8 @@ const FRONTEND: Dual = Net::on_lan(200);
 /// The default of `fleet.lease.duration`.
 const LEASE: Duration = Duration::from_secs(5);
 const MARGIN: Duration = Duration::from_secs(1);
+/// `fall` × `interval` + `timeout`, and `rise` × `interval` + `timeout`, by default.
+const PROBE_TARGETS: [Duration; 2] = [Duration::from_secs(7), Duration::from_secs(5)];
 /// How long one try waits, and so the resolution of the figures.
 const TRY: Duration = Duration::from_millis(25);
 
@@ -44,6 +47,28 @@ fn main() {
     );
     report("link cut", cuts, LEASE + MARGIN);
     report("drain", drains, MARGIN);
+
+    let probed = Service::new("probed", plan::cluster_ip(11)).annotate("causeway/health-check", "tcp");
+    api.apply(&probed.backends(Net::PODS).objects());
+    let (leaves, returns) = (0..rounds).map(|_| silence_backend(&net, &dpds[0])).unzip();
+    println!("Until a probed backend has left the set, and is back:");
+    report("silent", leaves, PROBE_TARGETS[0]);
+    report("answering", returns, PROBE_TARGETS[1]);
+}
+
+fn silence_backend(net: &Net, dpd: &Dpd) -> (Duration, Duration) {
+    let series = format!("backend=\"{}:{}\"}}", Net::PODS[1].v4, plan::BACKEND_PORT);
+    let time_until = |value: u8| {
+        let (start, ending) = (Instant::now(), format!("{series} {value}"));
+        let is_it = |line: &str| line.starts_with("causeway_backend_probe_healthy") && line.contains(&ending);
+        eventually("the probe's verdict changes", || dpd.metrics().lines().any(is_it));
+        start.elapsed()
+    };
+    time_until(1);
+    net.pods[1].nft("table inet mute { chain input { type filter hook input priority 0; meta l4proto tcp drop; }; }");
+    let left = time_until(0);
+    net.pods[1].nft("flush ruleset");
+    (left, time_until(1))
 }
 
 /// Waits until the gateways agree on which announces, and that one serves.

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use causeway_dataplane::spec::{Forwarding, FrontendKind, LinkKind, LinkSpec, Scheme};
 use causeway_runtime::state::Document;
 use tokio::sync::watch;
+use tokio::task::AbortHandle;
 
 use super::{Gateway, Topic};
 use crate::config::{AnnounceConfig, FleetConfig, name_matches};
@@ -17,6 +18,8 @@ pub(super) struct Fleet {
     config: Option<FleetConfig>,
     announcing: Option<Announcing>,
     pools: Option<Pools>,
+    /// The next allocator waits for this one, which would otherwise give up the Lease under it.
+    stopping_pools: Option<AbortHandle>,
     /// As the state directory has it, so that a restart does not give the addresses away.
     was_leading: bool,
     /// What is announced and exported must be worked out again now; for `services_changed`, at the next tick.
@@ -42,7 +45,15 @@ struct Offered {
 
 impl Fleet {
     pub fn new(was_leading: bool) -> Self {
-        Self { config: None, announcing: None, pools: None, was_leading, is_stale: true, services_changed: false }
+        Self {
+            config: None,
+            announcing: None,
+            pools: None,
+            stopping_pools: None,
+            was_leading,
+            is_stale: true,
+            services_changed: false,
+        }
     }
 
     pub async fn leadership_changed(&mut self) {
@@ -57,6 +68,7 @@ impl Fleet {
     /// Notices what no event announces.
     pub fn tick(&mut self) {
         self.is_stale |= std::mem::take(&mut self.services_changed);
+        self.is_stale |= self.stopping_pools.take_if(|task| task.is_finished()).is_some();
         if let Some(Announcing { election, known, .. }) = &mut self.announcing {
             let now = (election.is_certain(), election.last_error());
             self.is_stale |= std::mem::replace(known, now) != *known;
@@ -101,30 +113,31 @@ impl Gateway {
         let config = &self.config.fleet;
         let offered = if config.announce.is_some() || config.bgp.is_some() { self.offered() } else { Vec::new() };
 
+        let mut leads = false;
         if let (Some(announcing), Some(announce)) = (&self.fleet.announcing, &config.announce) {
             let links_are_up = self.announcing_links(announce).map(|link| link.up).min();
             announcing.election.set_eligible(is_fit && links_are_up == Some(true));
-            let leads = *announcing.leading.borrow();
+            leads = *announcing.leading.borrow();
             let only_answers = !announcing.election.is_certain();
             let wanted = if leads { self.announcements(announce, &offered, only_answers) } else { Vec::new() };
             announcing.wanted.send_if_modified(|old| std::mem::replace(old, wanted.clone()) != wanted);
             problems.extend(announcing.election.last_error());
-            if std::mem::replace(&mut self.fleet.was_leading, leads) != leads {
-                tracing::info!(
-                    "this gateway {} the addresses",
-                    if leads { "now announces" } else { "no longer announces" }
-                );
-                let saved =
-                    if leads { self.state.write(Document::Leading, &[]) } else { self.state.delete(Document::Leading) };
-                problems.extend(saved.err().map(|error| error.to_string()));
-            }
+        }
+        if std::mem::replace(&mut self.fleet.was_leading, leads) != leads {
+            tracing::info!(
+                "this gateway {} the addresses",
+                if leads { "now announces" } else { "no longer announces" }
+            );
+            let saved =
+                if leads { self.state.write(Document::Leading, &[]) } else { self.state.delete(Document::Leading) };
+            problems.extend(saved.err().map(|error| error.to_string()));
         }
         if let Some(bgp) = &config.bgp {
             let exported = offered.iter().filter(|offered| is_fit && offered.is_served_here);
             let routes: Vec<_> = exported.map(|offered| (offered.address, offered.scheme)).collect();
             problems.extend(self.kernel.set_export_routes(bgp.table, &routes).err().map(|error| error.to_string()));
         }
-        if !config.pools.is_empty() && self.planner.is_synced() {
+        if !config.pools.is_empty() && self.planner.is_synced() && self.fleet.stopping_pools.is_none() {
             let reserved = self.planner.reserved_addresses();
             match &self.fleet.pools {
                 Some(pools) => pools.set_reserved(reserved),
@@ -140,13 +153,18 @@ impl Gateway {
     fn restart_fleet(&mut self) -> Option<String> {
         let (old, new) = (self.fleet.config.replace(self.config.fleet.clone()), &self.config.fleet);
         if let Some(pools) = self.fleet.pools.take() {
-            self.tasks.spawn_local(pools.stop());
+            self.fleet.stopping_pools = Some(self.tasks.spawn_local(pools.stop()));
         }
         if old.as_ref().is_some_and(|old| old.bgp != new.bgp) {
             self.kernel.stop_exporting();
         }
-        let keeps = new.announce.is_some() && old.is_some_and(|old| old.lease == new.lease);
-        if let Some(announcing) = self.fleet.announcing.take_if(|_| !keeps) {
+        let old = old.as_ref().map_or(&new.lease, |old| &old.lease);
+        let keeps_lease =
+            new.announce.is_some() && (&old.namespace, &old.name) == (&new.lease.namespace, &new.lease.name);
+        // A new duration takes a new election, which resumes the Lease as a restart would.
+        if let Some(announcing) = self.fleet.announcing.take_if(|_| !keeps_lease || *old != new.lease)
+            && !keeps_lease
+        {
             self.tasks.spawn_local(announcing.election.resign());
         }
         if new.announce.is_some() && self.fleet.announcing.is_none() {
@@ -156,7 +174,7 @@ impl Gateway {
             };
             let (wanted, receiver) = watch::channel(Vec::new());
             self.tasks.spawn_local(announcer.run(receiver));
-            let election = Election::spawn(self.sources.api(), &self.config, self.fleet.was_leading);
+            let election = Election::spawn(self.sources.api(), &self.config, keeps_lease && self.fleet.was_leading);
             self.fleet.announcing =
                 Some(Announcing { leading: election.leading(), election, wanted, known: (false, None) });
         }

@@ -3,14 +3,12 @@
 use std::fs;
 use std::process::Command;
 
-use causeway_lab::{
-    Access, Client, Dual, FleetTopology as Net, Netns, Role, Service, Topology, eventually, output_of, plan,
-};
+use causeway_lab::{Access, Client, FleetTopology as Net, Netns, Role, Service, Topology, eventually, output_of, plan};
 use serde_json::{Value, json};
 
 use super::pod::Pod;
 use super::routers::TABLE;
-use super::{await_event, create, internal, load_balancer, pool};
+use super::{await_answers, await_event, create, internal, load_balancer, pool};
 use crate::cluster::{self, api};
 use crate::kernel_state::Snapshot;
 
@@ -69,11 +67,6 @@ impl Release {
     fn may_hold(&self, lease: &str) -> bool {
         self.may(json!({"verb": "patch", "group": "coordination.k8s.io", "resource": "leases", "name": lease}))
     }
-}
-
-#[track_caller]
-fn await_answers(host: &Netns, frontend: Dual) {
-    frontend.ports(80).into_iter().for_each(|to| Client::tcp(host).await_server(to, "a"));
 }
 
 #[test]

@@ -8,7 +8,7 @@ mod pools;
 mod probes;
 mod routers;
 
-use causeway_lab::{ApiServer, Dual, FleetTopology as Net, Service, wait_for};
+use causeway_lab::{ApiServer, Client, Dual, FleetTopology as Net, Netns, Service, wait_for};
 use serde_json::{Value, json};
 
 use crate::cluster::{self, api};
@@ -70,14 +70,24 @@ fn await_event(service: &Service, reason: &str) {
     wait_for(&format!("{} has the Event {reason}", service.name()), || api().get(&path)["items"].get(0).cloned());
 }
 
+/// A Lease's `spec`, or null.
+fn lease(name: &str) -> Value {
+    let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{name}");
+    api().request("GET", &path, None).json()["spec"].take()
+}
+
 /// Which gateway holds the Lease.
 #[track_caller]
-fn holder(lease: &str) -> usize {
-    wait_for(&format!("{lease} is held"), || {
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{lease}");
-        let lease = api().request("GET", &path, None).json();
-        Net::GATEWAY_NAMES.iter().position(|&name| lease["spec"]["holderIdentity"] == name)
+fn holder(name: &str) -> usize {
+    wait_for(&format!("{name} is held"), || {
+        let lease = lease(name);
+        Net::GATEWAY_NAMES.iter().position(|&gateway| lease["holderIdentity"] == gateway)
     })
+}
+
+#[track_caller]
+fn await_answers(host: &Netns, frontend: Dual) {
+    frontend.ports(80).into_iter().for_each(|to| Client::tcp(host).await_server(to, "a"));
 }
 
 /// Makes a gateway unhealthy, as an argument of `ip rule add`.

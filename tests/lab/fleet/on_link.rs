@@ -7,7 +7,9 @@ use causeway_lab::{
 };
 use serde_json::{Value, json};
 
-use super::{FOREIGN_RULE, LONG_LEASE, SHORT_LEASE, create, fleet, holder, internal, load_balancer, pool};
+use super::{
+    FOREIGN_RULE, LONG_LEASE, SHORT_LEASE, await_answers, create, fleet, holder, internal, lease, load_balancer, pool,
+};
 use crate::cluster::api;
 use crate::reports::await_warning;
 
@@ -22,11 +24,6 @@ fn await_owner(router: &Netns, link: &str, addresses: Dual, gateway: &Netns) {
     for address in addresses.both() {
         eventually(&format!("{address} is at {}", gateway.name()), || neighbour(router, address)["lladdr"] == mac);
     }
-}
-
-#[track_caller]
-fn await_answers(host: &Netns, frontend: Dual) {
-    frontend.ports(80).into_iter().for_each(|to| Client::tcp(host).await_server(to, "a"));
 }
 
 #[track_caller]
@@ -95,6 +92,12 @@ fn the_addresses_stay_through_a_restart_and_leave_an_unfit_gateway() {
     dpds[leader].restart();
     assert_eq!(open.each_mut().map(|conversation| conversation.ask()), answers);
     assert_eq!(holder("on-link-announce"), leader);
+    let mut longer = dpds[leader].config();
+    longer["fleet"]["lease"]["duration"] = json!(LONG_LEASE + 1);
+    let before = lease("on-link-announce");
+    dpds[leader].reload(&longer);
+    eventually("the Lease is longer", || lease("on-link-announce")["leaseDurationSeconds"] == LONG_LEASE + 1);
+    assert_eq!(lease("on-link-announce")["acquireTime"], before["acquireTime"]);
 
     // A move ends the connections whose source was translated, and no others.
     let mut kept = untranslated.ports(80).map(|to| Client::tcp(&net.office).open(to));

@@ -45,5 +45,13 @@ fn no_address_is_given_twice_across_leaders_and_each_comes_back() {
     assert_eq!(create(&load_balancer("pooled").annotate("causeway/addresses", &wanted)), routed(51));
     api().apply(&[services[1].clone().annotate("causeway/scheme", "internet-facing").object()]);
     eventually("the Service moves to the other pool", || address_of(&services[1]) == Some(routed(50)));
+
+    let waiting = load_balancer("pooled");
+    api().apply(&waiting.objects());
+    await_event(&waiting, "PoolEmpty");
+    let mut larger = dpds[1 - leader].config();
+    larger["fleet"]["pools"][1] = pool("internet-facing", routed(50), routed(52));
+    dpds[1 - leader].reload(&larger);
+    assert_eq!(await_address(&waiting), routed(52));
     assert_eq!(address_of(&foreign), None);
 }
