@@ -1,6 +1,7 @@
 //! `dpd`: reads its command line and its config, sets up logging, and runs the gateway.
 
 mod cli;
+mod panics;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -33,7 +34,7 @@ fn run(cli: &Cli) -> anyhow::Result<()> {
         return Ok(gateway::cleanup(&config)?);
     }
     start_logging(config.log);
-    end_process_on_panic();
+    panics::end_the_process();
     Ok(gateway::run(&cli.config, config)?)
 }
 
@@ -69,13 +70,4 @@ fn start_logging(config: LogConfig) {
             registry.with(layer.with_ansi(colour)).init();
         }
     }
-}
-
-/// A gateway that has lost a thread would drop traffic in silence. Its supervisor restarts it, and the flows carry on.
-fn end_process_on_panic() {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
 }

@@ -1,0 +1,59 @@
+//! What a panic in any thread does.
+
+/// A gateway that has lost a thread would drop traffic in silence. Its supervisor restarts it, and the flows carry on.
+pub fn end_the_process() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+    use std::sync::Arc;
+    use std::sync::atomic::AtomicU64;
+    use std::thread;
+    use std::time::Duration;
+
+    use causeway_dataplane::{FlowTable, HashKey, Layout, Memory, Storage, TablesBuilder};
+    use causeway_runtime::worker::{self, Workers};
+    use causeway_runtime::{Mapping, Publisher};
+
+    /// Set for the copy of this test that plays the daemon.
+    const CHILD: &str = "CAUSEWAY_TEST_PANICS";
+
+    /// A flow table's memory that no worker can touch.
+    struct Trapped(Mapping);
+
+    impl Memory for Trapped {
+        fn words(&self) -> &[AtomicU64] {
+            assert_ne!(thread::current().name(), Some("worker-0"), "the trap is sprung");
+            self.0.words()
+        }
+    }
+
+    fn run_trapped_worker() {
+        super::end_the_process();
+        let layout = Layout::new(16);
+        let storage = Storage::allocate(layout, |bytes| Mapping::anonymous(bytes).map(Trapped)).unwrap();
+        let table = Arc::new(FlowTable::new(layout, HashKey::fixed(), storage));
+        let tables = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
+        let _workers = Workers::start(&worker::allowed_cores()[..1], &table, &tables.reader(), false).unwrap();
+        thread::sleep(Duration::from_secs(30));
+    }
+
+    #[test]
+    fn a_workers_panic_ends_the_process() {
+        if std::env::var_os(CHILD).is_some() {
+            return run_trapped_worker();
+        }
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"ulimit -c 0; exec "$0" --nocapture a_workers_panic"#]);
+        let output = command.arg(std::env::current_exe().unwrap()).env(CHILD, "1").output().unwrap();
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT));
+        assert!(String::from_utf8_lossy(&output.stderr).contains("the trap is sprung"));
+    }
+}
