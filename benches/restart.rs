@@ -168,6 +168,7 @@ fn main() {
     net.pods.ip(&format!("route add blackhole {SILENT_BACKENDS}"));
     let mut config = Topology::config();
     config["conntrack"] = json!({"maxFlows": flows.next_power_of_two(), "timeouts": {"udp": "1h"}});
+    config["log"] = json!({"level": "debug"});
     let objects: Vec<_> = (0..services).flat_map(|n| service(n).objects()).chain(witness_service).collect();
     let mut dpd = Dpd::with_manifests(&net.gateway, config, &objects);
     fill(&net, &dpd, services);
@@ -183,6 +184,7 @@ fn main() {
         await_synced(&mut dpd);
         assert!(dpd.ctl("status")["flowsRestored"].as_u64() >= Some(flows as u64), "flows were lost");
     }
+    println!("the last start:\n{}", dpd.log());
     let delay = report("the kernel frees a killed process's queues", delays);
     let gap = report(&format!("the gap with {flows} flows and {services} Services"), gaps);
     let verdict = if gap <= TARGET * delay { "met" } else { "MISSED" };

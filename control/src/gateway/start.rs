@@ -1,16 +1,18 @@
 //! Starting up, in the order that gets open flows moving soonest and leaves nothing behind on failure.
 //!
 //! Until the new programs are attached, those of the last run go on dropping our traffic. So the new ones first learn
-//! every flow and frontend. Then the workers start, and only then are the Services compiled, which only new flows need.
+//! every flow and frontend. Then the workers get their sockets, and only then are most Services compiled, since open
+//! flows need only those that may refuse them.
 
 use std::path::Path;
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use causeway_dataplane::spec::{LinkKind, PolicySpec};
+use causeway_dataplane::spec::{AccessSpec, FrontendKind, LinkKind, PolicySpec, ServiceSpec};
 use causeway_dataplane::{Readiness, Recovery, TablesBuilder};
 use causeway_runtime::Publisher;
-use causeway_runtime::state::{Document, FlowFile, FlowStore, NamespaceLock, SetAside, StateDir};
+use causeway_runtime::state::{Document, FlowFile, FlowStore, NamespaceLock, SetAside, StateDir, StateError};
 use causeway_runtime::steering::{Predecessor, Steering};
 use causeway_runtime::worker::{self, Workers};
 use tokio::sync::watch;
@@ -30,6 +32,9 @@ use crate::plan::{HostFacts, Planner};
 const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
 const QUEUE_RETRY: Duration = Duration::from_millis(2);
 
+/// The thread that indexes the stored flows while everything else is made ready.
+type Adopting = JoinHandle<Result<Recovery, StateError>>;
+
 pub(super) fn start(config_path: &Path, config: Config) -> Result<(Gateway, Inputs), GatewayError> {
     kernel::check_requirements()?;
     cluster::check_access(&config.api)?;
@@ -42,8 +47,9 @@ pub(super) fn start(config_path: &Path, config: Config) -> Result<(Gateway, Inpu
 
     let is_first = kernel.hooked_links()?.is_empty();
     let mut set_aside = Vec::new();
-    let mut gateway = assemble(config_path, config, kernel, network, (state, alone), senders, &mut set_aside)?;
-    if let Err(error) = gateway.attach() {
+    let (mut gateway, adopting) =
+        assemble(config_path, config, kernel, network, (state, alone), senders, &mut set_aside)?;
+    if let Err(error) = gateway.attach(adopting) {
         // What an earlier run attached stays, so that its flows wait for a start that works.
         if is_first {
             gateway.kernel.cleanup(gateway.state.path()).ok();
@@ -84,7 +90,7 @@ fn assemble(
     (state, alone): (Arc<StateDir>, NamespaceLock),
     senders: Senders,
     set_aside: &mut Vec<SetAside>,
-) -> Result<Gateway, GatewayError> {
+) -> Result<(Gateway, Adopting), GatewayError> {
     let (health, health_checks) = (watch::Sender::new(Health::default()), watch::Sender::new(HealthChecks::default()));
     let (failures, health_check_failures) = watch::channel(Vec::new());
     let mut tasks = JoinSet::new();
@@ -103,13 +109,12 @@ fn assemble(
     let mut read = |document| state.read(document).map_err(|rejected| set_aside.push(rejected)).ok().flatten();
     let services = read(Document::Services);
     let (draining, was_leading) = (read(Document::Drain).is_some(), read(Document::Leading).is_some());
-    let (loaded, restored) = std::thread::scope(|scope| {
+    let (loaded, restored) = thread::scope(|scope| {
         let loading = scope.spawn(|| load_dataplane(file));
         let restored = services.map(|encoded| Planner::restore(&config, &encoded));
-        (loading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), restored)
+        (joined(loading.join()), restored)
     });
-    let (steering, flows, recovery) = loaded?;
-    report_recovery(&recovery);
+    let (steering, flows, adopting) = loaded?;
     let restored = restored.and_then(|restored| {
         restored.map_err(|error| set_aside.push(state.reject(Document::Services, error.to_string()))).ok()
     });
@@ -121,7 +126,7 @@ fn assemble(
     let cores = cores(&config, &kernel, &network);
     let workers = Workers::start(&cores, flows.table(), &tables.reader(), config.workers.busy_poll)?;
     let sources = Sources::spawn(&config, senders.updates);
-    Ok(Gateway {
+    let gateway = Gateway {
         config_path: config_path.to_owned(),
         reload_error: None,
         restart_needed: Vec::new(),
@@ -138,7 +143,7 @@ fn assemble(
         planner: restored.unwrap_or_else(|| Planner::new(&config)),
         prober: Prober::new(config.probes, senders.probes),
         builder: TablesBuilder::new(workers.counters()),
-        flows_restored: recovery.adopted,
+        flows_restored: 0,
         fleet: Fleet::new(was_leading),
         taps: Taps::default(),
         upkeep: Upkeep::default(),
@@ -156,13 +161,20 @@ fn assemble(
         health_check_failures,
         tasks,
         state,
-    })
+    };
+    Ok((gateway, adopting))
 }
 
-fn load_dataplane(file: FlowFile) -> Result<(Steering, FlowStore, Recovery), GatewayError> {
+fn load_dataplane(file: FlowFile) -> Result<(Steering, FlowStore, Adopting), GatewayError> {
     let steering = Steering::load(file.layout(), file.key())?;
-    let (flows, recovery) = file.adopt(steering.index()?)?;
-    Ok((steering, flows, recovery))
+    tracing::debug!("the programs are loaded");
+    let (flows, adoption) = file.open(steering.index()?)?;
+    let adopting = thread::Builder::new().name("adopting".into()).spawn(|| adoption.finish());
+    Ok((steering, flows, adopting.map_err(GatewayError::Runtime)?))
+}
+
+fn joined<T>(outcome: thread::Result<T>) -> T {
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 fn report_recovery(recovery: &Recovery) {
@@ -201,8 +213,14 @@ fn cores_near(link: &str) -> Vec<usize> {
     list.trim().split(',').filter_map(range).flatten().collect()
 }
 
+/// Whether a client that was once admitted may be so no longer. Its flow must not slip through during a start.
+fn may_refuse_open_flows(service: &ServiceSpec) -> bool {
+    let mut frontends = service.ports.iter().flat_map(|port| &port.frontends);
+    service.access != AccessSpec::default() || frontends.any(|frontend| frontend.kind == FrontendKind::NodePort)
+}
+
 impl Gateway {
-    fn attach(&mut self) -> Result<(), GatewayError> {
+    fn attach(&mut self, adopting: Adopting) -> Result<(), GatewayError> {
         self.kernel.reserve_ports(self.config.snat.ports.clone(), self.state.path())?;
         self.read_host_sockets()?;
         let changes = self.planner.take_changes();
@@ -215,7 +233,15 @@ impl Gateway {
         self.kernel.refresh_links(&mut self.network)?;
         let backends: Vec<_> = changes.iter().filter_map(|(_, service)| service.clone()).collect();
         self.compile_host(&backends)?;
+        let (guarded, others): (Vec<_>, _) =
+            changes.into_iter().partition(|(_, service)| service.as_deref().is_some_and(may_refuse_open_flows));
+        self.builder.set_services(guarded);
         self.publish();
+        tracing::debug!("the Services are planned");
+        let recovery = joined(adopting.join())?;
+        tracing::debug!("the flows are indexed");
+        report_recovery(&recovery);
+        self.flows_restored = recovery.adopted;
         let _predecessor = self.replace_programs()?;
         let deadline = Instant::now() + QUEUE_PATIENCE;
         while let Err(error) =
@@ -224,10 +250,11 @@ impl Gateway {
             if !links::is_busy(&error) || Instant::now() > deadline {
                 return Err(error);
             }
-            std::thread::sleep(QUEUE_RETRY);
+            thread::sleep(QUEUE_RETRY);
         }
 
-        self.builder.set_services(changes);
+        tracing::debug!("open flows are moving");
+        self.builder.set_services(others);
         self.builder.set_readiness(Readiness::Restored);
         self.reconcile();
         Ok(())

@@ -187,6 +187,21 @@ impl<'t> Index<'t> {
         false
     }
 
+    /// Adds `slot` if its first bucket has room and shows at a glance that the key is new. Only for a sole writer, which
+    /// is spared the atomic swap that would hold up the memory accesses behind it.
+    #[inline(always)]
+    pub(super) fn insert_alone(self, hash: u64, slot: Slot) -> bool {
+        let Some(bucket) = self.buckets.get(spread(hash, self.buckets.len())) else { return false };
+        let control = load(&bucket[CONTROL]);
+        let position = free_position(control);
+        let is_plain = position < SLOTS && control < OVERFLOW_ONE && matches(control, hash) == 0;
+        if is_plain {
+            store(&bucket[CONTROL], control | (slot.0 >> 56) << (8 * position));
+            store(&bucket[position], slot.0);
+        }
+        is_plain
+    }
+
     /// Removes `slot` if it is there.
     #[inline]
     pub(super) fn remove(self, hash: u64, slot: Slot) {

@@ -188,10 +188,11 @@ impl Flows<'_> {
 
     fn reindex(&self, entry: &Entry) -> bool {
         let keys = || Direction::BOTH.into_iter().filter_map(|direction| Some((direction, entry.key(direction)?)));
-        if keys()
-            .all(|(direction, (hash, _))| !self.index.has_tag(hash) || self.find(&entry.tuple(direction)).is_none())
-            && keys().all(|(_, (hash, slot))| self.index.insert(hash, slot))
-        {
+        let is_new =
+            |direction: Direction, hash| !self.index.has_tag(hash) || self.find(&entry.tuple(direction)).is_none();
+        if keys().all(|(direction, (hash, slot))| {
+            self.index.insert_alone(hash, slot) || is_new(direction, hash) && self.index.insert(hash, slot)
+        }) {
             self.room.adopt(entry.id);
             self.room.count(entry, entry.meta.is_v6(), 1);
             self.note_replier(entry, entry.meta.is_v6());

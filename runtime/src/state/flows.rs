@@ -87,6 +87,14 @@ pub struct FlowFile {
     final_path: PathBuf,
 }
 
+/// The work of taking the stored flows over, which is the longest part of a start.
+pub struct Adoption {
+    table: Arc<FlowTable>,
+    previous: Option<Stored>,
+    draft: Option<PathBuf>,
+    final_path: PathBuf,
+}
+
 /// The flow table in its file.
 pub struct FlowStore {
     stored: Stored,
@@ -164,25 +172,31 @@ impl FlowFile {
         HashKey::new(self.current.shape.key)
     }
 
-    /// Takes the stored flows over, indexing them in `index`, which must be zeros.
-    ///
-    /// A new file replaces the old only once it is complete, so being killed meanwhile loses nothing.
-    pub fn adopt(self, index: Mapping) -> Result<(FlowStore, Recovery), StateError> {
+    /// Maps the table over `index`, which must be zeros. Nothing may look a flow up until the adoption has finished.
+    pub fn open(self, index: Mapping) -> Result<(FlowStore, Adoption), StateError> {
         let Self { mut current, previous, is_new, final_path } = self;
-        let table = current.table(index)?;
-        let recovery = match previous {
+        let table = Arc::new(current.table(index)?);
+        let path = std::mem::replace(&mut current.path, final_path.clone());
+        let adoption = Adoption { table: table.clone(), previous, draft: is_new.then_some(path), final_path };
+        Ok((FlowStore { stored: current, table }, adoption))
+    }
+}
+
+impl Adoption {
+    /// Indexes the stored flows. A new file replaces the old only once it is complete, so a kill loses nothing.
+    pub fn finish(self) -> Result<Recovery, StateError> {
+        let recovery = match self.previous {
             Some(previous) => {
                 let unused = Mapping::anonymous(previous.shape.layout().index * Layout::LINE_BYTES);
-                table.import(&previous.table(unused.map_err(|cause| previous.io(cause))?)?)
+                self.table.import(&previous.table(unused.map_err(|cause| previous.io(cause))?)?)
             }
-            None if is_new => Recovery::default(),
-            None => table.recover(),
+            None if self.draft.is_some() => Recovery::default(),
+            None => self.table.recover(),
         };
-        if is_new {
-            fs::rename(&current.path, &final_path).map_err(|cause| current.io(cause))?;
-            current.path = final_path;
+        if let Some(draft) = self.draft {
+            fs::rename(&draft, self.final_path).map_err(|cause| StateError::Io(draft, cause))?;
         }
-        Ok((FlowStore { stored: current, table: Arc::new(table) }, recovery))
+        Ok(recovery)
     }
 }
 

@@ -15,7 +15,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use self::flows::{FlowFile, FlowStore};
+pub use self::flows::{Adoption, FlowFile, FlowStore};
 use self::header::Header;
 
 const LOCK: &str = "lock";

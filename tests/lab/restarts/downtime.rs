@@ -2,10 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use causeway_lab::{
-    Client, Conversation, DEADLINE, Dpd, Endpoint, Family, SILENCE, Server, Service, Tap, Topology, plan,
+    Client, Conversation, DEADLINE, Dpd, Endpoint, Family, SILENCE, Server, Service, Tap, Topology, eventually, plan,
 };
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use ipnet::IpNet;
@@ -201,4 +201,27 @@ fn a_pod_may_speak_first_on_an_inbound_connection_after_a_restart() {
         pod.write_all(b"1").unwrap();
         client.read_exact(&mut [0]).unwrap();
     }
+}
+
+#[test]
+fn an_open_flow_that_is_no_longer_admitted_gets_nothing_through_during_a_start() {
+    let net = Topology::new();
+    let [server, ..] = net.serve_backends();
+    let web = Service::new("web", WEB).backends([plan::A]);
+    let mut dpd = Dpd::with_manifests(&net.gateway, Topology::config(), &web.objects());
+    let mut flow = Client::udp(&net.lan).open(WEB.port(Family::V4, 80));
+    flow.ask();
+    dpd.set_manifests(&web.annotate("causeway/deny-source-ranges", &plan::LAN.hosts()[0]).objects());
+    flow.set_patience(SILENCE);
+    eventually("the flow is refused", || flow.try_ask().is_err() && dpd.ctl("stats")["drops"]["deny-range"].is_u64());
+    dpd.stop();
+
+    let before = server.datagrams();
+    flow.set_patience(Duration::from_millis(1));
+    dpd.spawn();
+    let deadline = Instant::now() + DEADLINE;
+    while !dpd.log().contains("in step with") {
+        assert!(flow.try_ask().is_err() && Instant::now() < deadline);
+    }
+    assert_eq!(server.datagrams(), before);
 }
