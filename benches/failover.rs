@@ -15,6 +15,8 @@ const LEASE: Duration = Duration::from_secs(5);
 const MARGIN: Duration = Duration::from_secs(1);
 /// `fall` × `interval` + `timeout`, and `rise` × `interval` + `timeout`, by default.
 const PROBE_TARGETS: [Duration; 2] = [Duration::from_secs(7), Duration::from_secs(5)];
+/// Each round begins just after a probe, which is the worst case, so the metrics' polling must be allowed for.
+const POLLING: Duration = Duration::from_millis(100);
 /// How long one try waits, and so the resolution of the figures.
 const TRY: Duration = Duration::from_millis(25);
 
@@ -51,9 +53,9 @@ fn main() {
     let probed = Service::new("probed", plan::cluster_ip(11)).annotate("causeway/health-check", "tcp");
     api.apply(&probed.backends(Net::PODS).objects());
     let (leaves, returns) = (0..rounds).map(|_| silence_backend(&net, &dpds[0])).unzip();
-    println!("Until a probed backend has left the set, and is back:");
-    report("silent", leaves, PROBE_TARGETS[0]);
-    report("answering", returns, PROBE_TARGETS[1]);
+    println!("Until a probed backend has left the set, and is back (the targets allow {POLLING:?} for polling):");
+    report("silent", leaves, PROBE_TARGETS[0] + POLLING);
+    report("answering", returns, PROBE_TARGETS[1] + POLLING);
 }
 
 fn silence_backend(net: &Net, dpd: &Dpd) -> (Duration, Duration) {
