@@ -54,23 +54,28 @@ pub fn established_flows(report: &mut Report, flows: u32, rounds: u32) {
     (0..10).for_each(|part| drop(rig.open(part * flows..(part + 1) * flows, Kind::Udp)));
     compare("Ten times the flows, over 4,096 backends", 1.5, &mut || rig.requests());
 
-    // One slice is a few milliseconds of work, so one change for each is more than 100 a second.
-    let (mut rig, mut builder) = Rig::new(tcp, flows);
-    rig.establish([Kind::Syn, Kind::SynAck, Kind::Data(1)]);
-    let mut changes = 0;
+    let [(mut rig, mut builder), (mut quiet, _)] = [(); 2].map(|()| Rig::new(tcp, flows));
+    [&mut rig, &mut quiet].into_iter().for_each(|rig| drop(rig.establish([Kind::Syn, Kind::SynAck, Kind::Data(1)])));
+    let (mut changes, mut since_change) = (0, 0.0);
+    // Each change takes one backend out and puts the last one back, after every 10 ms of the worker's time.
     let mut churn = || {
-        changes += 1;
-        let gone = mix(changes.into()) as u32 % tcp.backends;
-        let service = tcp.service(changes % tcp.services, (0..tcp.backends).filter(|&backend| backend != gone));
-        builder.set_services([(service.name.clone(), Some(service))]);
-        rig.tables = builder.tables().clone();
-        rig.slice(|flow| (tcp.ends(flow), Kind::Data(1), WAN))
+        if since_change >= 1e7 {
+            (changes, since_change) = (changes + 1, since_change - 1e7);
+            let gone = mix(changes.into()) as u32 % tcp.backends;
+            let service = tcp.service(changes % tcp.services, (0..tcp.backends).filter(|&backend| backend != gone));
+            builder.set_services([(service.name.clone(), Some(service))]);
+            rig.tables = builder.tables().clone();
+        }
+        let nanos = rig.slice(|flow| (tcp.ends(flow), Kind::Data(1), WAN));
+        since_change += nanos * f64::from(SLICE);
+        nanos
     };
-    // Flows feel a change at their next packet, so its cost builds up over several slices.
-    (0..3 * flows / SLICE).for_each(|_| _ = churn());
-    let (mut quiet, _) = established(tcp, [Kind::Syn, Kind::SynAck, Kind::Data(1)]);
-    let (base, cost) = side_by_side(rounds, || quiet.slice(|flow| (tcp.ends(flow), Kind::Data(1), WAN)), churn);
-    report.ratio("During endpoint changes", ("this", cost), ("quiet", base), Bound::AtMost(1.2));
+    // Flows feel a change at their next packet, so its cost builds up, and is averaged over several slices.
+    (0..4 * flows / SLICE).for_each(|_| _ = churn());
+    let mean = |slice: &mut dyn FnMut() -> f64| (0..4).map(|_| slice()).sum::<f64>() / 4.0;
+    let mut unchanged = || quiet.slice(|flow| (tcp.ends(flow), Kind::Data(1), WAN));
+    let (base, cost) = side_by_side(rounds / 2, || mean(&mut unchanged), || mean(&mut churn));
+    report.ratio("100 endpoint changes a second", ("this", cost), ("quiet", base), Bound::AtMost(1.2));
 
     let mut floor = Floor::new(flows);
     let (cost, least) = side_by_side(rounds, || easy.requests(), || floor.slice());

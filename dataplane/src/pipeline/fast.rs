@@ -1,6 +1,6 @@
 //! Plain packets of settled flows, which is nearly all traffic: two cache lines read, and nothing decided.
 //!
-//! Each stage runs over the whole batch and fetches what the next will read, so the cache misses of a batch overlap.
+//! Each stage runs ahead of the next and fetches what the next will read, so the cache misses of a batch overlap.
 //! Only the last stage has effects, and it takes the frames in order. Within a stage, each run of frames of one shape
 //! has a loop of its own, in which every offset is a constant.
 
@@ -15,6 +15,9 @@ use crate::packet::ETHERNET_LEN;
 use crate::packet::plain::{Plain, Shape};
 use crate::route::Hop;
 use crate::verdict::Verdict;
+
+/// The frames that a stage takes in one turn.
+const GROUP: usize = 16;
 
 /// Calls `$function::<V6, TCP>` for a shape, or gives `$other`.
 macro_rules! by_shape {
@@ -98,27 +101,30 @@ impl Lookahead {
         };
         let staged = self.0.get_mut(..frames.len()).unwrap_or_default();
 
-        let mut at = 0;
-        while let (Some(frames @ [first, ..]), Some(staged @ [_, ..])) = (frames.get(at..), staged.get_mut(at..)) {
-            staged[0].shape = Shape::Other;
-            at += by_shape!(Shape::of(first.bytes), lane.fetch_buckets(frames, staged), 0).max(1);
-        }
+        let (mut ahead, mut misses) = (Ahead::default(), ArrayVec::new());
 
-        let mut misses = ArrayVec::new();
-        lane.fetch_records(staged, &mut misses);
+        // While every frame has a flow the stages take turns, so that one group's lines arrive during another's work.
+        let mut at = 0;
+        while at < frames.len() {
+            lane.look_ahead(frames, staged, &mut ahead, at + 2 * GROUP, &mut misses);
+            let end = frames.len().min(at + GROUP);
+            let (Some(frames), Some(staged @ [first, ..])) = (frames.get_mut(at..end), staged.get(at..)) else { break };
+            match by_shape!(first.shape, lane.forward_run(frames, staged), 0) {
+                0 => break,
+                forwarded => at += forwarded,
+            }
+        }
+        lane.look_ahead(frames, staged, &mut ahead, frames.len(), &mut misses);
+
         let mut fresh = Fresh::new(context, counters);
         if !misses.is_empty() {
             fresh.prepare(frames, &misses);
         }
-
-        let (mut at, mut misses) = (0, misses.iter().peekable());
+        let mut misses = misses.iter().peekable();
         while let (Some(frames @ [_, ..]), Some(staged @ [first, ..])) = (frames.get_mut(at..), staged.get(at..)) {
             let forwarded = by_shape!(first.shape, lane.forward_run(frames, staged), 0);
-            if forwarded == 0
-                && !misses
-                    .next_if(|miss| miss.position as usize == at)
-                    .is_some_and(|miss| fresh.open(miss, &mut frames[0]))
-            {
+            let miss = misses.next_if(|miss| miss.position as usize == at);
+            if forwarded == 0 && !miss.is_some_and(|miss| fresh.open(miss, &mut frames[0])) {
                 general(at, &mut frames[0]);
             }
             at += forwarded.max(1);
@@ -126,7 +132,37 @@ impl Lookahead {
     }
 }
 
+/// How many frames of a batch have had their bucket fetched, and their record.
+#[derive(Default)]
+struct Ahead {
+    buckets: usize,
+    records: usize,
+}
+
 impl Lane<'_> {
+    /// Fetches the records of the frames before `end`, and the buckets of one group more.
+    #[inline(always)]
+    fn look_ahead(
+        &self,
+        frames: &[Frame<'_>],
+        staged: &mut [Staged],
+        ahead: &mut Ahead,
+        end: usize,
+        misses: &mut ArrayVec<Miss, MAX_BATCH>,
+    ) {
+        let further = frames.len().min(end + GROUP);
+        while let (Some(frames @ [first, ..]), Some(staged @ [_, ..])) =
+            (frames.get(ahead.buckets..further), staged.get_mut(ahead.buckets..))
+        {
+            staged[0].shape = Shape::Other;
+            ahead.buckets += by_shape!(Shape::of(first.bytes), self.fetch_buckets(frames, staged), 0).max(1);
+        }
+        if let Some(staged) = staged.get_mut(ahead.records..end.min(frames.len())) {
+            self.fetch_records(ahead.records as u32, staged, misses);
+            ahead.records += staged.len();
+        }
+    }
+
     /// Takes frames for as long as they have this shape, and returns how many that was.
     #[inline(never)]
     fn fetch_buckets<const V6: bool, const TCP: bool>(&self, frames: &[Frame<'_>], staged: &mut [Staged]) -> usize {
@@ -144,9 +180,9 @@ impl Lane<'_> {
     }
 
     #[inline(never)]
-    fn fetch_records(&self, staged: &mut [Staged], misses: &mut ArrayVec<Miss, MAX_BATCH>) {
+    fn fetch_records(&self, first: u32, staged: &mut [Staged], misses: &mut ArrayVec<Miss, MAX_BATCH>) {
         let flows = self.flows;
-        for (position, staged) in (0..).zip(staged) {
+        for (position, staged) in (first..).zip(staged) {
             let hash = staged.word;
             let mut slot = flows.index.guess(hash);
             if !slot.has_tag_of(hash) {

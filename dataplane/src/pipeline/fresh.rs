@@ -95,8 +95,14 @@ impl<'a> Fresh<'a> {
     #[inline(never)]
     fn prepare_shape<const V6: bool, const TCP: bool>(&mut self, frames: &[Frame<'_>], misses: &'a [Miss]) {
         let mut candidates = ArrayVec::<_, MAX_BATCH>::new();
-        for miss in misses.iter().filter(|miss| miss.shape == Plain::<V6, TCP>::SHAPE) {
-            let Some(frame) = frames.get(miss.position as usize) else { continue };
+        let own = || {
+            let own = misses.iter().filter(|miss| miss.shape == Plain::<V6, TCP>::SHAPE);
+            own.filter_map(|miss| Some((miss, frames.get(miss.position as usize)?)))
+        };
+        for tuple in own().filter_map(|(_, frame)| tuple_of::<V6, TCP>(frame)) {
+            self.context.tables.prefetch_frontend(&tuple);
+        }
+        for (miss, frame) in own() {
             if let Some(candidate) = usually(self.find_frontend::<V6, TCP>(frame, miss)) {
                 candidates.try_push(candidate).ok();
             }

@@ -8,7 +8,6 @@ use ahash::HashMap;
 use super::ledger::{BackendTotals, Ledger, ServiceTotals};
 use super::sharded::Sharded;
 use super::{Frontend, FrontendKey, Policy, Readiness, ServicePort, Tables};
-use crate::address::Addr;
 use crate::counters::{Counters, Meter, ServiceId, Traffic};
 use crate::nat::PortPool;
 use crate::route::{LinkIds, Network, Wiring};
@@ -230,15 +229,21 @@ impl TablesBuilder {
         let mut in_snat_range = false;
         for (key, spec, port) in service.frontends() {
             let frontend = Frontend { kind: spec.kind, port: port.clone() };
-            self.tables.frontends.shard_mut(&key).insert(key, frontend.clone());
+            self.tables.frontends.update(key, |_| Some(frontend.clone()));
             if spec.kind == FrontendKind::NodePort {
                 *self.node_ports.entry(spec.address.port()).or_default() += 1;
                 in_snat_range |= self.host.1.snat_ports.contains(&spec.address.port());
                 continue;
             }
-            let address = Addr::from(spec.address.ip());
-            let entry = self.tables.addresses.shard_mut(&address).entry(address).or_default();
-            if spec.exclusive { entry.owners.push(frontend) } else { entry.shared += 1 }
+            self.tables.addresses.update(spec.address.ip().into(), |entry| {
+                let mut entry = entry.unwrap_or_default();
+                if spec.exclusive {
+                    entry.owners.push(frontend)
+                } else {
+                    entry.shared += 1
+                }
+                Some(entry)
+            });
         }
         in_snat_range
     }
@@ -247,21 +252,18 @@ impl TablesBuilder {
     fn withdraw(&mut self, service: &Service) -> bool {
         let mut in_snat_range = false;
         for (key, spec, port) in service.frontends() {
-            self.tables.frontends.shard_mut(&key).remove(&key);
+            self.tables.frontends.update(key, |_| None);
             if spec.kind == FrontendKind::NodePort {
                 self.node_ports.entry(spec.address.port()).and_modify(|users| *users -= 1);
                 in_snat_range |= self.host.1.snat_ports.contains(&spec.address.port());
                 continue;
             }
-            let address = Addr::from(spec.address.ip());
-            let shard = self.tables.addresses.shard_mut(&address);
-            if let Some(entry) = shard.get_mut(&address) {
+            self.tables.addresses.update(spec.address.ip().into(), |entry| {
+                let mut entry = entry?;
                 entry.owners.retain(|owner| !Arc::ptr_eq(&owner.port, port));
                 entry.shared -= u32::from(!spec.exclusive);
-                if entry.owners.is_empty() && entry.shared == 0 {
-                    shard.remove(&address);
-                }
-            }
+                (entry.shared > 0 || !entry.owners.is_empty()).then_some(entry)
+            });
         }
         in_snat_range
     }

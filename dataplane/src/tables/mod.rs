@@ -131,6 +131,11 @@ impl Tables {
         at(tuple.dst).filter(|_| tuple.dst != tuple.dst.unspecified())
     }
 
+    #[inline(always)]
+    pub(crate) fn prefetch_frontend(&self, tuple: &Tuple) {
+        self.frontends.prefetch(&FrontendKey::new(tuple.dst, tuple.dst_port, tuple.protocol));
+    }
+
     #[inline]
     pub(crate) fn frontend_address(&self, address: Addr) -> Option<&FrontendAddress> {
         self.addresses.get(&address)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::sharded::ShardKey;
+use super::sharded::Key;
 use crate::acl::Access;
 use crate::address::{Addr, mix};
 use crate::clock::Tick;
@@ -26,10 +26,10 @@ impl FrontendKey {
     }
 }
 
-impl ShardKey for FrontendKey {
-    #[inline]
-    fn shard_bits(&self) -> u64 {
-        self.address.1 ^ u64::from(self.port_and_protocol) << 20
+impl Key for FrontendKey {
+    #[inline(always)]
+    fn hash(&self, seed: u64) -> u64 {
+        mix(mix(seed ^ self.address.0) ^ self.address.1 ^ u64::from(self.port_and_protocol) << 46)
     }
 }
 
