@@ -121,8 +121,9 @@ impl Links {
 
     /// Notes links that lead to backends, and says whether one of them is not served yet.
     pub fn lead_to_backends(&mut self, links: impl Iterator<Item = u32>) -> bool {
-        let unserved = links.filter(|link| !self.wanted.contains_key(link));
-        unserved.fold(false, |any, link| self.towards_backends.insert(link) || any)
+        let known = self.towards_backends.len();
+        self.towards_backends.extend(links.filter(|link| !self.wanted.contains_key(link)));
+        self.towards_backends.len() > known
     }
 
     /// Decides each link's role. An unlisted link is served if replies or local pods' packets come in by it.

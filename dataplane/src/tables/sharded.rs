@@ -103,7 +103,7 @@ mod tests {
         let (mut map, mut model) = (Sharded::new(), HashMap::new());
         let mut snapshots = Vec::new();
         for step in 0..40_000 {
-            let (key, value) = (Addr::v4(mix(step) as u32 % 5000), (mix(!step) % 3 != 0).then_some(step));
+            let (key, value) = (Addr::v4(mix(step) as u32 % 5000), (mix(!step) % 3 < 2).then_some(step));
             let old = model.get(&key).copied();
             map.update(key, |found| {
                 assert_eq!(found, old);

@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::bail;
 use causeway_control::api::{Backend, Client, ClientError, Frontend, Reply, Request, Service, parse_service_name};
-use causeway_dataplane::spec::{Forwarding, FrontendKind, ServiceName};
+use causeway_dataplane::spec::{Forwarding, FrontendKind, Scheme, ServiceName};
 
 use crate::WrongCall;
 use crate::output::{BAD, DOUBTFUL, Output, PLAIN, note};
@@ -78,8 +78,11 @@ fn access(service: &Service) -> String {
         return "closed".into();
     }
     let denied = service.deny_source_ranges.len() as u64;
+    // A ClusterIP answers only through internal interfaces, whatever the Service's scheme.
+    let mut frontends = service.ports.iter().flat_map(|port| &port.frontends);
+    let is_exposed = frontends.any(|frontend| frontend.kind != FrontendKind::ClusterIp);
     let parts = [
-        Some(scheme_name(service.scheme).into()),
+        Some(scheme_name(if is_exposed { service.scheme } else { Scheme::Internal }).into()),
         service.zones.as_ref().map(|zones| format!("zones {}", zones.join("+"))),
         service.source_ranges.as_ref().map(|ranges| counted(ranges.len() as u64, "range")),
         (denied > 0).then(|| format!("{denied} denied")),
