@@ -5,6 +5,7 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage, sockopt};
@@ -114,12 +115,26 @@ impl Client {
         Ok(fd)
     }
 
+    /// The kernel picks ports at random, and one that it has picked before would land in the gateway's old flow.
+    fn new_udp_flow(&self, to: SocketAddr) -> io::Result<UdpSocket> {
+        static USED: Mutex<BTreeSet<(SocketAddr, SocketAddr)>> = Mutex::new(BTreeSet::new());
+        // A bound, for callers that use up the ports.
+        let mut tries_left = if self.port == 0 { 16 } else { 1 };
+        loop {
+            let socket = UdpSocket::from(self.bound_socket(Family::of(to.ip()))?);
+            socket.connect(to)?;
+            tries_left -= 1;
+            if USED.lock().expect("no holder panics").insert((socket.local_addr()?, to)) || tries_left == 0 {
+                return Ok(socket);
+            }
+        }
+    }
+
     /// Connects, waiting up to `patience` for that and for each later reply.
     pub fn try_open(&self, to: SocketAddr, patience: Duration) -> io::Result<Conversation> {
-        let fd = self.bound_socket(Family::of(to.ip()))?;
         let conversation = match self.protocol {
             Protocol::Tcp => {
-                let stream = TcpStream::from(fd);
+                let stream = TcpStream::from(self.bound_socket(Family::of(to.ip()))?);
                 stream.set_nodelay(true)?;
                 // The send timeout bounds a blocking connect too.
                 stream.set_write_timeout(Some(patience))?;
@@ -129,11 +144,7 @@ impl Client {
                 }
                 Conversation::Tcp(stream)
             }
-            Protocol::Udp => {
-                let socket = UdpSocket::from(fd);
-                socket.connect(to)?;
-                Conversation::Udp(socket)
-            }
+            Protocol::Udp => Conversation::Udp(self.new_udp_flow(to)?),
         };
         conversation.set_patience(patience);
         Ok(conversation)
