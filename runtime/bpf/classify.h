@@ -79,13 +79,11 @@ INLINE u32 find_range(u32 scope, const union address *address)
     return value ? *value : 0;
 }
 
-VERIFIED_ONCE int is_to_frontend(const struct packet *packet)
+// `flags` are those of the destination, which is not an exclusive address.
+VERIFIED_ONCE int is_to_port_or_range(const struct packet *packet, u32 flags)
 {
     if (!packet)
         return false;
-    u32 flags = find_frontend(&packet->dst, 0, 0);
-    if (flags & ADDRESS_EXCLUSIVE)
-        return true;
     if (packet->body == BODY_PORTS) {
         union address unspecified = {.words[2] = packet->v6 ? 0 : MAPPED_PREFIX};
         u16 port = packet->ports >> 16;
@@ -97,10 +95,22 @@ VERIFIED_ONCE int is_to_frontend(const struct packet *packet)
     return !(flags & ADDRESS_LOCAL) && find_range(0, &packet->dst);
 }
 
+VERIFIED_ONCE int is_to_frontend(const struct packet *packet)
+{
+    if (!packet)
+        return false;
+    u32 flags = find_frontend(&packet->dst, 0, 0);
+    return flags & ADDRESS_EXCLUSIVE || is_to_port_or_range(packet, flags);
+}
+
 INLINE bool is_ours(const struct settings *settings, const struct packet *packet, bool after_routing)
 {
+    // Addresses are few and stay cached. The index is large, and unlike a worker this cannot fetch its lines ahead.
+    u32 flags = find_frontend(&packet->dst, 0, 0);
+    if (flags & ADDRESS_EXCLUSIVE)
+        return true;
     int flow = packet->body == BODY_PORTS ? find_flow(hash_flow(settings, packet), settings->buckets) : NO_FLOW;
-    return flow == FLOW || (flow == FLOW_AFTER_ROUTING && after_routing) || is_to_frontend(packet);
+    return flow == FLOW || (flow == FLOW_AFTER_ROUTING && after_routing) || is_to_port_or_range(packet, flags);
 }
 
 INLINE bool matches_egress_rule(u32 ifindex, const struct packet *packet)
