@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable, bytes_of};
 use causeway_dataplane::{FlowTable, HashKey, Layout, Recovery, Storage};
 use nix::errno::Errno;
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 use super::{Header, SetAside, StateDir, StateError, private, remove};
 use crate::Mapping;
@@ -65,13 +66,19 @@ impl Stored {
         self.file.metadata().is_ok_and(|metadata| metadata.len() >= self.shape.bounds()[3])
     }
 
-    fn table(&self, index: Mapping) -> Result<FlowTable, StateError> {
+    /// With `is_empty`, no open flow waits for the start, so the page faults that new flows would meet are taken now.
+    fn table(&self, index: Mapping, is_empty: bool) -> Result<FlowTable, StateError> {
         let bounds = self.shape.bounds();
         let part = |n: usize| {
             let mapping = Mapping::shared(self.file.as_fd(), bounds[n], (bounds[n + 1] - bounds[n]) as usize);
             mapping.map(Box::new).map_err(|cause| self.io(cause))
         };
-        let storage = Storage { affinity: part(0)?, records: part(1)?, wide: part(2)?, index: Box::new(index) };
+        let records = part(1)?;
+        // On a disk this would have the whole file written out. Should it fail, the faults just come later.
+        if is_empty && fstatfs(&self.file).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC) {
+            records.populate().and_then(|()| index.populate()).ok();
+        }
+        let storage = Storage { affinity: part(0)?, records, wide: part(2)?, index: Box::new(index) };
         let table = FlowTable::new(self.shape.layout(), HashKey::new(self.shape.key), storage);
         table.set_takes_ipv6(self.has_ipv6());
         Ok(table)
@@ -175,7 +182,7 @@ impl FlowFile {
     /// Maps the table over `index`, which must be zeros. Nothing may look a flow up until the adoption has finished.
     pub fn open(self, index: Mapping) -> Result<(FlowStore, Adoption), StateError> {
         let Self { mut current, previous, is_new, final_path } = self;
-        let table = Arc::new(current.table(index)?);
+        let table = Arc::new(current.table(index, is_new && previous.is_none())?);
         let path = std::mem::replace(&mut current.path, final_path.clone());
         let adoption = Adoption { table: table.clone(), previous, draft: is_new.then_some(path), final_path };
         Ok((FlowStore { stored: current, table }, adoption))
@@ -188,7 +195,7 @@ impl Adoption {
         let recovery = match self.previous {
             Some(previous) => {
                 let unused = Mapping::anonymous(previous.shape.layout().index * Layout::LINE_BYTES);
-                self.table.import(&previous.table(unused.map_err(|cause| previous.io(cause))?)?)
+                self.table.import(&previous.table(unused.map_err(|cause| previous.io(cause))?, false)?)
             }
             None if self.draft.is_some() => Recovery::default(),
             None => self.table.recover(),
