@@ -16,11 +16,15 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::batch::{BATCH, Batch};
 use super::{Queues, Tap, WorkerError, monotonic, new_histogram};
-use crate::xsk::{FRAMES, FrameArea, FramePool, Holder, RING_SIZE, Socket};
+use crate::xsk::{FRAMES, FrameArea, FramePool, Holder, Socket};
 
 /// After a round with at least this many packets, more are likely to come sooner than a sleep would end.
 const LOADED: usize = BATCH / 4;
 const SPIN: Duration = Duration::from_micros(25);
+/// No spinning for this long after a spin that found nothing. The packets come in bursts, or from a NAPI thread that
+/// needs this very core.
+const SPIN_PAUSE: Duration = Duration::from_millis(4);
+const BUSY_POLL_TURN: Duration = Duration::from_millis(IDLE_MILLISECONDS as u64);
 /// The longest sleep: often enough to show that the worker is alive, and to end its held fragments in time.
 const IDLE_MILLISECONDS: i32 = 250;
 /// The sleep while a device has frames of ours that it has not taken.
@@ -134,7 +138,7 @@ pub(super) fn main(setup: Setup, ready: &Sender<Result<FrameArea, WorkerError>>)
 impl Worker {
     fn run(mut self) {
         let gauges = self.setup.gauges.clone();
-        let (mut spin_until, mut stalls, mut slept) = (Duration::ZERO, 0, true);
+        let (mut spin_until, mut next_spin, mut stalls, mut slept) = (Duration::ZERO, Duration::ZERO, 0, true);
         loop {
             if (slept || gauges.has_commands.load(Ordering::SeqCst)) && !self.obey() {
                 return;
@@ -142,12 +146,19 @@ impl Worker {
             let now = monotonic();
             gauges.alive_at_millis.store(now.as_millis() as u64, Ordering::Relaxed);
             let (packets, stalled) = self.round(now);
-            if packets >= LOADED || packets > 0 && self.setup.busy_poll {
-                spin_until = monotonic() + SPIN;
+            if packets >= LOADED && now >= next_spin {
+                spin_until = spin_until.max(monotonic() + SPIN);
             }
             stalls = if stalled && packets == 0 { stalls + 1 } else { 0 };
             slept = packets == 0 && now >= spin_until;
-            if slept {
+            if slept && self.setup.busy_poll {
+                // The NIC's interrupts stay off only while it is polled, so this does a sleep's chores without waiting.
+                self.sleep(0);
+                spin_until = now + BUSY_POLL_TURN;
+            } else if slept {
+                if std::mem::take(&mut spin_until) != Duration::ZERO {
+                    next_spin = now + SPIN_PAUSE;
+                }
                 self.sleep(if (1..MAX_STALLS).contains(&stalls) { STALLED_MILLISECONDS } else { IDLE_MILLISECONDS });
             } else if packets == 0 {
                 std::hint::spin_loop();
@@ -158,12 +169,13 @@ impl Worker {
     /// One batch from each socket. Returns the packets taken, and whether a device has yet to take some that were sent.
     fn round(&mut self, now: Duration) -> (usize, bool) {
         let Self { setup, ports, pool, batch, latency, .. } = self;
-        // Half the frames wait to receive. The rest are for sending, so no full ring can starve the others.
-        let fill_target = (FRAMES / 2 / ports.len().max(1)).min(RING_SIZE as usize) as u32;
+        // A quarter of the frames are kept for sending, so no full ring can starve the others.
+        let fill_target = (FRAMES * 3 / 4 / ports.len().max(1)) as u32;
         let (mut packets, mut started) = (0, now);
         for at in 0..ports.len() {
+            // Also while packets wait, or a driver that ran out of frames would rest until all of them were handled.
+            ports[at].socket.prompt_receive();
             if ports[at].socket.rx.waiting() == 0 {
-                ports[at].socket.prompt_receive();
                 continue;
             }
             let (tables, taps) = (setup.tables.load(), setup.taps.load());
@@ -192,7 +204,7 @@ impl Worker {
     }
 
     fn sleep(&mut self, milliseconds: i32) {
-        let waiting: u32 = self.ports.iter_mut().map(|port| port.socket.waiting_to_receive()).sum();
+        let waiting: u32 = self.ports.iter().map(|port| port.socket.lent()).sum();
         self.setup.gauges.free_frames.store(self.pool.free_count() as u64 + u64::from(waiting), Ordering::Relaxed);
         // SAFETY: the pointer and the length describe the vector, whose descriptors are all open.
         let ready =

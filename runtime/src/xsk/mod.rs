@@ -10,4 +10,4 @@ mod socket;
 
 pub(crate) use frames::{FRAME_BYTES, FRAMES, FrameArea, FramePool, Holder};
 pub use socket::SocketDrops;
-pub(crate) use socket::{Descriptor, MORE_BUFFERS, RING_SIZE, Socket, SocketHandle};
+pub(crate) use socket::{Descriptor, MORE_BUFFERS, Socket, SocketHandle};

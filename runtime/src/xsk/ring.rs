@@ -39,6 +39,12 @@ impl<T: Copy> Ring<T> {
         entries.wrapping_add((index & (self.size - 1)) as usize)
     }
 
+    /// How many entries have been pushed, or popped, modulo 2^32.
+    #[inline]
+    pub fn position(&self) -> u32 {
+        self.own
+    }
+
     /// As the consumer: how many entries wait.
     #[inline]
     pub fn waiting(&mut self) -> u32 {

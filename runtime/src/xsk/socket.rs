@@ -15,7 +15,7 @@ use super::ring::Ring;
 pub type Descriptor = libc::xdp_desc;
 /// In a descriptor's options: the packet goes on in the next one.
 pub const MORE_BUFFERS: u32 = libc::XDP_PKT_CONTD;
-pub const RING_SIZE: u32 = 2048;
+const RING_SIZE: u32 = 2048;
 
 /// Since Linux 6.17: how many frames one `sendto` takes in copy mode, in place of 32.
 const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
@@ -156,10 +156,13 @@ impl Socket {
         }
     }
 
-    /// Gives the kernel frames to receive into, until it has `target` of them.
+    /// Gives the kernel frames to receive into, until it has `share` of them or can use no more.
     #[inline]
-    pub fn refill(&mut self, pool: &mut FramePool, target: u32) {
-        let missing = target.min(RING_SIZE).saturating_sub(self.fill.outstanding());
+    pub fn refill(&mut self, pool: &mut FramePool, share: u32) {
+        // In copy mode a frame beyond the receive ring's room would only have a packet copied in before it is dropped.
+        let target = if self.handle.is_zero_copy { share } else { share.min(RING_SIZE) };
+        let missing = target.saturating_sub(self.lent());
+        let missing = if missing > 0 { missing.min(RING_SIZE - self.fill.outstanding()) } else { 0 };
         for address in (0..missing).map_while(|_| pool.take(self.holder)) {
             self.fill.push(address);
         }
@@ -168,9 +171,11 @@ impl Socket {
         }
     }
 
-    /// How many frames the kernel has to receive into.
-    pub fn waiting_to_receive(&mut self) -> u32 {
-        self.fill.outstanding()
+    /// The frames given to receive into and not taken back. The fill ring shows only some of them, since a zero-copy
+    /// driver moves thousands on to the NIC's own ring.
+    #[inline]
+    pub fn lent(&self) -> u32 {
+        self.fill.position().wrapping_sub(self.rx.position())
     }
 
     /// Has the driver look for packets, if it has stopped doing so or is polled from here.
