@@ -4,7 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use causeway_lab::{Access, ApiServer, Dpd, KubeProxy, Role, Topology, plan};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{setsockopt, sockopt};
+use nix::unistd::Pid;
 use serde_json::json;
 
 use crate::cluster::PODS;
@@ -75,6 +77,18 @@ impl Gateway {
             std::thread::sleep(next.saturating_duration_since(Instant::now()));
         }
         None
+    }
+}
+
+/// kube-proxy's `nft` would otherwise go on for minutes without it, and spoil whatever is measured next.
+pub fn kill_children(process: u32) {
+    let parent = format!("\nPPid:\t{process}\n");
+    for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
+        if let Some(id) = entry.file_name().to_str().and_then(|name| name.parse().ok())
+            && std::fs::read_to_string(entry.path().join("status")).is_ok_and(|status| status.contains(&parent))
+        {
+            kill(Pid::from_raw(id), Signal::SIGKILL).ok();
+        }
     }
 }
 

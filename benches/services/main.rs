@@ -40,7 +40,7 @@ struct Options {
     #[arg(long)]
     alone: bool,
     /// How long kube-proxy may take to start
-    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 150)]
     patience: u64,
     /// Also write the figures here
     #[arg(long, value_name = "FILE")]
@@ -83,8 +83,10 @@ fn kube_proxy(api: &ApiServer, services: u16, patience: Duration, report: &mut R
     let (gateway, spawned) = (Gateway::new(api), Instant::now());
     let proxy = gateway.spawn_kube_proxy();
     let Some(start) = cold_start(&gateway, services, spawned, patience) else {
-        println!("SKIPPED kube-proxy: it carried no traffic within {patience:?}; raise --patience");
+        println!("SKIPPED kube-proxy's other figures: no traffic within {patience:?}; raise --patience");
+        report.figure("cold start, unfinished after", KUBE_PROXY, patience.as_secs_f64(), "s");
         proxy.process.show_log();
+        gateway::kill_children(proxy.process.id());
         return None;
     };
     report.figure("cold start", KUBE_PROXY, start, "s");

@@ -101,9 +101,9 @@ fn run(options: &Options) -> Result<(), String> {
     let all: Vec<_> = proxies.iter().copied().chain(testpmd).collect();
 
     let mut report = Report::default();
-    for (part, feed) in [(Part::Wire, Feed::Frames), (Part::PodLike, Feed::Skbs)] {
+    for (part, feed, contenders) in [(Part::Wire, Feed::Frames, &all), (Part::PodLike, Feed::Skbs, &proxies)] {
         if options.wants(part) {
-            packets::cost(&all, feed, cores, options, &mut report);
+            packets::cost(contenders, feed, cores, options, &mut report);
         }
     }
     if options.wants(Part::Idle) {

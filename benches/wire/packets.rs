@@ -23,6 +23,8 @@ const NEW_FLOW_RATES: [f64; 2] = [5e5, FLOOD];
 const ONE_FLOW: &str = "one flow";
 const MANY_FLOWS: &str = "100,000 flows";
 const NEW_FLOWS: &str = "new flows";
+/// testpmd spins, so its CPU time means something only where the generator can keep it busy: with the sink charged.
+const SATURATED: &str = "sink charged";
 
 /// One contender's best over all rounds.
 #[derive(Default)]
@@ -64,11 +66,12 @@ fn round(rig: &mut Rig, has_flows: bool, feed: Feed, options: &Options, best: &m
         // Makes the flows whose first packet was lost.
         offer(rig, options, "warming up", Flows::Known(MANY), FLOOD);
         best.note(MANY_FLOWS, &sweep(rig, options, MANY_FLOWS, Flows::Known(MANY)));
+        best.note(ONE_FLOW, &sweep(rig, options, ONE_FLOW, Flows::Known(1)));
     }
-    best.note(ONE_FLOW, &sweep(rig, options, ONE_FLOW, Flows::Known(1)));
     if feed == Feed::Frames {
         rig.charge_sink();
         let samples = sweep(rig, options, "peak", Flows::Known(1));
+        best.note(SATURATED, &samples);
         let peak = samples.iter().map(|sample| sample.delivered).fold(LEAST_RATE, f64::max);
         let overload = offer(rig, options, "overload", Flows::Known(1), 2.0 * peak);
         best.peak = best.peak.max(peak);
@@ -91,13 +94,13 @@ pub fn cost(contenders: &[Contender<'_>], feed: Feed, cores: Cores, options: &Op
 
     let case = if feed == Feed::Frames { "wire" } else { "pod-like" };
     let peers = [
-        (ONE_FLOW, "testpmd", 0.9),
+        (SATURATED, "testpmd", 0.9),
         (ONE_FLOW, KUBE_PROXY, 1.7),
         (MANY_FLOWS, KUBE_PROXY, 2.2),
         (NEW_FLOWS, KUBE_PROXY, 4.5),
     ];
     let nanos = |contender, work| results.get(contender)?.nanos.get(work).copied();
-    for work in [ONE_FLOW, MANY_FLOWS, NEW_FLOWS] {
+    for work in [ONE_FLOW, MANY_FLOWS, NEW_FLOWS, SATURATED] {
         for (contender, nanos) in results.keys().filter_map(|&name| Some((name, nanos(name, work)?))) {
             report.figure(&format!("{case}, {work}: CPU per packet"), contender, nanos, "ns");
         }
