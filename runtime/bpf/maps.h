@@ -58,8 +58,9 @@ MAP(sockets, BPF_MAP_TYPE_XSKMAP, u32, u32, 256 * QUEUES_PER_LINK, 0);
 MAP(links, BPF_MAP_TYPE_HASH, u32, struct link, 4096, BPF_F_NO_PREALLOC);
 MAP(frontends, BPF_MAP_TYPE_HASH, struct frontend, u32, 262144, BPF_F_NO_PREALLOC);
 MAP(ranges, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 65536, BPF_F_NO_PREALLOC);
-// Packets of ours that found no socket.
-MAP(unserved, BPF_MAP_TYPE_ARRAY, u32, u64, 1, 0);
+// Packets of ours that were dropped here, by cause.
+enum loss { LOSS_NO_SOCKET, LOSS_NOT_CARRIED };
+MAP(losses, BPF_MAP_TYPE_ARRAY, u32, u64, 2, 0);
 
 // The programs' own memory, by hash: when each inbound conversation and each fragmented datagram was last seen.
 MAP(inbound, BPF_MAP_TYPE_LRU_HASH, u64, u64, 65536, 0);

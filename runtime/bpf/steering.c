@@ -30,6 +30,14 @@ INLINE bool is_guarded(struct __sk_buff *skb, u32 guard)
     return found == guard;
 }
 
+INLINE int lose(u32 cause, int action)
+{
+    u64 *count = bpf_map_lookup_elem(&losses, &cause);
+    if (count)
+        __sync_fetch_and_add(count, 1);
+    return action;
+}
+
 INLINE bool is_ip(const struct __sk_buff *skb)
 {
     return skb->protocol == BE16(ETH_P_IP) || skb->protocol == BE16(ETH_P_IPV6);
@@ -58,9 +66,9 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum ho
         return TC_ACT_UNSPEC;
 
     if (is_tagged && bpf_skb_vlan_pop(skb))
-        return TC_ACT_SHOT;
+        return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     if ((!link->header_length && bpf_skb_change_head(skb, ETH_HLEN, 0)) || !write_label(skb, hook))
-        return TC_ACT_SHOT;
+        return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     // Forget the queue that it came by, so that the packet's hash chooses the worker.
     skb->queue_mapping = 0;
     skb->tc_index = GUARD_EGRESS;
@@ -108,7 +116,7 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
         return bpf_redirect_neigh(ifindex, 0, 0, 0);
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
     if (order.kind != ORDER_SEND || !link || bpf_skb_store_bytes(skb, ETH_ALEN, link->mac, ETH_ALEN, 0))
-        return TC_ACT_SHOT;
+        return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     return bpf_redirect(ifindex, 0);
 }
 
@@ -137,11 +145,7 @@ SECTION("xdp.frags") int causeway_port(struct xdp_md *context)
     if ((void *)(marker + 1) > (void *)(long)context->data_end || *marker != LABEL)
         return XDP_DROP;
     int action = bpf_redirect_map(&sockets, context->rx_queue_index, XDP_DROP);
-    u32 only = 0;
-    u64 *count = action == XDP_DROP ? bpf_map_lookup_elem(&unserved, &only) : 0;
-    if (count)
-        __sync_fetch_and_add(count, 1);
-    return action;
+    return action == XDP_DROP ? lose(LOSS_NO_SOCKET, action) : action;
 }
 
 char program_license[] SECTION("license") = "Apache-2.0";

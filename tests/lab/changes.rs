@@ -192,3 +192,25 @@ fn a_neighbour_that_changes_its_mac_in_silence_is_found_again() {
     net.pods.ip("link set eth0 address 02:00:00:00:77:01");
     await_served(&net.lan, "a");
 }
+
+#[test]
+fn a_link_keeps_its_hooks_while_open_flows_get_their_replies_by_it() {
+    let net = Topology::new();
+    let _server = Server::start(&net.lan, "lan", &plan::LAN.ports(plan::BACKEND_PORT));
+    let mut dpd = start(&net, plan::LAN);
+    let mut open = WEB.ports(80).map(|frontend| Client::tcp(&net.gateway).open(frontend));
+    let mut all_answer = || open.iter_mut().for_each(|flow| assert_eq!(flow.ask().server, "lan"));
+    all_answer();
+
+    let mut config = dpd.config();
+    config["interfaces"].as_array_mut().unwrap().retain(|interface| interface["name"] != "lan");
+    dpd.reload(&config);
+    eventually("lan is no longer listed", || attachment(&dpd, "lan").as_deref() == Some("tc"));
+    all_answer();
+
+    dpd.set_manifests(&[]);
+    eventually("the Service is gone", || dpd.ctl("status")["services"] == 0);
+    dpd.restart();
+    assert_eq!(attachment(&dpd, "lan").as_deref(), Some("tc"));
+    all_answer();
+}

@@ -118,7 +118,7 @@ pub struct KernelDrops {
     pub no_frame: u64,
     /// The packet was ours, but its queue had no socket.
     pub no_socket: u64,
-    /// The kernel refused a descriptor.
+    /// The kernel refused a descriptor, or could not carry the packet through the host port.
     pub invalid: u64,
 }
 

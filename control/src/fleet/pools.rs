@@ -78,7 +78,7 @@ impl View {
     /// The watch may still deliver versions from before a write of ours, which would make its address look free.
     fn newer(known: Option<Arc<Service>>, seen: Arc<Service>) -> Option<(Arc<ServiceName>, Arc<Service>)> {
         let version = |service: &Service| service.resource_version.parse::<u128>().ok();
-        let service = known.filter(|known| version(known) > version(&seen)).unwrap_or(seen);
+        let service = known.filter(|known| known.uid == seen.uid && version(known) > version(&seen)).unwrap_or(seen);
         let matters = service.service_type == ServiceType::LoadBalancer || !service.external_ips.is_empty();
         matters.then(|| (service.name.clone(), service))
     }

@@ -1,8 +1,10 @@
 //! Follows the kernel and the config into the tables, the steering maps and the hooks.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use causeway_dataplane::spec::ServiceSpec;
+use causeway_runtime::worker;
 
 use super::{Gateway, GatewayError, Topic};
 use crate::config::Config;
@@ -91,7 +93,7 @@ impl Gateway {
         loop {
             self.links.plan(&self.config, &self.network);
             self.builder.set_host(&self.network.spec, &self.policy, &self.links.wiring());
-            if !self.leads_to_unserved_link(services) {
+            if !self.leads_to_unserved_link(services) && !self.open_flows_need_unserved_link() {
                 break;
             }
         }
@@ -107,6 +109,18 @@ impl Gateway {
         let backends = services.iter().flat_map(|service| &service.ports).flat_map(|port| &port.backends);
         let tables = self.builder.tables();
         self.links.lead_to_backends(backends.flat_map(|backend| tables.links_towards(backend.address.ip())))
+    }
+
+    /// Whether a link that is about to lose its hooks still brings the replies of a flow, whose backend may be long gone.
+    pub(super) fn open_flows_need_unserved_link(&mut self) -> bool {
+        let (table, tables, mut needed) = (self.flows.table(), self.builder.tables(), BTreeSet::new());
+        if self.links.would_let_go(&self.network) {
+            table.visit(0..table.layout().records, worker::now(), tables, |flow| {
+                needed.extend(tables.links_towards(flow.backend.ip()));
+                false
+            });
+        }
+        self.links.lead_to_backends(needed.into_iter())
     }
 
     pub(super) fn make_room_for_ipv6(&mut self) {

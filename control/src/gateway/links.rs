@@ -71,7 +71,7 @@ pub(super) struct Links {
     attached: BTreeMap<u32, Role>,
     /// Links on which an earlier run left programs that have not been replaced or removed yet.
     inherited: BTreeSet<u32>,
-    /// Unlisted links that backends are reached by. One stays for as long as it exists, since flows outlive backends.
+    /// Links that backends are reached by. One stays for as long as it exists, since flows outlive backends.
     towards_backends: BTreeSet<u32>,
     refused: BTreeMap<u32, Refused>,
     failures: BTreeMap<u32, String>,
@@ -121,9 +121,13 @@ impl Links {
 
     /// Notes links that lead to backends, and says whether one of them is not served yet.
     pub fn lead_to_backends(&mut self, links: impl Iterator<Item = u32>) -> bool {
-        let known = self.towards_backends.len();
-        self.towards_backends.extend(links.filter(|link| !self.wanted.contains_key(link)));
-        self.towards_backends.len() > known
+        links.filter(|&link| self.towards_backends.insert(link) && !self.wanted.contains_key(&link)).count() > 0
+    }
+
+    /// Whether a link that has our hooks, and still exists, is no longer wanted.
+    pub fn would_let_go(&self, network: &HostNetwork) -> bool {
+        let mut hooked = self.inherited.iter().chain(self.attached.keys());
+        hooked.any(|link| !self.wanted.contains_key(link) && network.link(*link).is_some())
     }
 
     /// Decides each link's role. An unlisted link is served if replies or local pods' packets come in by it.

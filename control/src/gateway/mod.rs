@@ -37,7 +37,7 @@ use self::links::Links;
 use self::streams::Taps;
 use self::upkeep::Upkeep;
 use crate::api::{self, Call};
-use crate::cluster::{FileWatcher, Sources, Update};
+use crate::cluster::{FileWatcher, Object, Sources, Update};
 use crate::config::Config;
 use crate::fleet::Prober;
 use crate::http::{Health, HealthChecks};
@@ -233,15 +233,30 @@ impl Inputs {
     }
 }
 
+/// Whether an update may hold a Service with an address that could be the host's own.
+fn lists_external_ips(update: &Update) -> bool {
+    match update {
+        Update::Put(Object::Service(service)) => !service.external_ips.is_empty(),
+        Update::Put(_) | Update::Deleted(..) | Update::Unavailable(_) => false,
+        Update::Listed(..) | Update::Manifests(_) => true,
+    }
+}
+
 impl Gateway {
     fn handle(&mut self, event: Event, inputs: &mut Inputs) {
         match event {
             Event::Reload => self.reload(),
             Event::Objects(update) => {
+                let mut may_claim_host_port = false;
                 // What has piled up meanwhile goes into the same snapshot.
                 for update in [update].into_iter().chain(std::iter::from_fn(|| inputs.updates.try_recv().ok())) {
                     self.manifests_read |= matches!(update, Update::Manifests(_));
+                    may_claim_host_port |= lists_external_ips(&update);
                     self.planner.apply(update);
+                }
+                // The last reading may be a second old, and stands if this one fails.
+                if may_claim_host_port {
+                    self.read_host_sockets().ok();
                 }
             }
             Event::Probed(probe, failure) => self.planner.set_probe(&probe, failure),

@@ -215,9 +215,14 @@ impl Gateway {
     fn interface_stats(&self, reports: &[WorkerReport]) -> Vec<api::InterfaceStats> {
         let ids: BTreeMap<u32, LinkId> = self.builder.tables().links().map(|(id, _, index)| (index, id)).collect();
         let served = self.shown_links().filter(|link| self.links.role(link.index).is_some());
-        let links = served.filter_map(|link| Some((link.name.as_str(), *ids.get(&link.index)?, link.index, 0)));
-        let host = (kernel::KERNEL_END, LinkId::HOST, self.links.host_port.worker_end, self.steering.unserved());
-        let stats = |(name, id, index, no_socket): (&str, LinkId, u32, u64)| {
+        let links = served.filter_map(|link| Some((link.name.as_str(), *ids.get(&link.index)?, link.index, [0; 2])));
+        let host = (
+            kernel::KERNEL_END,
+            LinkId::HOST,
+            self.links.host_port.worker_end,
+            [self.steering.unserved(), self.steering.uncarried()],
+        );
+        let stats = |(name, id, index, [no_socket, uncarried]): (&str, LinkId, u32, [u64; 2])| {
             let (mut tally, lost) = (Tally::default(), self.workers.link(index).drops);
             reports.iter().for_each(|report| tally += report.counters.link(id));
             api::InterfaceStats {
@@ -233,7 +238,7 @@ impl Gateway {
                     ring_full: lost.ring_full,
                     no_frame: lost.no_frame,
                     no_socket,
-                    invalid: lost.invalid,
+                    invalid: lost.invalid + uncarried,
                 },
             }
         };

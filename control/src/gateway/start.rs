@@ -13,7 +13,7 @@ use causeway_dataplane::spec::{AccessSpec, FrontendKind, LinkKind, PolicySpec, S
 use causeway_dataplane::{Readiness, Recovery, TablesBuilder};
 use causeway_runtime::Publisher;
 use causeway_runtime::state::{Document, FlowFile, FlowStore, NamespaceLock, SetAside, StateDir, StateError};
-use causeway_runtime::steering::{Predecessor, Steering};
+use causeway_runtime::steering::{IndexMap, Predecessor, Steering};
 use causeway_runtime::worker::{self, Workers};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -166,10 +166,11 @@ fn assemble(
 }
 
 fn load_dataplane(file: FlowFile) -> Result<(Steering, FlowStore, Adopting), GatewayError> {
-    let steering = Steering::load(file.layout(), file.key())?;
-    tracing::debug!("the programs are loaded");
-    let (flows, adoption) = file.open(steering.index()?)?;
+    let (index, key) = (IndexMap::new(file.layout())?, file.key());
+    let (flows, adoption) = file.open(index.memory()?)?;
     let adopting = thread::Builder::new().name("adopting".into()).spawn(|| adoption.finish());
+    let steering = Steering::load(&index, key)?;
+    tracing::debug!("the programs are loaded");
     Ok((steering, flows, adopting.map_err(GatewayError::Runtime)?))
 }
 
@@ -242,6 +243,10 @@ impl Gateway {
         tracing::debug!("the flows are indexed");
         report_recovery(&recovery);
         self.flows_restored = recovery.adopted;
+        if self.open_flows_need_unserved_link() {
+            self.compile_host(&[])?;
+            self.publish();
+        }
         let _predecessor = self.replace_programs()?;
         let deadline = Instant::now() + QUEUE_PATIENCE;
         while let Err(error) =

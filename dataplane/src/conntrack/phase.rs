@@ -204,6 +204,13 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
+    /// Whether a reply accepts a connection that is not this one. The client has then reused the port of a closed flow to
+    /// reach the backend by its own address, which is none of our business.
+    pub fn is_anothers_answer(&self, signal: Signal) -> bool {
+        let is_new = |tcp: Tcp| tcp.is_syn() && tcp.is_ack() && !is_near(self.marks[0], tcp.ack);
+        self.meta.phase().is_over() && matches!(signal, Signal::Tcp(tcp) if is_new(tcp))
+    }
+
     /// Takes one packet into account.
     pub fn observe(&mut self, direction: Direction, signal: Signal) {
         let phase = match signal {

@@ -238,6 +238,7 @@ impl Record<'_> {
     }
 
     /// Whether the record agrees with itself. The deltas cover every address and port, so they double as a checksum.
+    #[inline(always)]
     pub(super) fn is_intact(self, meta: Meta) -> bool {
         let (forward, reply) = self.wire_tuples(meta.is_v6(), Direction::Forward);
         meta.with_phase(meta.phase()) == meta && self.deltas(Direction::Forward) == Deltas::between(&forward, &reply)

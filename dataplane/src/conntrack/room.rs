@@ -169,7 +169,7 @@ impl Flows<'_> {
 
     /// A record's entry. It may be torn, unless its first word is found unchanged afterwards, as `unlink` requires.
     #[inline(always)]
-    fn peek(&self, id: u32) -> Option<Entry> {
+    pub(super) fn peek(&self, id: u32) -> Option<Entry> {
         let record = self.record(id)?;
         let meta = record.meta();
         let (forward, reply) = record.wire_tuples(meta.is_v6() && meta.is(Life::Live), Direction::Forward);

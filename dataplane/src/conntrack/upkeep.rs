@@ -89,8 +89,7 @@ impl FlowTable {
         let mut group = Vec::with_capacity(GROUP);
         for start in (0..flows.records.len()).step_by(GROUP) {
             for id in start as u32..(start + GROUP) as u32 {
-                if let Some(flow) = flows.salvage(id, &mut report) {
-                    let entry = flows.entry_of(&flow);
+                if let Some(entry) = flows.salvage(id, &mut report) {
                     entry.hashes.iter().for_each(|&hash| flows.index.prefetch(hash));
                     group.push(entry);
                 }
@@ -108,7 +107,7 @@ impl FlowTable {
         let mut report = Recovery::default();
         for proven in [true, false] {
             for id in 0..old.records.len() as u32 {
-                let Some(flow) = old.salvage(id, &mut report) else { continue };
+                let Some(flow) = old.salvage(id, &mut report).and_then(|_| old.get(id)) else { continue };
                 let phase = flow.meta.phase();
                 if proven == (phase.is_unproven() || phase.is_over()) {
                     continue;
@@ -171,7 +170,8 @@ impl Flows<'_> {
     }
 
     /// The flow in a stored record, if it can be trusted. Any other record is made idle.
-    fn salvage(&self, id: u32, report: &mut Recovery) -> Option<Flow> {
+    #[inline(always)]
+    fn salvage(&self, id: u32, report: &mut Recovery) -> Option<Entry> {
         let record = self.record(id)?;
         let meta = record.meta();
         if meta.is(Life::Idle) {
@@ -179,20 +179,25 @@ impl Flows<'_> {
         }
         if meta.is(Life::Live) && (self.takes_ipv6 || !meta.is_v6()) && record.is_intact(meta) {
             Direction::BOTH.into_iter().for_each(|direction| record.clear_shortcut(direction));
-            return record.read(id);
+            return self.peek(id);
         }
         *if meta.is(Life::Pending) { &mut report.unfinished } else { &mut report.corrupt } += 1;
         record.set_meta(meta.with_life(Life::Idle));
         None
     }
 
+    #[inline(always)]
     fn reindex(&self, entry: &Entry) -> bool {
-        let keys = || Direction::BOTH.into_iter().filter_map(|direction| Some((direction, entry.key(direction)?)));
         let is_new =
             |direction: Direction, hash| !self.index.has_tag(hash) || self.find(&entry.tuple(direction)).is_none();
-        if keys().all(|(direction, (hash, slot))| {
-            self.index.insert_alone(hash, slot) || is_new(direction, hash) && self.index.insert(hash, slot)
-        }) {
+        let mut is_indexed = true;
+        for direction in Direction::BOTH {
+            if let Some((hash, slot)) = entry.key(direction).filter(|_| is_indexed) {
+                is_indexed =
+                    self.index.insert_alone(hash, slot) || is_new(direction, hash) && self.index.insert(hash, slot);
+            }
+        }
+        if is_indexed {
             self.room.adopt(entry.id);
             self.room.count(entry, entry.meta.is_v6(), 1);
             self.note_replier(entry, entry.meta.is_v6());

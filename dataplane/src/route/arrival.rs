@@ -77,7 +77,9 @@ impl Network {
     /// The arrival that a frame on the host port declares.
     pub fn labelled_arrival(&self, frame: &[u8]) -> Arrival {
         match label::read(frame) {
-            Some((Hook::Loopback, ..)) => self.arrival(Hook::Loopback, LinkId::HOST, LinkId::HOST),
+            Some((Hook::Loopback, 0, _)) => self.arrival(Hook::Loopback, LinkId::HOST, LinkId::HOST),
+            // A route into `lo` also takes packets that came from elsewhere.
+            Some((Hook::Loopback, ingress, _)) => self.arrival(Hook::Egress, self.link_id(ingress), LinkId::HOST),
             Some((Hook::Egress, 0, exit)) => self.arrival(Hook::Egress, LinkId::HOST, self.link_id(exit)),
             Some((hook, ingress, exit)) => self.arrival(hook, self.link_id(ingress), self.link_id(exit)),
             None => self.arrival(Hook::Ingress, LinkId::UNKNOWN, LinkId::UNKNOWN),

@@ -143,7 +143,7 @@ fn arrive(tables: &Tables, way: Way, frame: &mut [u8]) -> Arrival {
         Way::Capture => return tables.captured_arrival(inspect(frame).map(|summary| summary.source.ip())),
         Way::In(link @ (WAN | LAN | PODS)) => return tables.wire_arrival(link),
         Way::In(link) => (1, link, 0),
-        Way::Routed(from, to) => (2, from, to),
+        Way::Routed(from, to) => (if to == LO { 3 } else { 2 }, from, to),
         Way::Host(to) => (2, 0, to),
         Way::Loopback => (3, 0, LO),
     };

@@ -17,7 +17,7 @@ use ahash::HashMap;
 use bytemuck::bytes_of;
 use causeway_dataplane::spec::{LinkKind, NetworkSpec, PolicySpec, ServiceSpec};
 use causeway_dataplane::{ETHERNET_LEN, HashKey, Layout};
-use libbpf_rs::{MapCore, MapFlags, MapHandle, ObjectBuilder, PrintLevel};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, ObjectBuilder, PrintLevel, libbpf_sys};
 
 pub use self::handover::Predecessor;
 use self::maps::{Frontend, Link, Mirror, QUEUES_PER_LINK, Range, Role, SOCKET_LINKS, Settings};
@@ -40,7 +40,7 @@ pub enum SteeringError {
         "cannot write the steering map `{map}`: {cause}; if it is full, serve fewer frontends, ranges or interfaces"
     )]
     Map { map: String, cause: libbpf_rs::Error },
-    #[error("cannot map the flow index: {0}; lower `conntrack.maxFlows`, or free some memory")]
+    #[error("cannot make the flow index: {0}; lower `conntrack.maxFlows`, or free some memory")]
     Index(io::Error),
     #[error("no room for more AF_XDP sockets ({} interfaces of {QUEUES_PER_LINK} queues); set `attach: tc` on some", SOCKET_LINKS - 1)]
     TooManySockets,
@@ -77,12 +77,34 @@ pub struct Programs {
     pub host_port: Program,
 }
 
+/// The memory of the flow table's index. The programs read it, so a flow is steered from the moment it exists.
+///
+/// It is made apart from them, so that it can be filled while the kernel verifies them.
+pub struct IndexMap {
+    map: MapHandle,
+    layout: Layout,
+}
+
+impl IndexMap {
+    pub fn new(layout: Layout) -> Result<Self, SteeringError> {
+        let sz = size_of::<libbpf_sys::bpf_map_create_opts>() as _;
+        let options =
+            libbpf_sys::bpf_map_create_opts { sz, map_flags: libbpf_sys::BPF_F_MMAPABLE, ..Default::default() };
+        let (line, lines) = (Layout::LINE_BYTES as u32, layout.index as u32);
+        let map = MapHandle::create(MapType::Array, Some("flow_index"), ONLY_ENTRY.len() as u32, line, lines, &options);
+        Ok(Self { map: map.map_err(|cause| SteeringError::Index(io::Error::other(cause)))?, layout })
+    }
+
+    pub fn memory(&self) -> Result<Mapping, SteeringError> {
+        Mapping::shared(self.map.as_fd(), 0, self.layout.index * Layout::LINE_BYTES).map_err(SteeringError::Index)
+    }
+}
+
 pub struct Steering {
     pub programs: Programs,
     settings: (MapHandle, Settings),
-    index: MapHandle,
     sockets: MapHandle,
-    unserved: MapHandle,
+    losses: MapHandle,
     inbound: MapHandle,
     links: Mirror<u32, Link>,
     frontends: Mirror<Frontend, u32>,
@@ -93,13 +115,13 @@ pub struct Steering {
 }
 
 impl Steering {
-    /// Loads the programs, with an empty flow index for a table of this layout and key. Nothing is attached.
-    pub fn load(layout: Layout, key: HashKey) -> Result<Self, SteeringError> {
+    /// Loads the programs for a flow table with this index and key. Nothing is attached.
+    pub fn load(index: &IndexMap, key: HashKey) -> Result<Self, SteeringError> {
         fn collect(_: PrintLevel, message: String) {
             COMPLAINTS.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).push_str(&message);
         }
         libbpf_rs::set_print(Some((PrintLevel::Warn, collect)));
-        Self::try_load(layout, key).map_err(|cause| {
+        Self::try_load(index, key).map_err(|cause| {
             let complaints = std::mem::take(&mut *COMPLAINTS.lock().unwrap_or_else(|poisoned| poisoned.into_inner()));
             // The verifier gives its reason just before its statistics.
             let before_statistics = complaints.lines().take_while(|line| !line.starts_with("processed ")).last();
@@ -109,10 +131,10 @@ impl Steering {
         })
     }
 
-    fn try_load(layout: Layout, key: HashKey) -> libbpf_rs::Result<Self> {
+    fn try_load(index: &IndexMap, key: HashKey) -> libbpf_rs::Result<Self> {
         let mut object = ObjectBuilder::default().open_memory(OBJECT)?;
-        for mut index in object.maps_mut().filter(|map| map.name() == "flow_index") {
-            index.set_max_entries(layout.index as u32)?;
+        for mut map in object.maps_mut().filter(|map| map.name() == "flow_index") {
+            map.reuse_fd(index.map.as_fd())?;
         }
         let object = object.load()?;
         let missing = || io::Error::from(io::ErrorKind::NotFound);
@@ -134,10 +156,12 @@ impl Steering {
                 orders: program("causeway_order")?,
                 host_port: program("causeway_port")?,
             },
-            settings: (map("settings")?, Settings { key: key.words(), buckets: layout.buckets as u32, host_port: 0 }),
-            index: map("flow_index")?,
+            settings: (
+                map("settings")?,
+                Settings { key: key.words(), buckets: index.layout.buckets as u32, host_port: 0 },
+            ),
             sockets: map("sockets")?,
-            unserved: map("unserved")?,
+            losses: map("losses")?,
             inbound: map("inbound")?,
             links: Mirror::new(map("links")?),
             frontends: Mirror::new(map("frontends")?),
@@ -145,12 +169,6 @@ impl Steering {
             wanted: HashMap::default(),
             host_entries: Vec::new(),
         })
-    }
-
-    /// The memory for the flow table's index. The programs read it, so a flow is steered from the moment it exists.
-    pub fn index(&self) -> Result<Mapping, SteeringError> {
-        let len = self.index.max_entries() as usize * Layout::LINE_BYTES;
-        Mapping::shared(self.index.as_fd(), 0, len).map_err(SteeringError::Index)
     }
 
     /// Sets the kernel's end of the host port. It must be set before any program is attached.
@@ -229,7 +247,16 @@ impl Steering {
 
     /// Packets of ours that were dropped because no socket was there to take them.
     pub fn unserved(&self) -> u64 {
-        let count = self.unserved.lookup(&ONLY_ENTRY, MapFlags::ANY).ok().flatten();
+        self.lost(0)
+    }
+
+    /// Packets of ours that the kernel could not carry into or out of the host port.
+    pub fn uncarried(&self) -> u64 {
+        self.lost(1)
+    }
+
+    fn lost(&self, cause: u32) -> u64 {
+        let count = self.losses.lookup(bytes_of(&cause), MapFlags::ANY).ok().flatten();
         count.and_then(|count| bytemuck::try_pod_read_unaligned(&count).ok()).unwrap_or(0)
     }
 

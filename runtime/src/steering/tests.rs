@@ -229,6 +229,7 @@ enum Taken {
 /// The programs, and a pipeline that writes its flows into their index.
 struct Rig {
     steering: Steering,
+    index: IndexMap,
     table: Arc<FlowTable>,
     pipeline: Pipeline,
     builder: TablesBuilder,
@@ -238,7 +239,8 @@ struct Rig {
 
 impl Rig {
     fn new(layout: Layout, policy: &PolicySpec) -> Self {
-        let mut steering = Steering::load(layout, HashKey::fixed()).expect("these tests need root");
+        let index = IndexMap::new(layout).expect("these tests need root");
+        let mut steering = Steering::load(&index, HashKey::fixed()).unwrap();
         steering.set_host_port(HOST_PORT).unwrap();
         steering.set_host(&network(), policy, &[LINK], &[LINK]).unwrap();
         let socket = unbound_socket();
@@ -246,7 +248,7 @@ impl Rig {
 
         let memory = |lines: usize| Box::new(Mapping::anonymous(lines * Layout::LINE_BYTES).unwrap());
         let (records, wide, affinity) = (memory(layout.records), memory(layout.records), memory(layout.affinity));
-        let storage = Storage { records, wide, affinity, index: Box::new(steering.index().unwrap()) };
+        let storage = Storage { records, wide, affinity, index: Box::new(index.memory().unwrap()) };
         let table = Arc::new(FlowTable::new(layout, HashKey::fixed(), storage));
         table.set_takes_ipv6(true);
         let pipeline = Pipeline::new(table.clone());
@@ -255,7 +257,7 @@ impl Rig {
         builder.set_host(&network(), policy, &wiring);
         builder.set_services([(service().name, Some(Arc::new(service())))]);
         builder.set_readiness(Readiness::Synced);
-        Self { steering, table, pipeline, builder, socket: Some(socket) }
+        Self { steering, index, table, pipeline, builder, socket: Some(socket) }
     }
 
     /// With the Service steered, and a flow from the client to it in each family.
@@ -368,7 +370,7 @@ fn the_programs_find_exactly_the_dataplanes_flows_also_in_overflowed_buckets() {
         (family.at(&format!("172.16.{}.{}:{}", n / 7, n % 250, 4000 + n)), family)
     };
     (0..200).map(client).for_each(|(client, family)| rig.open(client, family));
-    let index = rig.steering.index().unwrap();
+    let index = rig.index.memory().unwrap();
     let has_overflowed = |bucket: usize| index.words()[bucket * 8 + 7].load(Ordering::SeqCst) >> 56 != 0;
     assert!((0..BUCKETS).filter(|&bucket| has_overflowed(bucket)).count() > 10);
     assert!(has_overflowed(BUCKETS - 1), "no key goes round the end");

@@ -99,7 +99,7 @@ fn each_reason_of_a_running_gateway_is_reported() {
                 wan.send(&Packet::ping(stranger.ip(), own.ip()));
                 return Some(format!("--from {stranger} --to {own} --protocol icmp"));
             }
-            SnatExhausted => return (0..9).map(|n| send(&lan, at(plan::LAN, 5000 + n), own)).last()?,
+            SnatExhausted => return (0..9).fold(None, |_, n| send(&lan, at(plan::LAN, 5000 + n), own)),
             FlowClash => return send(&lan, office, at(KEPT, 80)).and(send(&lan, office, at(KEPT_CLUSTER_IP, 80))),
             TableFull => {
                 dpd.ctl("flows --delete --all");

@@ -62,6 +62,10 @@ impl<'a, O: Observer> Judge<'a, O> {
         client: &Client,
     ) -> Result<Action, Stop> {
         let (context, port) = (self.context, &*frontend.port);
+        // The host is let in everywhere, and a datagram that the kernel has split again may have lost its way in.
+        if client.is_host() && !context.tables.network.is_local(tuple.src) && !tuple.src.ip().is_loopback() {
+            return Err(DropReason::Spoofed.into());
+        }
         self.observer.note(Note::Matched(frontend, client));
         port.access.admit(&context.tables.policy.gate, frontend.kind, client)?;
         if !port.has_backends() {

@@ -34,6 +34,10 @@ impl<O: Observer> Judge<'_, O> {
         if !self.is_expected(flow, direction, &sender) {
             return Err(DropReason::Spoofed.into());
         }
+        if direction == Direction::Reply && flow.progress().is_anothers_answer(query.signal) {
+            self.end(flow)?;
+            return Ok(Some(Action::Pass));
+        }
         let standing = self.standing(flow, direction, &sender)?;
         let (meta, phase) = (flow.meta, flow.meta.phase());
         let opens = direction == Direction::Forward && query.signal.opens();

@@ -375,3 +375,23 @@ fn with_nat_forwarding_a_port_is_never_changed() {
         assert_eq!(g.connect(POD, nth(CLUSTER_IP, 1)).source, POD);
     });
 }
+
+#[test]
+fn a_closed_flow_gives_way_to_a_direct_connection_to_its_backend() {
+    in_both_families(|g| {
+        let talk = g.connect(POD, CLUSTER_IP);
+        g.close(&talk);
+        g.send(&talk.down().flags(SYN | ACK).ack_plus(1 << 28)).passed();
+        assert_eq!(g.flows(), []);
+    });
+}
+
+#[test]
+fn only_what_the_host_itself_sent_is_admitted_as_the_hosts() {
+    in_both_families(|g| {
+        g.edit(|web| web.access.internal_only = true);
+        g.send_by(Way::Routed(WAN, LO), &syn(CLIENT, INGRESS_IP)).dropped(DropReason::InternalOnly);
+        g.send_by(Way::Host(WAN), &syn(CLIENT, INGRESS_IP)).dropped(DropReason::Spoofed);
+        g.send_by(Way::Host(WAN), &syn(OWN_WAN, INGRESS_IP)).forwarded();
+    });
+}
