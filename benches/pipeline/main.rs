@@ -3,7 +3,10 @@
 //! The machine may be noisy, so every comparison alternates its two sides and sets best against best.
 
 mod floor;
+mod memory;
 mod replayed;
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
+#[path = "../report/mod.rs"]
 mod report;
 mod rig;
 mod scaling;
@@ -14,7 +17,7 @@ use std::path::PathBuf;
 
 use clap::Parser;
 
-use report::Report;
+use report::{Report, Target};
 
 #[derive(Parser)]
 struct Options {
@@ -48,8 +51,12 @@ fn main() -> anyhow::Result<()> {
         scaling::established_flows(&mut report, flows, 8 * options.rounds);
         scaling::new_flows(&mut report, flows);
     }
-    if let Some(path) = options.json {
-        std::fs::write(path, serde_json::to_string_pretty(&report.rows)?)?;
-    }
+    report.save(options.json.as_deref());
     Ok(())
+}
+
+/// Reports two times per packet, and judges the first over the second.
+fn compare(report: &mut Report, name: &str, first: (&str, f64), second: (&str, f64), target: Target) {
+    [first, second].into_iter().for_each(|(contender, nanos)| report.figure(name, contender, nanos, "ns"));
+    report.judge(&format!("{name}: {} over {}", first.0, second.0), first.1 / second.1, "times", target);
 }

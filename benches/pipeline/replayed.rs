@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::floor::Floor;
-use crate::report::{Bound, Report};
+use crate::report::{OURS, Report, Target};
 use crate::scaling::shuffled;
 use crate::vpp::Vpp;
 use crate::workload::{BACKEND_PORT, FRONTEND_PORT, Kind, WAN, Workload, write_frame};
@@ -74,7 +74,7 @@ fn replay(capture: &Path, config: &Path, passes: u32) -> Result<(Value, f64)> {
     let status = PathBuf::from(format!("/proc/{}/status", child.id()));
     let mut peak = 0.0;
     while child.try_wait()?.is_none() {
-        peak = crate::report::status_bytes(&status, "VmHWM:").unwrap_or(peak);
+        peak = crate::memory::status_bytes(&status, "VmHWM:").unwrap_or(peak);
         std::thread::sleep(std::time::Duration::from_millis(20));
     }
     let summary: Value = serde_json::from_slice(&child.wait_with_output()?.stdout)?;
@@ -111,21 +111,24 @@ pub fn run(report: &mut Report, vpp: Option<&Path>, most_flows: u32, rounds: u32
         let new = is_largest.then(|| ("New flows".to_owned(), 0, 8.0));
         for (name, at, speedup) in [(format!("{flows} established flows"), 1, least_speedup)].into_iter().chain(new) {
             match vpp {
-                Some(_) => report.ratio(&name, ("VPP", theirs[at]), ("Causeway", ours[at]), Bound::AtLeast(speedup)),
-                None => report.figure(&name, ours[at], "ns", Bound::None),
+                Some(_) => {
+                    crate::compare(report, &name, ("VPP", theirs[at]), (OURS, ours[at]), Target::AtLeast(speedup))
+                }
+                None => report.figure(&name, OURS, ours[at], "ns"),
             }
         }
         if is_largest {
-            report.ratio(
+            crate::compare(
+                report,
                 "Replay against the two-line floor",
-                ("Causeway", ours[1]),
+                (OURS, ours[1]),
                 ("floor", least),
-                Bound::AtMost(2.5),
+                Target::AtMost(2.5),
             );
             // Without `--loop` the capture is streamed, so a second table of twice the size adds only its own memory.
             let small = replay(&first, &config, 1)?.1;
             let large = replay(&first, &write_config(dir.path(), workload, 2 * flows)?, 1)?.1;
-            report.figure("Memory per IPv4 flow", (large - small) / f64::from(flows), "bytes", Bound::AtMost(128.0));
+            report.judge("Memory per IPv4 flow", (large - small) / f64::from(flows), "bytes", Target::AtMost(128.0));
         }
     }
     Ok(())

@@ -6,7 +6,7 @@ use std::time::Duration;
 use causeway_dataplane::spec::Protocol;
 
 use crate::floor::Floor;
-use crate::report::{Bound, Report};
+use crate::report::{OURS, Report, Target};
 use crate::rig::{Rig, SLICE};
 use crate::workload::{Kind, PODS, WAN, Workload, mix};
 
@@ -29,7 +29,7 @@ pub fn established_flows(report: &mut Report, flows: u32, rounds: u32) {
     let (mut easy, replies) = established(workload, UDP);
     let mut compare = |name: &str, most: f64, hard: &mut dyn FnMut() -> f64| {
         let (base, cost) = side_by_side(rounds, || easy.requests(), hard);
-        report.ratio(name, ("this", cost), ("UDP requests", base), Bound::AtMost(most));
+        crate::compare(report, name, (OURS, cost), ("UDP requests", base), Target::AtMost(most));
     };
 
     let tcp = Workload { protocol: Protocol::Tcp, ..workload };
@@ -75,11 +75,11 @@ pub fn established_flows(report: &mut Report, flows: u32, rounds: u32) {
     let mean = |slice: &mut dyn FnMut() -> f64| (0..4).map(|_| slice()).sum::<f64>() / 4.0;
     let mut unchanged = || quiet.slice(|flow| (tcp.ends(flow), Kind::Data(1), WAN));
     let (base, cost) = side_by_side(rounds / 2, || mean(&mut unchanged), || mean(&mut churn));
-    report.ratio("100 endpoint changes a second", ("this", cost), ("quiet", base), Bound::AtMost(1.2));
+    crate::compare(report, "100 endpoint changes a second", (OURS, cost), ("quiet", base), Target::AtMost(1.2));
 
     let mut floor = Floor::new(flows);
     let (cost, least) = side_by_side(rounds, || easy.requests(), || floor.slice());
-    report.ratio("Against the two-line floor", ("Causeway", cost), ("floor", least), Bound::AtMost(2.5));
+    crate::compare(report, "Against the two-line floor", (OURS, cost), ("floor", least), Target::AtMost(2.5));
 
     let mut second = easy.second_worker();
     let shared =
@@ -87,11 +87,12 @@ pub fn established_flows(report: &mut Report, flows: u32, rounds: u32) {
     let (mut other, other_replies) = established(workload, UDP);
     let apart =
         together(rounds, || easy.requests(), || other.slice(|flow| (other_replies[flow as usize], Kind::Udp, PODS)));
-    report.ratio(
+    crate::compare(
+        report,
         "Two workers, a direction each",
         ("one table", shared),
         ("a table each", apart),
-        Bound::AtMost(1.0 / 0.9),
+        Target::AtMost(1.0 / 0.9),
     );
 }
 
@@ -119,7 +120,13 @@ pub fn new_flows(report: &mut Report, flows: u32) {
     };
     let few = Workload { ranges: 100, ..Workload::of(flows) };
     let (base, cost) = side_by_side(rounds, opener(few), opener(Workload { services: 10_000, ..few }));
-    report.ratio("New flows, 10,000 Services of 100 ranges", ("this", cost), ("16 Services", base), Bound::AtMost(2.0));
+    crate::compare(
+        report,
+        "New flows, 10,000 Services of 100 ranges",
+        (OURS, cost),
+        ("16 Services", base),
+        Target::AtMost(2.0),
+    );
 
     // Enough backends that the table runs out before the SNAT ports do.
     let workload = Workload { flows: flows / 4, backends: 256, protocol: Protocol::Tcp, ..Workload::of(0) };
@@ -151,32 +158,33 @@ pub fn new_flows(report: &mut Report, flows: u32) {
     drop(half_full);
     let mut full = flooded(flows);
     full(2 * flows);
-    let resident = crate::report::resident_bytes();
+    let resident = crate::memory::resident_bytes();
     let slices: Vec<_> = (0..160).map(|_| full(flows / 8)).collect();
     let cost = slices.iter().map(|slice| slice.0).fold(f64::MAX, f64::min);
-    report.ratio(
+    crate::compare(
+        report,
         "Full table, flooded with ten times its size",
-        ("this", cost),
+        (OURS, cost),
         ("half full", base),
-        Bound::AtMost(2.0),
+        Target::AtMost(2.0),
     );
-    report.figure(
+    report.judge(
         "Established packets lost in the flood",
         slices.iter().map(|slice| slice.1).sum::<u64>() as f64,
         "packets",
-        Bound::AtMost(0.0),
+        Target::AtMost(0.0),
     );
-    report.figure(
+    report.judge(
         "Memory growth in the flood",
-        (crate::report::resident_bytes() - resident) / 1024.0,
+        (crate::memory::resident_bytes() - resident) / 1024.0,
         "KiB",
-        Bound::AtMost(1024.0),
+        Target::AtMost(1024.0),
     );
     report.figure(
         "Flood flows that found room",
+        OURS,
         slices.iter().map(|slice| slice.2).sum::<u64>() as f64 / f64::from(flows),
         "tables",
-        Bound::None,
     );
 }
 

@@ -4,6 +4,8 @@ use std::thread;
 
 use causeway_lab::{Client, Conversation, Dpd, Dual, Family, Role, Server, Service, Topology, Veth, plan, wait_for};
 
+use serde_json::json;
+
 use crate::cluster;
 use crate::reports::{attachment, await_drop};
 
@@ -126,4 +128,20 @@ fn a_reply_may_land_on_the_other_worker() {
         });
         assert!(crossed, "40 exchanges with {frontend} each stayed on one worker");
     }
+}
+
+#[test]
+fn one_worker_has_frames_for_every_queue_of_wide_interfaces() {
+    let net = Topology::with_links(Veth { queues: 16, ..Veth::default() });
+    let (_servers, mut config, web) = (net.serve_backends(), Topology::config(), plan::cluster_ip(10));
+    config["workers"] = json!({"cores": causeway_runtime::worker::allowed_cores()[..1]});
+    let dpd = Dpd::with_manifests(&net.gateway, config, &Service::new("web", web).backends([plan::A]).objects());
+    // Each datagram has a port of its own, so between them they meet every queue, and none is sent twice.
+    (0..200).for_each(|_| Client::udp(&net.lan).open(web.port(Family::V4, 80)).echo(8));
+    let stats = dpd.ctl("stats");
+    stats["interfaces"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .for_each(|link| assert_eq!(link["kernelDrops"]["noFrame"], 0, "{link}"));
 }

@@ -25,6 +25,9 @@ const SPIN: Duration = Duration::from_micros(25);
 /// needs this very core.
 const SPIN_PAUSE: Duration = Duration::from_millis(4);
 const BUSY_POLL_TURN: Duration = Duration::from_millis(IDLE_MILLISECONDS as u64);
+/// The frames that each socket gets while more sockets are expected, and how long after the last that is.
+const FIRST_FILL: u32 = 256;
+const BETWEEN_SOCKETS: Duration = Duration::from_millis(100);
 /// The longest sleep: often enough to show that the worker is alive, and to end its held fragments in time.
 const IDLE_MILLISECONDS: i32 = 250;
 /// The sleep while a device has frames of ours that it has not taken.
@@ -121,6 +124,8 @@ struct Worker {
     pool: FramePool,
     batch: Batch,
     latency: Histogram<u64>,
+    /// Sockets come in groups, one by one. Until then, more are expected.
+    more_sockets_until: Duration,
 }
 
 pub(super) fn main(setup: Setup, ready: &Sender<Result<FrameArea, WorkerError>>) {
@@ -129,7 +134,8 @@ pub(super) fn main(setup: Setup, ready: &Sender<Result<FrameArea, WorkerError>>)
         Ok(pool) => {
             ready.send(Ok(pool.area())).ok();
             let batch = Batch::new(setup.id);
-            Worker { setup, ports: Vec::new(), waiting_on: Vec::new(), pool, batch, latency: new_histogram() }.run();
+            let (ports, waiting_on, more_sockets_until) = Default::default();
+            Worker { setup, ports, waiting_on, pool, batch, latency: new_histogram(), more_sockets_until }.run();
         }
         Err(error) => drop(ready.send(Err(error))),
     }
@@ -170,7 +176,9 @@ impl Worker {
     fn round(&mut self, now: Duration) -> (usize, bool) {
         let Self { setup, ports, pool, batch, latency, .. } = self;
         // A quarter of the frames are kept for sending, so no full ring can starve the others.
-        let fill_target = (FRAMES * 3 / 4 / ports.len().max(1)) as u32;
+        let share = (FRAMES * 3 / 4 / ports.len().max(1)) as u32;
+        // A socket never gives frames back while it is idle, so the first few must not take the share of those to come.
+        let fill_target = if now < self.more_sockets_until { share.min(FIRST_FILL) } else { share };
         let (mut packets, mut started) = (0, now);
         for at in 0..ports.len() {
             // Also while packets wait, or a driver that ran out of frames would rest until all of them were handled.
@@ -224,6 +232,7 @@ impl Worker {
             match self.setup.inbox.try_recv() {
                 Ok(Command::Add(mut port, filled)) => {
                     port.socket.refill(&mut self.pool, BATCH as u32);
+                    self.more_sockets_until = monotonic() + BETWEEN_SOCKETS;
                     self.ports.push(*port);
                     filled.send(()).ok();
                 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::errno::Errno;
 
-use super::frames::{FRAME_BYTES, FrameArea, FramePool, Holder};
+use super::frames::{FRAME_BYTES, FRAMES, FrameArea, FramePool, Holder};
 use super::ring::Ring;
 
 pub type Descriptor = libc::xdp_desc;
@@ -21,6 +21,8 @@ const RING_SIZE: u32 = 2048;
 const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
 /// The longest packet that fits one frame behind the kernel's headroom, Ethernet header and a VLAN tag left out.
 const SINGLE_BUFFER_MTU: u32 = FRAME_BYTES as u32 - 256 - 18;
+/// The frames that a socket gets to receive into, however few are free.
+const LEAST_LENT: u32 = 64;
 const BUSY_POLL_MICROSECONDS: i32 = 20;
 const BUSY_POLL_BUDGET: i32 = 64;
 
@@ -161,7 +163,9 @@ impl Socket {
     pub fn refill(&mut self, pool: &mut FramePool, share: u32) {
         // In copy mode a frame beyond the receive ring's room would only have a packet copied in before it is dropped.
         let target = if self.handle.is_zero_copy { share } else { share.min(RING_SIZE) };
-        let missing = target.saturating_sub(self.lent());
+        // Sockets that came earlier may hold more than their share. What is left must do for sending and for newcomers.
+        let spare = pool.free_count().saturating_sub(FRAMES / 8) as u32;
+        let missing = target.saturating_sub(self.lent()).min(spare.max(LEAST_LENT.saturating_sub(self.lent())));
         let missing = if missing > 0 { missing.min(RING_SIZE - self.fill.outstanding()) } else { 0 };
         for address in (0..missing).map_while(|_| pool.take(self.holder)) {
             self.fill.push(address);
