@@ -115,7 +115,9 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
     if (order.kind == ORDER_OUT)
         return bpf_redirect_neigh(ifindex, 0, 0, 0);
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
-    if (order.kind != ORDER_SEND || !link || bpf_skb_store_bytes(skb, ETH_ALEN, link->mac, ETH_ALEN, 0))
+    if (order.kind != ORDER_SEND)
+        return TC_ACT_SHOT;
+    if (!link || bpf_skb_store_bytes(skb, ETH_ALEN, link->mac, ETH_ALEN, 0))
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     return bpf_redirect(ifindex, 0);
 }

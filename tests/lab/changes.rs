@@ -197,7 +197,10 @@ fn a_neighbour_that_changes_its_mac_in_silence_is_found_again() {
 fn a_link_keeps_its_hooks_while_open_flows_get_their_replies_by_it() {
     let net = Topology::new();
     let _server = Server::start(&net.lan, "lan", &plan::LAN.ports(plan::BACKEND_PORT));
-    let mut dpd = start(&net, plan::LAN);
+    // A link that is not listed counts as internet-facing, and a flow must keep its scheme.
+    let mut config = Topology::config();
+    config["interfaces"][1] = json!({"name": "lan", "scheme": "internet-facing"});
+    let mut dpd = Dpd::with_manifests(&net.gateway, config, &Service::new("web", WEB).backends([plan::LAN]).objects());
     let mut open = WEB.ports(80).map(|frontend| Client::tcp(&net.gateway).open(frontend));
     let mut all_answer = || open.iter_mut().for_each(|flow| assert_eq!(flow.ask().server, "lan"));
     all_answer();

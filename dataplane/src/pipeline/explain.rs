@@ -70,6 +70,7 @@ pub fn explain(tables: &Tables, table: &FlowTable, now: Tick, question: &Questio
         quoted: None,
         signal,
         unsplittable: 0,
+        came_in_pieces: false,
         answers_inbound: false,
     };
 

@@ -63,7 +63,7 @@ impl<'a, O: Observer> Judge<'a, O> {
     ) -> Result<Action, Stop> {
         let (context, port) = (self.context, &*frontend.port);
         // The host is let in everywhere, and a datagram that the kernel has split again may have lost its way in.
-        if client.is_host() && !context.tables.network.is_local(tuple.src) && !tuple.src.ip().is_loopback() {
+        if client.is_host() && query.came_in_pieces && !context.tables.network.is_local(tuple.src) {
             return Err(DropReason::Spoofed.into());
         }
         self.observer.note(Note::Matched(frontend, client));

@@ -36,6 +36,7 @@ pub(super) struct Query<'q> {
     pub signal: Signal,
     /// The size that must fit the next link, or zero if the packet may be split.
     pub unsplittable: usize,
+    pub came_in_pieces: bool,
     /// It answers a conversation that came in without us.
     pub answers_inbound: bool,
 }
@@ -56,6 +57,7 @@ impl<'q> Query<'q> {
             quoted: packet.quoted(ip).and_then(|quoted| quoted.tuple()).filter(|quoted| quoted.src == packet.dst),
             signal: tcp.map(Signal::Tcp).or_else(|| packet.sctp(ip).map(Signal::Sctp)).unwrap_or(Signal::Datagram),
             unsplittable: if packet.may_fragment || own { 0 } else { largest },
+            came_in_pieces: datagram.pieces.is_some(),
             answers_inbound: false,
         }
     }

@@ -391,7 +391,10 @@ fn only_what_the_host_itself_sent_is_admitted_as_the_hosts() {
     in_both_families(|g| {
         g.edit(|web| web.access.internal_only = true);
         g.send_by(Way::Routed(WAN, LO), &syn(CLIENT, INGRESS_IP)).dropped(DropReason::InternalOnly);
-        g.send_by(Way::Host(WAN), &syn(CLIENT, INGRESS_IP)).dropped(DropReason::Spoofed);
-        g.send_by(Way::Host(WAN), &syn(OWN_WAN, INGRESS_IP)).forwarded();
+        for (source, verdict) in [(CLIENT, Verdict::Dropped(DropReason::Spoofed)), (OWN_WAN, Verdict::Forwarded)] {
+            let pieces = split(&udp(source, INGRESS_IP).data(2000).frame(g.family), 7, 1200);
+            let verdicts: Vec<_> = pieces.iter().map(|piece| g.send_frame(Way::Host(WAN), piece).verdict).collect();
+            assert_eq!(verdicts, [Verdict::Held, verdict]);
+        }
     });
 }
