@@ -15,8 +15,9 @@ use nix::sys::socket::{self, Backlog};
 
 const TARGET: f64 = 5000.0;
 const SNAT_PORTS: usize = 16384;
-/// Connections under way at once.
-const CLIENTS: usize = 16;
+/// Connections under way at once. One that meets the backend's TIME-WAIT on a reused port takes a few milliseconds more,
+/// so with few the benchmark would measure that wait and not the rate.
+const CLIENTS: usize = 128;
 /// Less than TCP waits before it sends a SYN again.
 const STALL: Duration = Duration::from_millis(900);
 const PATIENCE: Duration = Duration::from_secs(10);

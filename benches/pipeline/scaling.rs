@@ -92,7 +92,7 @@ pub fn established_flows(report: &mut Report, flows: u32, rounds: u32) {
         "Two workers, a direction each",
         ("one table", shared),
         ("a table each", apart),
-        Target::AtMost(1.0 / 0.9),
+        Target::AtMost(1.11),
     );
 }
 
