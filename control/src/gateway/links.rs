@@ -216,7 +216,7 @@ impl Links {
     ) -> bool {
         let has_sockets = |link: &u32| matches!(self.wanted.get(link), Some(Role::Xdp | Role::WorkerEnd));
         for link in workers.links().filter(|link| !has_sockets(link)).collect::<Vec<_>>() {
-            workers.release(link);
+            workers.release(steering, link);
         }
         (self.failures, self.is_unsettled) = (BTreeMap::new(), false);
         let refusals = self.refused.len();

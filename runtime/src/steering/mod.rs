@@ -52,6 +52,9 @@ impl SteeringError {
     }
 }
 
+/// Where a socket stands in the programs' map.
+pub(crate) struct SocketPlace(u32);
+
 /// A loaded program.
 pub struct Program {
     fd: OwnedFd,
@@ -237,12 +240,19 @@ impl Steering {
         link: Option<u32>,
         queue: u32,
         socket: BorrowedFd<'_>,
-    ) -> Result<(), SteeringError> {
+    ) -> Result<SocketPlace, SteeringError> {
         let first = link
             .map_or(Some(0), |link| self.links.get(&link).map(|link| link.first_socket).filter(|&first| first != 0));
         let key = first.filter(|_| queue < QUEUES_PER_LINK).ok_or(SteeringError::TooManySockets)? + queue;
         (self.sockets.update(bytes_of(&key), bytes_of(&socket.as_raw_fd()), MapFlags::ANY))
+            .map(|()| SocketPlace(key))
             .map_err(|cause| SteeringError::map(&self.sockets, cause))
+    }
+
+    /// Sends the queue's packets through the tc hook again. Closing the socket does the same, but only later.
+    pub(crate) fn clear_socket(&self, place: SocketPlace) {
+        // The kernel has cleared the place itself if the link is gone.
+        self.sockets.delete(bytes_of(&place.0)).ok();
     }
 
     /// Packets of ours that were dropped because no socket was there to take them.

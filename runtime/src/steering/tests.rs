@@ -244,7 +244,7 @@ impl Rig {
         steering.set_host_port(HOST_PORT).unwrap();
         steering.set_host(&network(), policy, &[LINK], &[LINK]).unwrap();
         let socket = unbound_socket();
-        [None, Some(LINK)].into_iter().for_each(|link| steering.set_socket(link, 0, socket.as_fd()).unwrap());
+        [None, Some(LINK)].into_iter().for_each(|link| steering.set_socket(link, 0, socket.as_fd()).map(drop).unwrap());
 
         let memory = |lines: usize| Box::new(Mapping::anonymous(lines * Layout::LINE_BYTES).unwrap());
         let (records, wide, affinity) = (memory(layout.records), memory(layout.records), memory(layout.affinity));

@@ -22,7 +22,7 @@ use nix::time::{ClockId, clock_gettime};
 
 pub use self::tap::{Sample, Seen, Tap};
 use self::thread::{Command, Gauges, Port, Setup};
-use crate::steering::{Steering, SteeringError};
+use crate::steering::{SocketPlace, Steering, SteeringError};
 use crate::xsk::{FRAMES, FrameArea, Holder, Socket, SocketHandle};
 use crate::{Publisher, SocketDrops};
 
@@ -119,6 +119,7 @@ impl Handle {
 struct Served {
     mtu: u32,
     sockets: Vec<(Holder, Arc<SocketHandle>)>,
+    places: Vec<SocketPlace>,
 }
 
 /// The running workers. They end when this is dropped.
@@ -189,9 +190,13 @@ impl Workers {
         let unfit =
             |served: &Served| served.sockets.len() > wanted.count as usize || !Socket::suits(served.mtu, wanted.mtu);
         if self.links.get(&wanted.link).is_some_and(unfit) {
-            self.release(wanted.link);
+            self.release(steering, wanted.link);
         }
-        let served = self.links.entry(wanted.link).or_insert(Served { mtu: wanted.mtu, sockets: Vec::new() });
+        let served = self.links.entry(wanted.link).or_insert(Served {
+            mtu: wanted.mtu,
+            sockets: Vec::new(),
+            places: Vec::new(),
+        });
         for queue in served.sockets.len() as u32..wanted.count {
             let worker = &self.handles[queue as usize % self.handles.len()];
             self.next_holder += 1;
@@ -210,14 +215,16 @@ impl Workers {
             // A socket with no frames to receive into would lose the first packets.
             is_filled.recv_timeout(Duration::from_secs(1)).ok();
             served.sockets.push((holder, handle.clone()));
-            steering.set_socket((!wanted.is_host_port).then_some(wanted.link), queue, handle.as_fd())?;
+            let link = (!wanted.is_host_port).then_some(wanted.link);
+            served.places.push(steering.set_socket(link, queue, handle.as_fd())?);
         }
         Ok(())
     }
 
-    /// Closes the link's sockets, soon.
-    pub fn release(&mut self, link: u32) {
-        let sockets = self.links.remove(&link).into_iter().flat_map(|served| served.sockets);
+    /// Stops steering packets to the link's sockets at once, and closes them soon.
+    pub fn release(&mut self, steering: &Steering, link: u32) {
+        let Some(Served { sockets, places, .. }) = self.links.remove(&link) else { return };
+        places.into_iter().for_each(|place| steering.clear_socket(place));
         for (worker, (holder, _)) in self.handles.iter().cycle().zip(sockets) {
             worker.send(Command::Remove(holder));
         }
