@@ -199,8 +199,10 @@ impl TablesBuilder {
                 previous.service.access == spec.access
                     && previous.spec().is_some_and(|old| old.frontends == port.frontends)
             });
-            // Flows whose backend left and has come back stay on the port's meter: only a count is at stake.
-            if !same_rules {
+            if same_rules {
+                // Flows whose backend had left may have it back.
+                self.restamp(meter);
+            } else {
                 meters(&compiled).for_each(|meter| self.restamp(meter));
             }
             ports.push(Arc::new(compiled));
