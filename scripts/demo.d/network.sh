@@ -93,10 +93,13 @@ start_vpn() {
 
 # Ends the processes inside the demo's hosts. All that dpd put into the kernel goes with the gateway's namespace.
 remove_network() {
-    local host
+    local host pid
     for host in "${HOSTS[@]}"; do
         [ -e "/run/netns/$PREFIX-$host" ] || continue
-        ip netns pids "$PREFIX-$host" | xargs -r kill -KILL 2>/dev/null || true
+        # The shell's own `kill`, since a minimal system has no other.
+        for pid in $(ip netns pids "$PREFIX-$host"); do
+            kill -KILL "$pid" 2>/dev/null || true
+        done
         ip netns delete "$PREFIX-$host"
     done
     rm -rf "$DIR"

@@ -11,7 +11,9 @@ const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 /// Runs a shell script as the first process of a PID namespace, so that nothing it starts can outlive it.
 fn script(host: &Netns, text: &str) -> Command {
     let mut command = host.command("unshare");
-    command.args(["--pid", "--kill-child", "--mount-proc", "bash", "-ec", text]).current_dir(PROJECT);
+    // Tests that were started in the background ignore SIGINT, and a shell cannot undo that.
+    command.args(["--pid", "--kill-child", "--mount-proc", "env", "--default-signal=INT", "bash", "-ec", text]);
+    command.current_dir(PROJECT);
     command.env("CAUSEWAY_BIN", built_program("dpd").parent().unwrap());
     command
 }
