@@ -73,7 +73,7 @@ fn direct_return_keeps_connections_as_gateways_come_and_go_and_relays_icmp_error
     api().apply(&[0, 1].map(|n| node(Net::NODE_NAMES[n], Net::NODES[n])));
     let node_access = net.nodes.each_ref().map(|node| api().access(node));
     let _proxies = [0, 1].map(|n| {
-        KubeProxy::spawn(&net.nodes[n], node_access[n].kubeconfig(Role::NodeProxier), Net::NODE_NAMES[n], &[])
+        KubeProxy::start(&net.nodes[n], node_access[n].kubeconfig(Role::NodeProxier), Net::NODE_NAMES[n], &[])
     });
     let features = json!({"pools": [pool("internal", routed(30), routed(39))], "bgp": {"table": TABLE}});
     let (mut dpds, _access) = net.start(api(), &Net::config(fleet("direct", LONG_LEASE, features)));
