@@ -91,6 +91,8 @@ pub(super) fn fleet(
 ) -> Read<FleetConfig> {
     let lease = section.section("lease")?;
     let name = |field: &Field| field.text("a name of lower-case letters, digits, `-` and `.`", is_object_name);
+    let is_label = |text: &str| is_object_name(text) && !text.contains('.');
+    let namespace = |field: &Field| field.text("a name of lower-case letters, digits and `-`", is_label);
     let mut pools = Vec::new();
     section.list("pools", |field| {
         if *api == ApiAccess::None {
@@ -100,7 +102,7 @@ pub(super) fn fleet(
     })?;
     Ok(FleetConfig {
         lease: LeaseConfig {
-            namespace: lease.or("namespace", "kube-system".into(), name)?,
+            namespace: lease.or("namespace", "kube-system".into(), namespace)?,
             name: lease.or("name", "causeway".into(), name)?,
             duration: Duration::from_secs(lease.or("duration", 5, |f| f.seconds(1..=3600))?.into()),
         },

@@ -202,6 +202,7 @@ fn each_mistake_is_named_with_its_line() {
         ("probes: {interval: 1s, timeout: 2s}", "2: `probes.timeout`"),
         ("offline: {'tun*': {}}", "2: an entry of `offline` is \"tun*\""),
         ("fleet: {bgp: {table: 254}}", "2: `fleet.bgp.table`"),
+        ("fleet: {lease: {namespace: a.b}}", "2: `fleet.lease.namespace`"),
         ("fleet: {lease: {namespace: ../x}}", "2: `fleet.lease.namespace`"),
         ("fleet: {announce: {}}", "2: `fleet.announce` names no interface"),
         ("fleet: {announce: {serviceRange: [wan]}}", "2: an entry of `fleet.announce.serviceRange` is \"wan\""),
