@@ -3,6 +3,10 @@
 //! `cargo bench --bench restart`, as root; `-- --quick` uses a tenth of the flows and Services.
 #![allow(unsafe_code)]
 
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
+#[path = "report/mod.rs"]
+mod report;
+
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::thread;
@@ -12,6 +16,8 @@ use causeway_lab::{Client, Conversation, DEADLINE, Dpd, Dual, Family, Netns, SIL
 use causeway_lab::{eventually, plan};
 use nix::errno::Errno;
 use serde_json::json;
+
+use crate::report::{Report, Target};
 
 const FLOWS_PER_SERVICE: usize = 100;
 const BACKENDS_PER_SERVICE: u16 = 3;
@@ -145,7 +151,7 @@ fn await_synced(dpd: &mut Dpd) {
 }
 
 /// Prints the times, and returns their median in milliseconds.
-fn report(what: &str, mut times: Vec<Duration>) -> f64 {
+fn median(what: &str, mut times: Vec<Duration>) -> f64 {
     times.sort();
     let [least, median, most] = [0, times.len() / 2, times.len() - 1].map(|at| times[at].as_secs_f64() * 1000.0);
     println!("{what}: median {median:.0} ms ({least:.0} to {most:.0} in {} kills)", times.len());
@@ -154,7 +160,7 @@ fn report(what: &str, mut times: Vec<Duration>) -> f64 {
 
 fn main() {
     let is_quick = std::env::args().any(|argument| argument == "--quick");
-    let (services, rounds): (u16, u8) = if is_quick { (1_000, 3) } else { (10_000, 9) };
+    let (services, rounds): (u16, u8) = if is_quick { (1_000, 3) } else { (10_000, 15) };
     let flows = usize::from(services) * FLOWS_PER_SERVICE;
     let witness_service = Service::new("witness", WITNESS).only(Family::V4).backends([plan::A]).objects();
 
@@ -171,6 +177,10 @@ fn main() {
     config["log"] = json!({"level": "debug"});
     let objects: Vec<_> = (0..services).flat_map(|n| service(n).objects()).chain(witness_service).collect();
     let mut dpd = Dpd::with_manifests(&net.gateway, config, &objects);
+    // Or forking this process would be part of every gap.
+    drop(objects);
+    // SAFETY: the call takes no pointer, and frees only what is unused.
+    unsafe { libc::malloc_trim(0) };
     fill(&net, &dpd, services);
     let mut witness = Client::udp(&net.lan).open(WITNESS.port(Family::V4, 80));
     witness.ask();
@@ -185,8 +195,7 @@ fn main() {
         assert!(dpd.ctl("status")["flowsRestored"].as_u64() >= Some(flows as u64), "flows were lost");
     }
     println!("the last start:\n{}", dpd.log());
-    let delay = report("the kernel frees a killed process's queues", delays);
-    let gap = report(&format!("the gap with {flows} flows and {services} Services"), gaps);
-    let verdict = if gap <= TARGET * delay { "met" } else { "MISSED" };
-    println!("ratio {:.2}; target: at most {TARGET}: {verdict}", gap / delay);
+    let delay = median("the kernel frees a killed process's queues", delays);
+    let gap = median(&format!("the gap with {flows} flows and {services} Services"), gaps);
+    Report::default().judge("The gap over the kernel's delay", gap / delay, "times", Target::AtMost(TARGET));
 }

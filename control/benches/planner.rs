@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use causeway_control::cluster::{Kind, Object, Update, manifests};
 use causeway_control::config::Config;
-use causeway_control::plan::Planner;
+use causeway_control::plan::{Planner, Snapshot};
 use serde_json::json;
 
 const SERVICES: u32 = 10_000;
@@ -62,6 +62,7 @@ fn main() {
 
     let snapshot = timed("snapshot", || planner.snapshot());
     let encoded = timed("encode", || snapshot.encode());
-    let mut restored = timed("restore", || Planner::restore(&config, &encoded).expect("a sound snapshot"));
+    let mut restored =
+        timed("restore", || Planner::restore(&config, Snapshot::decode(&encoded).expect("a sound snapshot")));
     assert_eq!(timed("plan after a restore", || restored.take_changes()).len(), SERVICES as usize);
 }

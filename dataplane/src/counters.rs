@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytemuck::{Zeroable, zeroed_slice_box};
 
 use crate::conntrack::Direction;
+use crate::hint::prefetch;
 use crate::pipeline::Frame;
-use crate::prefetch::prefetch;
 use crate::route::LinkId;
 use crate::verdict::{DropReason, Verdict};
 

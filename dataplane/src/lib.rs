@@ -16,6 +16,7 @@
 //! | `nat` | which source address and port |
 //! | `pipeline` | the order in which a packet meets them, and the same walk in words for `explain` |
 //! | `counters` | what became of the packets |
+//! | `cpu`, `hint` | vector instructions and prefetches, which hold the crate's only `unsafe` |
 //!
 //! A *frontend* is an address, protocol and port that clients use. A *backend* is an endpoint's address and port. A
 //! *flow* is both directions of one conversation. A *link* is a network interface, and a *hop* is a link with the
@@ -26,11 +27,12 @@ mod address;
 mod clock;
 mod conntrack;
 mod counters;
+mod cpu;
+mod hint;
 mod lb;
 mod nat;
 mod packet;
 mod pipeline;
-mod prefetch;
 mod route;
 pub mod spec;
 mod tables;
@@ -41,10 +43,10 @@ mod verdict;
 pub use clock::Tick;
 pub use conntrack::{FlowInfo, FlowTable, HashKey, Layout, Memory, Phase, Recovery, Storage};
 pub use counters::{Counters, Meter, Tally, Traffic};
+pub use hint::prefetch;
 pub use packet::label::divert_to_host_port;
 pub use packet::{ETHERNET_LEN, Summary, inspect, readdress};
 pub use pipeline::{Abandoned, Explanation, Fate, Frame, MAX_BATCH, Outbox, Pipeline, Question, Step, explain};
-pub use prefetch::prefetch;
 pub use route::{Arrival, LinkId, Outlet, Wiring};
 pub use tables::{BackendTotals, Readiness, ServiceTotals, Tables, TablesBuilder};
 pub use verdict::{DropReason, Verdict};

@@ -9,10 +9,14 @@ use std::sync::atomic::AtomicU64;
 use causeway_dataplane::Memory;
 
 const HUGE_PAGE: usize = 2 << 20;
+/// Since Linux 6.1. Not every C library names it.
+const MADV_COLLAPSE: i32 = 25;
 
 /// A readable and writable mapping, unmapped on drop.
 pub struct Mapping {
-    start: NonNull<u8>,
+    whole: NonNull<[u8]>,
+    /// The part of `whole` that is in use.
+    skipped: usize,
     len: usize,
 }
 
@@ -36,13 +40,33 @@ impl Mapping {
         Self::map(len, libc::MAP_SHARED, fd.as_raw_fd(), offset)
     }
 
+    /// As `shared`, at an address at which the file's huge pages can be mapped whole.
+    pub(crate) fn shared_in_step(fd: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
+        let room = Self::map(len + HUGE_PAGE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0)?;
+        let skipped = (offset as usize).wrapping_sub(room.start().addr()) % HUGE_PAGE;
+        let (start, offset) = (room.start().wrapping_add(skipped), offset.try_into().map_err(io::Error::other)?);
+        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: the range lies within `room`, of which there is no borrow.
+        if unsafe { libc::mmap(start.cast(), len, access, flags, fd.as_raw_fd(), offset) } == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let mut mapping = room;
+        (mapping.skipped, mapping.len) = (skipped, len);
+        Ok(mapping)
+    }
+
+    /// Moves a file on tmpfs to huge pages, where it stays for those who map it later.
+    pub(crate) fn collapse(&self) -> io::Result<()> {
+        self.advise(MADV_COLLAPSE)
+    }
+
     fn map(len: usize, flags: i32, fd: i32, offset: u64) -> io::Result<Self> {
         let offset = offset.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
         // SAFETY: with no address given, the kernel picks a range that overlaps nothing of ours.
         let start =
             unsafe { libc::mmap(std::ptr::null_mut(), len, libc::PROT_READ | libc::PROT_WRITE, flags, fd, offset) };
         match NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) {
-            Some(start) => Ok(Self { start, len }),
+            Some(start) => Ok(Self { whole: NonNull::slice_from_raw_parts(start, len), skipped: 0, len }),
             None => Err(io::Error::last_os_error()),
         }
     }
@@ -54,14 +78,14 @@ impl Mapping {
 
     fn advise(&self, advice: i32) -> io::Result<()> {
         // SAFETY: the range is this mapping, and no advice that this module gives changes its contents.
-        match unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, advice) } {
+        match unsafe { libc::madvise(self.start().cast(), self.len, advice) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
     }
 
     pub(crate) fn start(&self) -> *mut u8 {
-        self.start.as_ptr()
+        self.whole.as_ptr().cast::<u8>().wrapping_add(self.skipped)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -73,13 +97,13 @@ impl Memory for Mapping {
     #[inline]
     fn words(&self) -> &[AtomicU64] {
         // SAFETY: the range is mapped and page-aligned while `self` lives, and atomics allow others to write to it.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.len / size_of::<AtomicU64>()) }
+        unsafe { std::slice::from_raw_parts(self.start().cast(), self.len / size_of::<AtomicU64>()) }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping, and every borrow of it has ended.
-        unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
+        unsafe { libc::munmap(self.whole.as_ptr().cast(), self.whole.len()) };
     }
 }

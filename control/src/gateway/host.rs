@@ -52,7 +52,7 @@ impl Gateway {
     pub(super) fn reconcile(&mut self) {
         let mut faults = Vec::new();
         let mut attempt = |step: Result<(), GatewayError>| faults.extend(step.err().map(|error| error.to_string()));
-        attempt(self.links.ensure_host_port(&self.kernel, &mut self.steering).map(drop));
+        attempt(self.links.ensure_host_port(&self.kernel));
         let links_changed = self.kernel.refresh_links(&mut self.network).map_err(GatewayError::from);
         let services: Vec<_> =
             self.builder.services().filter(|_| !matches!(links_changed, Ok(false))).cloned().collect();
@@ -101,6 +101,7 @@ impl Gateway {
             self.make_room_for_ipv6();
         }
         let wiring = self.links.wiring();
+        self.steering.set_host_port(self.links.host_port.kernel_end)?;
         Ok(self.steering.set_host(&self.network.spec, &self.policy, &wiring.hooked, &wiring.direct)?)
     }
 

@@ -1,11 +1,11 @@
 //! Which links are served and how, and keeping their programs and sockets in place.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use causeway_dataplane::Wiring;
 use causeway_dataplane::spec::{LinkKind, LinkSpec};
-use causeway_runtime::steering::Steering;
+use causeway_runtime::steering::{Sockets, Steering};
 use causeway_runtime::worker::{Queues, WorkerError, Workers};
 
 use super::GatewayError;
@@ -13,6 +13,8 @@ use crate::config::{Attach, Config};
 use crate::kernel::{self, HostNetwork, HostPort, Kernel, KernelError, Programs};
 
 const REPAIRS_SHOWN: usize = 16;
+const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
+const QUEUE_RETRY: Duration = Duration::from_millis(2);
 
 /// The programs that a link gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +34,7 @@ impl Role {
             Self::Tc => (None, Some(&all.ingress), Some(&all.egress)),
             Self::Loopback => (None, None, Some(&all.egress)),
             Self::KernelEnd => (None, Some(&all.orders), Some(&all.egress)),
-            Self::WorkerEnd => (Some(&all.host_port), None, None),
+            Self::WorkerEnd => (Some(&steering.sockets.program), None, None),
         };
         let [xdp, ingress, egress] = [xdp, ingress, egress].map(|program| program.map(|program| program.handle()));
         Programs { xdp, ingress, egress }
@@ -56,7 +58,18 @@ pub(super) fn wants_xdp(config: &Config, network: &HostNetwork, link: &LinkSpec)
         && network.details.get(&link.index).is_some_and(|details| details.master.is_none() && !details.has_vlans)
 }
 
-pub(super) fn is_busy(error: &GatewayError) -> bool {
+/// Repeats `open` while it finds a queue busy. The kernel frees a dead process's within about a tenth of a second.
+pub(super) fn when_free(mut open: impl FnMut() -> Result<(), GatewayError>) -> Result<(), GatewayError> {
+    let deadline = Instant::now() + QUEUE_PATIENCE;
+    loop {
+        match open() {
+            Err(error) if is_busy(&error) && Instant::now() < deadline => std::thread::sleep(QUEUE_RETRY),
+            outcome => return outcome,
+        }
+    }
+}
+
+fn is_busy(error: &GatewayError) -> bool {
     matches!(error, GatewayError::Sockets { cause: WorkerError::Busy(_), .. })
 }
 
@@ -82,13 +95,14 @@ pub(super) struct Links {
 }
 
 impl Links {
-    pub fn new(workers: u32) -> Self {
+    /// `hooked` are the links on which an earlier run left programs.
+    pub fn new(workers: u32, hooked: Vec<u32>) -> Self {
         Self {
             workers,
             host_port: HostPort { kernel_end: 0, worker_end: 0 },
             wanted: BTreeMap::new(),
             attached: BTreeMap::new(),
-            inherited: BTreeSet::new(),
+            inherited: hooked.into_iter().collect(),
             towards_backends: BTreeSet::new(),
             refused: BTreeMap::new(),
             failures: BTreeMap::new(),
@@ -98,10 +112,6 @@ impl Links {
         }
     }
 
-    pub fn adopt(&mut self, hooked: Vec<u32>) {
-        self.inherited = hooked.into_iter().collect();
-    }
-
     pub fn note_repair(&mut self, message: String) {
         tracing::warn!("{message}");
         self.repairs_total += 1;
@@ -109,14 +119,13 @@ impl Links {
         self.repairs.drain(..self.repairs.len().saturating_sub(REPAIRS_SHOWN));
     }
 
-    /// Makes the host port or puts it right, and says whether it is a new one.
-    pub fn ensure_host_port(&mut self, kernel: &Kernel, steering: &mut Steering) -> Result<bool, GatewayError> {
+    /// Makes the host port or puts it right.
+    pub fn ensure_host_port(&mut self, kernel: &Kernel) -> Result<(), GatewayError> {
         let old = std::mem::replace(&mut self.host_port, kernel.ensure_host_port(self.workers)?);
-        steering.set_host_port(self.host_port.kernel_end)?;
         if old.kernel_end != 0 && old != self.host_port {
             self.note_repair(format!("the host port {} was removed, and has been made again", kernel::KERNEL_END));
         }
-        Ok(old != self.host_port)
+        Ok(())
     }
 
     /// Notes links that lead to backends, and says whether one of them is not served yet.
@@ -172,6 +181,10 @@ impl Links {
         links
     }
 
+    pub fn has_inherited(&self) -> bool {
+        !self.inherited.is_empty()
+    }
+
     /// Whether an earlier run's programs are on the host port.
     pub fn has_predecessor(&self) -> bool {
         self.inherited.contains(&self.host_port.kernel_end)
@@ -203,7 +216,7 @@ impl Links {
     ) -> Result<(), GatewayError> {
         self.in_order()
             .into_iter()
-            .try_for_each(|(link, role)| open_sockets(link, role, kernel, steering, workers, network))
+            .try_for_each(|(link, role)| open_sockets(link, role, kernel, &steering.sockets, workers, network))
     }
 
     /// Attaches what is missing and removes what is no longer wanted. Says whether a link must fall back to tc.
@@ -216,14 +229,14 @@ impl Links {
     ) -> bool {
         let has_sockets = |link: &u32| matches!(self.wanted.get(link), Some(Role::Xdp | Role::WorkerEnd));
         for link in workers.links().filter(|link| !has_sockets(link)).collect::<Vec<_>>() {
-            workers.release(steering, link);
+            workers.release(&steering.sockets, link);
         }
         (self.failures, self.is_unsettled) = (BTreeMap::new(), false);
         let refusals = self.refused.len();
         for (link, role) in self.in_order() {
             let was_served = self.attached.get(&link) == Some(&role);
             let served = self.ensure_attached(link, role, kernel, steering, network).map_err(GatewayError::from);
-            match served.and_then(|()| open_sockets(link, role, kernel, steering, workers, network)) {
+            match served.and_then(|()| open_sockets(link, role, kernel, &steering.sockets, workers, network)) {
                 Ok(()) => {}
                 Err(GatewayError::Kernel(error)) if error.is_link_gone() => {}
                 // Meanwhile the tc hook serves the queue.
@@ -312,11 +325,11 @@ fn is_port(network: &HostNetwork, link: &LinkSpec) -> bool {
     network.details.get(&link.index).is_some_and(|details| details.master.is_some())
 }
 
-fn open_sockets(
+pub(super) fn open_sockets(
     link: u32,
     role: Role,
     kernel: &Kernel,
-    steering: &Steering,
+    sockets: &Sockets,
     workers: &mut Workers,
     network: &HostNetwork,
 ) -> Result<(), GatewayError> {
@@ -326,5 +339,5 @@ fn open_sockets(
     };
     // Queues are counted only now, since attaching XDP may change their number.
     let queues = Queues { link, count: kernel.rx_queues(link)?, mtu: spec.mtu, is_host_port: role == Role::WorkerEnd };
-    workers.serve(steering, queues).map_err(|cause| GatewayError::Sockets { link: spec.name.clone(), cause })
+    workers.serve(sockets, queues).map_err(|cause| GatewayError::Sockets { link: spec.name.clone(), cause })
 }

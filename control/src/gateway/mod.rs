@@ -1,14 +1,16 @@
 //! The running gateway: one loop on one thread, which turns every event into new tables.
 //!
-//! `start` brings it up. Then news of Services goes through `services`, and news of the kernel or the config through
-//! `host`, which has `links` attach the programs and sockets. `upkeep` is what time alone calls for, `fleet` what is
-//! shared with other gateways, and `report` and `streams` answer `dpctl`.
+//! `start` brings it up, and `resume` first gets the last run's flows moving. Then news of Services goes through
+//! `services`, and news of the kernel or the config through `host`, which has `links` attach the programs and sockets.
+//! `upkeep` is what time alone calls for, `fleet` what is shared with other gateways, and `report` and `streams` answer
+//! `dpctl`.
 
 mod error;
 mod fleet;
 mod host;
 mod links;
 mod report;
+mod resume;
 mod services;
 mod start;
 mod streams;
@@ -72,6 +74,11 @@ pub fn cleanup(config: &Config) -> Result<(), GatewayError> {
     let _alone = NamespaceLock::take()?;
     Kernel::open()?.cleanup(state.path())?;
     Ok(state.clear(&[api::SOCKET_NAME])?)
+}
+
+/// A thread's result, or its panic.
+fn joined<T>(outcome: std::thread::Result<T>) -> T {
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// What is wrong or worth a warning now, by where it comes from. Each line is logged when it first appears.

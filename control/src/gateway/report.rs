@@ -220,7 +220,7 @@ impl Gateway {
             kernel::KERNEL_END,
             LinkId::HOST,
             self.links.host_port.worker_end,
-            [self.steering.unserved(), self.steering.uncarried()],
+            [self.steering.sockets.unserved(), self.steering.sockets.uncarried()],
         );
         let stats = |(name, id, index, [no_socket, uncarried]): (&str, LinkId, u32, [u64; 2])| {
             let (mut tally, lost) = (Tally::default(), self.workers.link(index).drops);

@@ -1,39 +1,30 @@
 //! Starting up, in the order that gets open flows moving soonest and leaves nothing behind on failure.
 //!
-//! Until the new programs are attached, those of the last run go on dropping our traffic. So the new ones first learn
-//! every flow and frontend. Then the workers get their sockets, and only then are most Services compiled, since open
-//! flows need only those that may refuse them.
+//! After `resume`, the last run's programs go on steering until the new ones have learned every frontend.
 
 use std::path::Path;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Instant;
 
-use causeway_dataplane::spec::{AccessSpec, FrontendKind, LinkKind, PolicySpec, ServiceSpec};
-use causeway_dataplane::{Readiness, Recovery, TablesBuilder};
-use causeway_runtime::Publisher;
-use causeway_runtime::state::{Document, FlowFile, FlowStore, NamespaceLock, SetAside, StateDir, StateError};
-use causeway_runtime::steering::{IndexMap, Predecessor, Steering};
-use causeway_runtime::worker::{self, Workers};
+use causeway_dataplane::Readiness;
+use causeway_dataplane::spec::{LinkKind, PolicySpec};
+use causeway_runtime::state::{Document, NamespaceLock, StateDir};
+use causeway_runtime::steering::{Predecessor, Steering};
+use causeway_runtime::worker;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::links::Role;
-use super::{Fleet, Gateway, GatewayError, Inputs, Links, Notices, Senders, Taps, Topic, Upkeep, links};
+use super::resume::{Resumed, resume};
+use super::{Fleet, Gateway, GatewayError, Inputs, Links, Notices, Senders, Taps, Topic, Upkeep, joined, links};
 use crate::api::Server;
 use crate::cluster::{self, Sources};
 use crate::config::Config;
 use crate::fleet::Prober;
 use crate::http::{self, Health, HealthChecks, Listener};
 use crate::kernel::{self, HostNetwork, Kernel};
-use crate::plan::{HostFacts, Planner};
-
-/// The kernel frees a dead process's queues within about a tenth of a second.
-const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
-const QUEUE_RETRY: Duration = Duration::from_millis(2);
-
-/// The thread that indexes the stored flows while everything else is made ready.
-type Adopting = JoinHandle<Result<Recovery, StateError>>;
+use crate::plan::{HostFacts, Planner, Snapshot, SnapshotError};
 
 pub(super) fn start(config_path: &Path, config: Config) -> Result<(Gateway, Inputs), GatewayError> {
     kernel::check_requirements()?;
@@ -45,18 +36,16 @@ pub(super) fn start(config_path: &Path, config: Config) -> Result<(Gateway, Inpu
     let state = Arc::new(StateDir::open(&config.state_dir)?);
     let alone = NamespaceLock::take()?;
 
-    let is_first = kernel.hooked_links()?.is_empty();
-    let mut set_aside = Vec::new();
-    let (mut gateway, adopting) =
-        assemble(config_path, config, kernel, network, (state, alone), senders, &mut set_aside)?;
-    if let Err(error) = gateway.attach(adopting) {
+    let hooked = kernel.hooked_links()?;
+    let is_first = hooked.is_empty();
+    let mut gateway = assemble(config_path, config, (kernel, network, hooked), (state, alone), senders)?;
+    if let Err(error) = gateway.attach() {
         // What an earlier run attached stays, so that its flows wait for a start that works.
         if is_first {
             gateway.kernel.cleanup(gateway.state.path()).ok();
         }
         return Err(error);
     }
-    gateway.notices.set(Topic::SetAside, set_aside);
     tracing::info!(
         "forwarding with {} workers on {} interfaces; {} flows taken over",
         gateway.workers.counters().len(),
@@ -81,16 +70,14 @@ pub(super) fn check_host(config: &Config, kernel: &Kernel, network: &HostNetwork
     conflicts.into_iter().next().map_or(Ok(()), |conflict| Err(GatewayError::HostPolicy(conflict)))
 }
 
-/// Everything that changes nothing in the kernel.
+/// Changes nothing in the kernel, unless an earlier run has left programs on the `hooked` links.
 fn assemble(
     config_path: &Path,
     config: Config,
-    kernel: Kernel,
-    network: HostNetwork,
+    (kernel, mut network, hooked): (Kernel, HostNetwork, Vec<u32>),
     (state, alone): (Arc<StateDir>, NamespaceLock),
     senders: Senders,
-    set_aside: &mut Vec<SetAside>,
-) -> Result<(Gateway, Adopting), GatewayError> {
+) -> Result<Gateway, GatewayError> {
     let (health, health_checks) = (watch::Sender::new(Health::default()), watch::Sender::new(HealthChecks::default()));
     let (failures, health_check_failures) = watch::channel(Vec::new());
     let mut tasks = JoinSet::new();
@@ -104,36 +91,34 @@ fn assemble(
     tasks.spawn_local(Server::bind(state.path())?.run(senders.calls));
     tasks.spawn_local(http::serve_health_checks(health_checks.subscribe(), health.subscribe(), failures));
 
-    let (file, rejected) = state.flows(config.conntrack.max_flows as usize)?;
-    set_aside.extend(rejected);
-    let mut read = |document| state.read(document).map_err(|rejected| set_aside.push(rejected)).ok().flatten();
-    let services = read(Document::Services);
-    let (draining, was_leading) = (read(Document::Drain).is_some(), read(Document::Leading).is_some());
-    let (loaded, restored) = thread::scope(|scope| {
-        let loading = scope.spawn(|| load_dataplane(file));
-        let restored = services.map(|encoded| Planner::restore(&config, &encoded));
+    let cores = cores(&config, &kernel, &network);
+    let mut links = Links::new(cores.len() as u32, hooked);
+    let Resumed { flows, flows_restored, index, sockets, workers, builder, tables, services, mut set_aside } =
+        resume(&config, (&kernel, &mut network, &mut links), &state, &cores)?;
+    let (steering, restored) = thread::scope(|scope| {
+        let loading = scope.spawn(|| Steering::load(&index, flows.table().key(), sockets));
+        let restored = services.map(|encoded| Snapshot::decode(&encoded).map(|all| Planner::restore(&config, all)));
         (joined(loading.join()), restored)
     });
-    let (steering, flows, adopting) = loaded?;
-    let restored = restored.and_then(|restored| {
-        restored.map_err(|error| set_aside.push(state.reject(Document::Services, error.to_string()))).ok()
-    });
+    let reject = |error: SnapshotError| set_aside.push(state.reject(Document::Services, error.to_string()));
+    let restored = restored.and_then(|restored| restored.map_err(reject).ok());
     if config.cluster_cidrs.iter().chain(&config.service_cidrs).any(|range| range.addr().is_ipv6()) {
         flows.make_room_for_ipv6()?;
     }
+    let mut read = |document| state.read(document).map_err(|rejected| set_aside.push(rejected)).ok().flatten();
+    let (draining, was_leading) = (read(Document::Drain).is_some(), read(Document::Leading).is_some());
+    let mut notices = Notices::default();
+    notices.set(Topic::SetAside, set_aside);
 
-    let tables = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
-    let cores = cores(&config, &kernel, &network);
-    let workers = Workers::start(&cores, flows.table(), &tables.reader(), config.workers.busy_poll)?;
     let sources = Sources::spawn(&config, senders.updates);
-    let gateway = Gateway {
+    Ok(Gateway {
         config_path: config_path.to_owned(),
         reload_error: None,
         restart_needed: Vec::new(),
         started: Instant::now(),
-        notices: Notices::default(),
+        notices,
         draining,
-        links: Links::new(cores.len() as u32),
+        links,
         facts: HostFacts::default(),
         policy: PolicySpec::default(),
         policy_warnings: Vec::new(),
@@ -142,8 +127,8 @@ fn assemble(
         manifests_read: config.manifests.is_empty(),
         planner: restored.unwrap_or_else(|| Planner::new(&config)),
         prober: Prober::new(config.probes, senders.probes),
-        builder: TablesBuilder::new(workers.counters()),
-        flows_restored: 0,
+        builder,
+        flows_restored,
         fleet: Fleet::new(was_leading),
         taps: Taps::default(),
         upkeep: Upkeep::default(),
@@ -152,7 +137,7 @@ fn assemble(
         kernel,
         network,
         sources,
-        steering,
+        steering: steering?,
         tables,
         workers,
         flows,
@@ -161,33 +146,7 @@ fn assemble(
         health_check_failures,
         tasks,
         state,
-    };
-    Ok((gateway, adopting))
-}
-
-fn load_dataplane(file: FlowFile) -> Result<(Steering, FlowStore, Adopting), GatewayError> {
-    let (index, key) = (IndexMap::new(file.layout())?, file.key());
-    let (flows, adoption) = file.open(index.memory()?)?;
-    let adopting = thread::Builder::new().name("adopting".into()).spawn(|| adoption.finish());
-    let steering = Steering::load(&index, key)?;
-    tracing::debug!("the programs are loaded");
-    Ok((steering, flows, adopting.map_err(GatewayError::Runtime)?))
-}
-
-fn joined<T>(outcome: thread::Result<T>) -> T {
-    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-fn report_recovery(recovery: &Recovery) {
-    if recovery.corrupt > 0 {
-        tracing::warn!(
-            "{} stored flows are corrupt, and are set aside; their connections must be made again",
-            recovery.corrupt
-        );
-    }
-    if recovery.left_out > 0 {
-        tracing::warn!("{} stored flows do not fit the new `conntrack.maxFlows`, and are ended", recovery.left_out);
-    }
+    })
 }
 
 /// The configured cores, else one for each queue of the widest interface: those near its NIC first, and CPU 0 last.
@@ -214,52 +173,27 @@ fn cores_near(link: &str) -> Vec<usize> {
     list.trim().split(',').filter_map(range).flatten().collect()
 }
 
-/// Whether a client that was once admitted may be so no longer. Its flow must not slip through during a start.
-fn may_refuse_open_flows(service: &ServiceSpec) -> bool {
-    let mut frontends = service.ports.iter().flat_map(|port| &port.frontends);
-    service.access != AccessSpec::default() || frontends.any(|frontend| frontend.kind == FrontendKind::NodePort)
-}
-
 impl Gateway {
-    fn attach(&mut self, adopting: Adopting) -> Result<(), GatewayError> {
+    fn attach(&mut self) -> Result<(), GatewayError> {
         self.kernel.reserve_ports(self.config.snat.ports.clone(), self.state.path())?;
-        self.read_host_sockets()?;
-        let changes = self.planner.take_changes();
-        for service in changes.iter().filter_map(|(_, service)| service.as_ref()) {
-            self.steering.add_service(service)?;
-        }
-
-        self.links.adopt(self.kernel.hooked_links()?);
-        self.links.ensure_host_port(&self.kernel, &mut self.steering)?;
+        self.links.ensure_host_port(&self.kernel)?;
         self.kernel.refresh_links(&mut self.network)?;
-        let backends: Vec<_> = changes.iter().filter_map(|(_, service)| service.clone()).collect();
-        self.compile_host(&backends)?;
-        let (guarded, others): (Vec<_>, _) =
-            changes.into_iter().partition(|(_, service)| service.as_deref().is_some_and(may_refuse_open_flows));
-        self.builder.set_services(guarded);
+        self.read_host_sockets()?;
+        let mut changes = self.planner.take_changes();
+        let services: Vec<_> = changes.iter().filter_map(|(_, service)| service.clone()).collect();
+        services.iter().try_for_each(|service| self.steering.add_service(service))?;
+        self.compile_host(&services)?;
         self.publish();
-        tracing::debug!("the Services are planned");
-        let recovery = joined(adopting.join())?;
-        tracing::debug!("the flows are indexed");
-        report_recovery(&recovery);
-        self.flows_restored = recovery.adopted;
-        if self.open_flows_need_unserved_link() {
-            self.compile_host(&[])?;
-            self.publish();
-        }
         let _predecessor = self.replace_programs()?;
-        let deadline = Instant::now() + QUEUE_PATIENCE;
-        while let Err(error) =
+        links::when_free(|| {
             self.links.open_all_sockets(&self.kernel, &self.steering, &mut self.workers, &self.network)
-        {
-            if !links::is_busy(&error) || Instant::now() > deadline {
-                return Err(error);
-            }
-            thread::sleep(QUEUE_RETRY);
-        }
+        })?;
+        tracing::debug!("the programs are replaced");
 
-        tracing::debug!("open flows are moving");
-        self.builder.set_services(others);
+        // Planned among all the others, a Service may lose what it had among the few.
+        let lost = self.builder.services().filter(|guard| self.planner.spec(&guard.name).is_none());
+        changes.extend(lost.map(|guard| (guard.name.clone(), None)));
+        self.builder.set_services(changes);
         self.builder.set_readiness(Readiness::Restored);
         self.reconcile();
         Ok(())

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use super::index::{Index, Names};
 use super::service::{Context, INVALID, Plan};
 use super::store::{Change, Store};
-use super::{HostFacts, Probe, Snapshot, SnapshotError};
+use super::{HostFacts, Probe, Snapshot};
 use crate::cluster::{Kind, ServiceType, Update, Warning};
 use crate::config::{ApiAccess, Config};
 
@@ -82,14 +82,13 @@ impl Planner {
         planner
     }
 
-    /// Starts from an encoded snapshot. Its objects stand until their source has been fully listed again.
-    pub fn restore(config: &Config, encoded: &[u8]) -> Result<Self, SnapshotError> {
-        let Snapshot { api, files, failing } = Snapshot::decode(encoded)?;
+    /// Starts from a snapshot. Its objects stand until their source has been fully listed again.
+    pub fn restore(config: &Config, Snapshot { api, files, failing }: Snapshot) -> Self {
         let mut planner = Self::new(config);
         planner.failing.extend(failing.into_iter().map(|probe| (probe, "it failed before the restart".into())));
         let changes = planner.store.restore(api, files);
         planner.absorb(changes);
-        Ok(planner)
+        planner
     }
 
     /// Shares the objects rather than copying them.
@@ -281,6 +280,10 @@ impl Planner {
     /// Every probe that should run, if the set may have changed since the last call.
     pub fn take_probes(&mut self) -> Option<Vec<Probe>> {
         std::mem::take(&mut self.probes_changed).then(|| self.probe_users.keys().cloned().collect())
+    }
+
+    pub fn spec(&self, name: &ServiceName) -> Option<&Arc<ServiceSpec>> {
+        self.plans.get(name)?.spec.as_ref()
     }
 
     pub fn service(&self, name: &ServiceName) -> Option<ServiceInfo> {

@@ -5,13 +5,16 @@
 //! | 8 | `CWAYSVCS` |
 //! | 4 | the format's version, little-endian |
 //! | 4 | the CRC-32C of the rest, little-endian |
-//! | the rest | a [`Snapshot`] in the postcard encoding |
+//! | the rest | two [`Snapshot`]s in the postcard encoding: the guards, then everything |
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::Arc;
 
+use causeway_dataplane::spec::AccessSpec;
+
 use super::Probe;
+use super::settings::Settings;
 use super::store::File;
 use crate::cluster::Object;
 
@@ -40,18 +43,32 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The bytes that `Planner::restore` takes.
+    /// The bytes that `decode` takes.
     pub fn encode(self) -> Vec<u8> {
-        let files = self.files.into_iter().map(|(path, objects)| (path.as_os_str().as_bytes().to_vec(), objects));
-        let body: Body = (self.api, files.collect(), self.failing);
         let header = [MAGIC.as_slice(), &VERSION.to_le_bytes(), &[0; 4]].concat();
-        let mut bytes = postcard::to_extend(&body, header).expect("plain data always encodes into a vector");
+        let bodies = [self.guards(), self].map(|Self { api, files, failing }| -> Body {
+            let files = files.into_iter().map(|(path, objects)| (path.as_os_str().as_bytes().to_vec(), objects));
+            (api, files.collect(), failing)
+        });
+        let mut bytes = postcard::to_extend(&bodies, header).expect("plain data always encodes into a vector");
         let checksum = crc32c::crc32c(&bytes[HEADER_BYTES..]);
         bytes[HEADER_BYTES - 4..HEADER_BYTES].copy_from_slice(&checksum.to_le_bytes());
         bytes
     }
 
-    pub(super) fn decode(bytes: &[u8]) -> Result<Self, SnapshotError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self, SnapshotError> {
+        let (_, everything) = Self::take(Self::checked(bytes)?)?;
+        Ok(Self::take(everything)?.0)
+    }
+
+    /// Just enough to tell whether an open flow is still admitted, and far less to read and to plan: no backends, and no
+    /// Service that admits whoever it once did.
+    pub(crate) fn decode_guards(bytes: &[u8]) -> Result<Self, SnapshotError> {
+        Ok(Self::take(Self::checked(bytes)?)?.0)
+    }
+
+    /// What follows the header.
+    fn checked(bytes: &[u8]) -> Result<&[u8], SnapshotError> {
         let (magic, rest) = bytes.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
         if magic != MAGIC {
             return Err(SnapshotError::Foreign);
@@ -64,8 +81,30 @@ impl Snapshot {
         if u32::from_le_bytes(*checksum) != crc32c::crc32c(body) {
             return Err(SnapshotError::Corrupt);
         }
-        let (api, files, failing): Body = postcard::from_bytes(body).map_err(|_| SnapshotError::Corrupt)?;
+        Ok(body)
+    }
+
+    fn take(bytes: &[u8]) -> Result<(Self, &[u8]), SnapshotError> {
+        let ((api, files, failing), rest): (Body, _) =
+            postcard::take_from_bytes(bytes).or(Err(SnapshotError::Corrupt))?;
         let files = files.into_iter().map(|(path, objects)| (OsString::from_vec(path).into(), objects));
-        Ok(Self { api, files: files.collect(), failing })
+        Ok((Self { api, files: files.collect(), failing }, rest))
+    }
+
+    fn guards(&self) -> Self {
+        let guards = |objects: &[Object]| objects.iter().filter(|object| is_guard(object)).cloned().collect::<Vec<_>>();
+        let files = self.files.iter().map(|(path, objects)| (path.clone(), guards(objects).into()));
+        Self { api: guards(&self.api), files: files.collect(), failing: Vec::new() }
+    }
+}
+
+fn is_guard(object: &Object) -> bool {
+    match object {
+        Object::Service(service) => {
+            service.ports.iter().any(|port| port.node_port.is_some())
+                || Settings::of(service).access != AccessSpec::default()
+        }
+        Object::Slice(_) => false,
+        Object::Node(_) | Object::ServiceCidr(_) => true,
     }
 }

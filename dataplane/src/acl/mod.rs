@@ -47,6 +47,20 @@ pub(crate) struct Gate {
     pub node_port_internal_sources: PrefixSet,
 }
 
+impl Gate {
+    #[inline(never)]
+    fn has_in_zones(&self, names: &[String], client: Client) -> bool {
+        self.zones.iter().any(|zone| names.contains(&zone.name) && zone.holds(&client))
+    }
+
+    #[inline(never)]
+    fn admits_to_node_ports(&self, client: Client) -> bool {
+        client.is_host()
+            || self.node_port_sources.contains(client.address)
+            || client.scheme == Scheme::Internal && self.node_port_internal_sources.contains(client.address)
+    }
+}
+
 /// One Service's access rules.
 pub(crate) struct Access {
     allow: Option<PrefixSet>,
@@ -72,15 +86,22 @@ impl Access {
         let internal = client.scheme == Scheme::Internal;
         let refusal = if self.closed {
             DropReason::ServiceClosed
-        } else if self.deny.as_ref().is_some_and(|deny| deny.contains(client.address)) {
+        } else if let Some(deny) = &self.deny
+            && deny.contains(client.address)
+        {
             DropReason::DenyRange
         } else if !internal && (self.internal_only || kind == FrontendKind::ClusterIp) {
             DropReason::InternalOnly
-        } else if !client.is_host() && !self.in_zones(gate, client) {
+        } else if let Some(names) = &self.zones
+            && !client.is_host()
+            && !gate.has_in_zones(names, *client)
+        {
             DropReason::Zone
-        } else if kind == FrontendKind::NodePort && !may_use_node_ports(gate, client) {
+        } else if kind == FrontendKind::NodePort && !gate.admits_to_node_ports(*client) {
             DropReason::NodePortRange
-        } else if ranges_guard(kind, client.scheme) && self.allow.as_ref().is_some_and(|a| !a.contains(client.address))
+        } else if ranges_guard(kind, client.scheme)
+            && let Some(allow) = &self.allow
+            && !allow.contains(client.address)
         {
             DropReason::SourceRange
         } else {
@@ -89,28 +110,20 @@ impl Access {
         Err(refusal)
     }
 
-    #[inline]
-    fn in_zones(&self, gate: &Gate, client: &Client) -> bool {
-        let Some(names) = &self.zones else { return true };
-        gate.zones.iter().any(|zone| names.contains(&zone.name) && zone.holds(client))
-    }
-
     /// These two fetch, in turn, the lines of the source ranges that `admit` will read.
     #[inline(always)]
     pub fn prefetch_summary(&self, client: Addr) {
-        self.allow.iter().for_each(|allow| allow.prefetch_summary(client));
+        if let Some(allow) = &self.allow {
+            allow.prefetch_summary(client);
+        }
     }
 
     #[inline(always)]
     pub fn prefetch_block(&self, client: Addr) {
-        self.allow.iter().for_each(|allow| allow.prefetch_block(client));
+        if let Some(allow) = &self.allow {
+            allow.prefetch_block(client);
+        }
     }
-}
-
-fn may_use_node_ports(gate: &Gate, client: &Client) -> bool {
-    client.is_host()
-        || gate.node_port_sources.contains(client.address)
-        || client.scheme == Scheme::Internal && gate.node_port_internal_sources.contains(client.address)
 }
 
 /// Whether source ranges apply. A cloud load balancer reaches node ports from inside, under its own address.

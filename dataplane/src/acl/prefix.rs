@@ -3,59 +3,117 @@
 use ipnet::IpNet;
 
 use crate::address::Addr;
-use crate::prefetch::prefetch;
+use crate::hint::prefetch;
 
-/// Sorted keys, cut into blocks. With more than one block, the first key of each stands in a summary at the front.
-#[derive(Clone, Debug, Default)]
-struct Sorted<K> {
-    keys: Box<[K]>,
-    summary_len: u32,
-}
+const BLOCK: usize = 16;
 
-impl<K: Copy + Ord> Sorted<K> {
-    const BLOCK: usize = 16;
+/// Keys that are compared all at once: for IPv4, one cache line and four vector instructions.
+#[derive(Clone, Copy, Debug)]
+#[repr(align(64))]
+struct Block<K>([K; BLOCK]);
 
-    fn new(keys: Vec<K>) -> Self {
-        let summary: Vec<K> = keys.iter().copied().step_by(Self::BLOCK).filter(|_| keys.len() > Self::BLOCK).collect();
-        Self { summary_len: summary.len() as u32, keys: summary.into_iter().chain(keys).collect() }
-    }
-
-    /// The block in which `key` would lie, and how many keys come before that.
-    #[inline(always)]
-    fn block(&self, key: K) -> (&[K], usize) {
-        if self.summary_len == 0 {
-            return (&self.keys, 0);
-        }
-        let (summary, keys) = self.keys.split_at_checked(self.summary_len as usize).unwrap_or_default();
-        let start = summary.partition_point(|&first| first <= key).saturating_sub(1) * Self::BLOCK;
-        (keys.get(start..keys.len().min(start + Self::BLOCK)).unwrap_or_default(), start)
-    }
-
+impl<K: Key> Block<K> {
     /// How many keys lie at or below `key`.
     #[inline(always)]
     fn rank(&self, key: K) -> usize {
-        match *self.keys {
-            // No prefix, or one: most sets are no more.
-            [] => 0,
-            [first, second] => usize::from(first <= key) + usize::from(second <= key),
+        if size_of::<K>() > size_of::<u32>() {
+            return self.0.partition_point(|&other| other <= key);
+        }
+        BLOCK - self.0.iter().map(|&other| u32::from(other > key)).sum::<u32>() as usize
+    }
+}
+
+trait Key: Copy + Ord {
+    const HIGHEST: Self;
+
+    fn of(address: u128) -> Self;
+}
+
+/// Signed, since that is what every processor's vector instructions can compare.
+impl Key for i32 {
+    const HIGHEST: Self = Self::MAX;
+
+    #[inline(always)]
+    fn of(address: u128) -> Self {
+        address as Self ^ Self::MIN
+    }
+}
+
+impl Key for u128 {
+    const HIGHEST: Self = Self::MAX;
+
+    #[inline(always)]
+    fn of(address: u128) -> Self {
+        address
+    }
+}
+
+/// Sorted keys, cut into blocks. In front of several blocks stands a summary: the first key of each but the first.
+#[derive(Clone, Debug)]
+struct Sorted<K> {
+    blocks: Box<[Block<K>]>,
+    summary_blocks: u32,
+    len: u32,
+}
+
+impl<K> Default for Sorted<K> {
+    fn default() -> Self {
+        Self { blocks: Box::default(), summary_blocks: 0, len: 0 }
+    }
+}
+
+impl<K: Key> Sorted<K> {
+    fn new(steps: &[(u128, Option<u32>)]) -> Self {
+        let keys: Vec<K> = steps.iter().map(|step| K::of(step.0)).collect();
+        let summary: Vec<K> = keys.iter().copied().step_by(BLOCK).skip(1).collect();
+        let padded = |keys: &[K]| Block(std::array::from_fn(|at| keys.get(at).copied().unwrap_or(K::HIGHEST)));
+        Self {
+            blocks: summary.chunks(BLOCK).chain(keys.chunks(BLOCK)).map(padded).collect(),
+            summary_blocks: summary.len().div_ceil(BLOCK) as u32,
+            len: keys.len() as u32,
+        }
+    }
+
+    /// Of several blocks, the one in which `key` would lie, and how many keys come before that.
+    #[inline(always)]
+    fn block(&self, key: K) -> Option<(&Block<K>, usize)> {
+        let (summary, blocks) = self.blocks.split_at_checked(self.summary_blocks as usize)?;
+        let at = match summary {
+            [only] => only.rank(key),
             _ => {
-                let (block, before) = self.block(key);
-                before + block.partition_point(|&other| other <= key)
+                let passed = summary.partition_point(|block| block.0[0] <= key).saturating_sub(1);
+                passed * BLOCK + summary.get(passed)?.rank(key)
             }
+        };
+        // The highest key also passes the padding.
+        let at = at.min(blocks.len().saturating_sub(1));
+        Some((blocks.get(at)?, at * BLOCK))
+    }
+
+    /// How many keys lie at or below `address`.
+    #[inline(always)]
+    fn rank(&self, address: Addr) -> usize {
+        let key = K::of(address.0);
+        match (self.len, &*self.blocks) {
+            // No prefix, or one: most sets are no more.
+            (0, _) => 0,
+            (2, [Block([first, second, ..])]) => usize::from(*first <= key) + usize::from(*second <= key),
+            (len, [only]) => only.rank(key).min(len as usize),
+            (len, _) => self.block(key).map_or(0, |(block, before)| (before + block.rank(key)).min(len as usize)),
         }
     }
 
     #[inline(always)]
     fn prefetch_summary(&self) {
-        prefetch(self.keys.as_ptr());
-        prefetch(self.keys.as_ptr().wrapping_add(self.summary_len as usize));
+        prefetch(self.blocks.as_ptr());
     }
 
     #[inline(always)]
-    fn prefetch_block(&self, key: K) {
-        if self.summary_len != 0 {
-            let block = self.block(key).0.as_ptr();
-            (0..=Self::BLOCK).step_by(64 / size_of::<K>()).for_each(|at| prefetch(block.wrapping_add(at)));
+    fn prefetch_block(&self, address: Addr) {
+        if self.summary_blocks != 0
+            && let Some((block, _)) = self.block(K::of(address.0))
+        {
+            block.0.iter().step_by(64 / size_of::<K>()).for_each(|key| prefetch(key));
         }
     }
 }
@@ -63,20 +121,19 @@ impl<K: Copy + Ord> Sorted<K> {
 /// The addresses of each family at which the answer changes.
 #[derive(Clone, Debug, Default)]
 struct Boundaries {
-    v4: Sorted<u32>,
+    v4: Sorted<i32>,
     v6: Sorted<u128>,
 }
 
 impl Boundaries {
     fn new([v4, v6]: [&[(u128, Option<u32>)]; 2]) -> Self {
-        let (v4, v6) = (v4.iter().map(|step| step.0 as u32).collect(), v6.iter().map(|step| step.0).collect());
         Self { v4: Sorted::new(v4), v6: Sorted::new(v6) }
     }
 
     /// How many boundaries of its family lie at or below `address`.
     #[inline(always)]
     fn rank(&self, address: Addr) -> usize {
-        if address.is_v6() { self.v6.rank(address.0) } else { self.v4.rank(address.0 as u32) }
+        if address.is_v6() { self.v6.rank(address) } else { self.v4.rank(address) }
     }
 }
 
@@ -137,7 +194,7 @@ impl PrefixSet {
 
     #[inline(always)]
     pub fn prefetch_block(&self, address: Addr) {
-        if address.is_v6() { self.0.v6.prefetch_block(address.0) } else { self.0.v4.prefetch_block(address.0 as u32) }
+        if address.is_v6() { self.0.v6.prefetch_block(address) } else { self.0.v4.prefetch_block(address) }
     }
 }
 
@@ -145,8 +202,8 @@ impl PrefixSet {
 #[derive(Clone, Debug)]
 pub(crate) struct PrefixMap<T> {
     boundaries: Boundaries,
-    /// Per family and boundary, a position in `values`.
-    positions: [Box<[Option<u32>]>; 2],
+    /// Per family and rank, a position in `values` or beyond them.
+    positions: [Box<[u32]>; 2],
     values: Box<[T]>,
 }
 
@@ -155,15 +212,20 @@ impl<T> PrefixMap<T> {
         let [v4, v6] = [false, true].map(|v6| flatten(entries.iter().map(|entry| entry.0), v6));
         Self {
             boundaries: Boundaries::new([&v4, &v6]),
-            positions: [v4, v6].map(|steps| steps.into_iter().map(|step| step.1).collect()),
+            positions: [v4, v6].map(|steps| {
+                [None]
+                    .into_iter()
+                    .chain(steps.into_iter().map(|step| step.1))
+                    .map(|at| at.unwrap_or(u32::MAX))
+                    .collect()
+            }),
             values: entries.into_iter().map(|entry| entry.1).collect(),
         }
     }
 
     #[inline(always)]
     pub fn get(&self, address: Addr) -> Option<&T> {
-        let at = self.boundaries.rank(address).checked_sub(1)?;
-        self.values.get((*self.positions[usize::from(address.is_v6())].get(at)?)? as usize)
+        self.values.get(*self.positions[usize::from(address.is_v6())].get(self.boundaries.rank(address))? as usize)
     }
 }
 

@@ -3,10 +3,13 @@
 //! A bucket is one cache line: seven slots, then a control word. Control byte `n` is zero if slot `n` is free, else the
 //! top byte of its tag. The last byte counts the keys that found this bucket full and went on to the next.
 
+use std::sync::atomic::AtomicU64;
+
 use super::meta::Direction;
 use super::word::{Line, load, replace, store, update};
 use crate::address::spread;
-use crate::prefetch::prefetch;
+use crate::cpu::Quad;
+use crate::hint::{expect, prefetch, usually};
 
 const SLOTS: usize = 7;
 const CONTROL: usize = 7;
@@ -31,18 +34,13 @@ impl Slot {
     }
 
     #[inline(always)]
-    pub fn bits(self) -> u64 {
-        self.0
-    }
-
-    #[inline(always)]
-    pub fn from_bits(bits: u64) -> Self {
-        Self(bits)
+    pub fn tag(self) -> u32 {
+        (self.0 >> 32) as u32
     }
 
     #[inline(always)]
     pub fn has_tag_of(self, hash: u64) -> bool {
-        (self.0 >> 32) as u32 == tag(hash)
+        self.tag() == tag(hash)
     }
 
     #[inline(always)]
@@ -63,10 +61,10 @@ impl Default for Slot {
     }
 }
 
-/// The half of the hash that does not choose the bucket, with the top bit set to tell it from a free slot.
+/// The half of the hash that does not choose the bucket. Its top bit is always set.
 #[inline(always)]
 fn tag(hash: u64) -> u32 {
-    hash as u32 | 1 << 31
+    hash as u32
 }
 
 /// The high bit of each control byte that may equal the tag's. The lowest is exact; those above may be false.
@@ -81,22 +79,59 @@ fn free_position(control: u64) -> usize {
     (!control & HIGH_BITS).trailing_zeros() as usize / 8
 }
 
+/// The first free position of a bucket that has one, and its control word once `slot` is there.
+#[inline(always)]
+fn seat(control: u64, slot: Slot) -> (usize, u64) {
+    let position = free_position(control) % 8;
+    (position, control | (slot.0 >> 56) << (8 * position))
+}
+
+/// A bucket as it was seen, with a free position.
+#[derive(Clone, Copy)]
+pub(crate) struct Vacancy<'t> {
+    bucket: &'t Line,
+    control: u64,
+}
+
+/// The control word that an insertion left, if the slot was then the only one with its tag.
+#[derive(Clone, Copy)]
+pub(super) struct Receipt<'t>(Option<(&'t AtomicU64, u64)>);
+
+impl Receipt<'_> {
+    /// `true` only if no other slot has the tag even now.
+    #[inline(always)]
+    pub fn is_alone(self) -> bool {
+        self.0.is_some_and(|(control, after)| load(control) == after)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Index<'t> {
     pub(super) buckets: &'t [Line],
 }
 
 impl<'t> Index<'t> {
+    /// The first bucket in which `hash` may be.
     #[inline(always)]
-    pub fn prefetch(self, hash: u64) {
-        prefetch(self.buckets.as_ptr().wrapping_add(spread(hash, self.buckets.len())));
+    pub fn home(self, hash: u64) -> u32 {
+        spread(hash, self.buckets.len()) as u32
     }
 
-    /// The likeliest slot for `hash`, with no branch. The caller checks its tag.
     #[inline(always)]
-    pub fn guess(self, hash: u64) -> Slot {
-        let Some(bucket) = self.buckets.get(spread(hash, self.buckets.len())) else { return Slot::default() };
-        let position = (matches(load(&bucket[CONTROL]), hash) | 1 << 63).trailing_zeros() / 8;
+    pub fn four_homes(self, hashes: Quad) -> Quad {
+        (hashes >> 32).times_low(self.buckets.len() as u64) >> 32
+    }
+
+    #[inline(always)]
+    pub fn prefetch(self, home: u32) {
+        prefetch(self.buckets.as_ptr().wrapping_add(home as usize));
+    }
+
+    /// The likeliest slot for `hash` in its home, with no branch. The caller checks its tag.
+    #[inline(always)]
+    pub fn guess(self, home: u32, hash: u64) -> Slot {
+        let Some(bucket) = usually(self.buckets.get(home as usize)) else { return Slot::default() };
+        let position = matches(load(&bucket[CONTROL]), hash).trailing_zeros() / 8;
         Slot(load(&bucket[position as usize % 8]))
     }
 
@@ -132,42 +167,55 @@ impl<'t> Index<'t> {
     /// The home bucket of `hash`, and its control word, if no key has had to go past it.
     #[inline(always)]
     fn settled_home(self, hash: u64) -> Option<(&'t Line, u64)> {
-        let bucket = self.buckets.get(spread(hash, self.buckets.len()))?;
-        Some((bucket, load(&bucket[CONTROL]))).filter(|&(_, control)| control < OVERFLOW_ONE)
+        let bucket = usually(self.buckets.get(self.home(hash) as usize))?;
+        let control = load(&bucket[CONTROL]);
+        expect(control < OVERFLOW_ONE).map(|()| (bucket, control))
     }
 
     /// Whether some slot has the tag of `hash`. If none has, no flow has the tuple.
     #[inline(always)]
     pub fn has_tag(self, hash: u64) -> bool {
-        self.settled_home(hash).is_none_or(|(_, control)| matches(control, hash) != 0) && self.search_for_tag(hash)
+        self.find_tag(hash).is_some()
+    }
+
+    /// The first slot that has the tag of `hash`, where it is likely that none has.
+    #[inline(always)]
+    pub fn find_tag(self, hash: u64) -> Option<Slot> {
+        if self.may_have_tag(hash) { self.search_for_tag(hash) } else { None }
+    }
+
+    /// As `has_tag`, at a glance: `true` may be wrong.
+    #[inline(always)]
+    pub fn may_have_tag(self, hash: u64) -> bool {
+        self.settled_home(hash).is_none_or(|(_, control)| matches(control, hash) != 0)
     }
 
     #[cold]
     #[inline(never)]
-    fn search_for_tag(self, hash: u64) -> bool {
-        self.search(hash, Some).is_some()
+    fn search_for_tag(self, hash: u64) -> Option<Slot> {
+        self.search(hash, Some)
     }
 
-    /// For a hash whose slot has been inserted: `true` only if that is the one slot with its tag.
+    /// Room in the home bucket, if that shows at a glance that no slot has the tag of `hash`.
     #[inline(always)]
-    pub(super) fn has_one_tag(self, hash: u64) -> bool {
-        self.settled_home(hash).is_some_and(|(_, control)| {
-            let candidates = matches(control, hash);
-            candidates & candidates.wrapping_sub(1) == 0
-        })
+    pub fn vacancy(self, hash: u64) -> Option<Vacancy<'t>> {
+        let (bucket, control) = self.settled_home(hash)?;
+        expect(matches(control, hash) == 0)?;
+        expect(!control & HIGH_BITS != 0)?;
+        Some(Vacancy { bucket, control })
     }
 
-    /// Adds `slot`; `false` if every bucket on its path is full.
+    /// Adds `slot`, at `vacancy` if that is still as it was; `None` if every bucket on its path is full.
     #[inline(always)]
-    pub(super) fn insert(self, hash: u64, slot: Slot) -> bool {
-        if let Some((bucket, control)) = self.settled_home(hash)
-            && let position @ ..SLOTS = free_position(control)
-            && replace(&bucket[CONTROL], control, control | (slot.0 >> 56) << (8 * position))
+    pub(super) fn insert(self, hash: u64, slot: Slot, vacancy: Option<Vacancy<'t>>) -> Option<Receipt<'t>> {
+        if let Some(Vacancy { bucket, control }) = vacancy
+            && let (position, after) = seat(control, slot)
+            && replace(&bucket[CONTROL], control, after)
         {
             store(&bucket[position], slot.0);
-            return true;
+            return Some(Receipt(Some((&bucket[CONTROL], after))));
         }
-        self.insert_along_path(hash, slot)
+        self.insert_along_path(hash, slot).then_some(Receipt(None))
     }
 
     #[cold]
@@ -191,15 +239,11 @@ impl<'t> Index<'t> {
     /// is spared the atomic swap that would hold up the memory accesses behind it.
     #[inline(always)]
     pub(super) fn insert_alone(self, hash: u64, slot: Slot) -> bool {
-        let Some(bucket) = self.buckets.get(spread(hash, self.buckets.len())) else { return false };
-        let control = load(&bucket[CONTROL]);
-        let position = free_position(control);
-        let is_plain = position < SLOTS && control < OVERFLOW_ONE && matches(control, hash) == 0;
-        if is_plain {
-            store(&bucket[CONTROL], control | (slot.0 >> 56) << (8 * position));
-            store(&bucket[position], slot.0);
-        }
-        is_plain
+        let Some(Vacancy { bucket, control }) = self.vacancy(hash) else { return false };
+        let (position, after) = seat(control, slot);
+        store(&bucket[CONTROL], after);
+        store(&bucket[position], slot.0);
+        true
     }
 
     /// Removes `slot` if it is there.

@@ -59,6 +59,11 @@ impl Flags {
     pub const SYN_AGAIN: Self = Self(1 << 20);
 
     #[inline(always)]
+    pub fn only(self, these: Self) -> Self {
+        Self(self.0 & these.0)
+    }
+
+    #[inline(always)]
     pub fn when(self, condition: bool) -> Self {
         if condition { self } else { Self::NONE }
     }

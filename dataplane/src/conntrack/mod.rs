@@ -2,13 +2,15 @@
 //!
 //! A `record` holds one flow, and is the stored format. The `index` finds a record from either direction's tuple, and
 //! is rebuilt from the records at every start. `table` ties the two together, `room` hands records out and takes them
-//! back, `phase` follows a connection's life, and `upkeep` is what the control thread does: recovery, expiry and listing.
+//! back, `phase` follows a connection's life, `recovery` takes over an earlier run's records, and `upkeep` is what
+//! the control thread does later: expiry and listing.
 
 mod index;
 mod key;
 mod meta;
 mod phase;
 mod record;
+mod recovery;
 mod room;
 mod storage;
 mod table;
@@ -23,7 +25,8 @@ pub(crate) use meta::{Direction, Flags, Meta};
 pub use phase::Phase;
 pub(crate) use phase::{Lifetimes, Signal, advance_seq};
 pub(crate) use record::{Flow, Shortcut};
+pub use recovery::Recovery;
 pub use storage::{FlowTable, Layout, Memory, Storage};
 pub(crate) use table::{Conflict, Entry, Flows};
-pub use upkeep::{FlowInfo, Recovery};
+pub use upkeep::FlowInfo;
 pub(crate) use word::{Line, load, store};

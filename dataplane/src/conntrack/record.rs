@@ -200,6 +200,7 @@ impl Record<'_> {
         }
     }
 
+    #[inline(always)]
     pub(super) fn clear_shortcut(self, direction: Direction) {
         store(&self.line[SHORTCUTS + direction as usize], Shortcut::NONE.0);
     }
@@ -213,7 +214,7 @@ impl Record<'_> {
                 (0..4).for_each(|n| store(&self.wide[4 * at + n], wire.addresses[n]));
             }
         }
-        let deltas = Deltas::between(&wires[0], &wires[1]);
+        let deltas = Deltas::between(&wires[0], &wires[1], v6);
         store(&self.line[PORTS], pack([wires[0].ports, wires[1].ports]));
         store(&self.line[DELTAS], pack([u32::from(deltas.ip) | u32::from(deltas.transport) << 16, created.0]));
         store(&self.line[MARKS], pack(marks));
@@ -237,10 +238,13 @@ impl Record<'_> {
         same.then_some(Flow { id, meta: later, tuples, marks, created })
     }
 
-    /// Whether the record agrees with itself. The deltas cover every address and port, so they double as a checksum.
+    /// The forward tuple, if the record agrees with itself. The deltas cover every address and port, so they double as a
+    /// checksum.
     #[inline(always)]
-    pub(super) fn is_intact(self, meta: Meta) -> bool {
-        let (forward, reply) = self.wire_tuples(meta.is_v6(), Direction::Forward);
-        meta.with_phase(meta.phase()) == meta && self.deltas(Direction::Forward) == Deltas::between(&forward, &reply)
+    pub(super) fn intact_tuple(self, meta: Meta, v6: bool) -> Option<Tuple> {
+        let (forward, reply) = self.wire_tuples(v6, Direction::Forward);
+        let deltas = Deltas::between(&forward, &reply, v6);
+        let is_intact = meta.with_phase(meta.phase()) == meta && self.deltas(Direction::Forward) == deltas;
+        is_intact.then(|| Tuple::from_wire(&forward, v6, meta.protocol()))
     }
 }

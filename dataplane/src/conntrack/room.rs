@@ -70,10 +70,11 @@ pub(super) struct Room {
 }
 
 #[inline(always)]
-fn share_of(forward: &Tuple, meta: Meta) -> usize {
+pub(super) fn share_of(forward: &Tuple, meta: Meta) -> usize {
     let (Addr(address), port) =
         if meta.has(Flags::EGRESS) { (forward.src, 0) } else { (forward.dst, forward.dst_port) };
-    spread(mix(mix((address >> 64) as u64) ^ address as u64 ^ u64::from(port) << 48), SHARES) % SHARES
+    let word = mix((address >> 64) as u64) ^ address as u64 ^ u64::from(port) << 48;
+    spread((word ^ word >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15), SHARES) % SHARES
 }
 
 #[inline(always)]
@@ -93,6 +94,7 @@ impl Room {
         }
     }
 
+    #[inline(always)]
     fn pool_of(&self, id: u32) -> &Pool {
         if self.ordinary.range.contains(&id) { &self.ordinary } else { &self.reserve }
     }
@@ -103,7 +105,12 @@ impl Room {
     }
 
     /// Marks a recovered record as in use, and frees those skipped since the last. Calls must come in rising order.
-    pub fn adopt(&self, id: u32) {
+    #[inline(always)]
+    pub fn adopt(&self, id: u32, share: usize) {
+        if let Some(share) = self.shares.get(share) {
+            // With one writer a load and a store will do, and a swap would wait for every store before it.
+            share.store(share.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        }
         let pool = self.pool_of(id);
         (load(&pool.unused_from) as u32..id).for_each(|skipped| pool.give(skipped, &self.next));
         store(&pool.unused_from, u64::from(id) + 1);
@@ -173,7 +180,7 @@ impl Flows<'_> {
         let record = self.record(id)?;
         let meta = record.meta();
         let (forward, reply) = record.wire_tuples(meta.is_v6() && meta.is(Life::Live), Direction::Forward);
-        Some(self.entry(id, meta, [forward, reply]))
+        Some(self.entry(id, meta, [forward, reply], meta.is_v6()))
     }
 
     #[inline(never)]
@@ -196,7 +203,7 @@ impl Flows<'_> {
         store(&self.room.hand, hand as u64);
         self.prefetch_record((hand + 2 * EVICTION_LEAD) as u32, false);
         if let Some(coming) = self.peek((hand + EVICTION_LEAD) as u32) {
-            coming.hashes.iter().for_each(|&hash| self.index.prefetch(hash));
+            coming.hashes.iter().for_each(|&hash| self.index.prefetch(self.index.home(hash)));
         }
         victim
     }

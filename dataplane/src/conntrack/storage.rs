@@ -84,7 +84,7 @@ pub struct FlowTable {
 }
 
 impl FlowTable {
-    /// A table over `storage`. If that holds earlier flows, call `recover` before anything else.
+    /// A table over `storage`. If that holds earlier flows, call `check_all` and `index_all` before anything else.
     ///
     /// # Panics
     /// If a part of `storage` is smaller than `layout` says.
@@ -104,6 +104,13 @@ impl FlowTable {
             cursors: Cursors::new(),
             takes_ipv6: AtomicBool::new(true),
         }
+    }
+
+    /// The table with other memory for its index, which must be as large and still all zeros.
+    pub fn with_index(mut self, index: Box<dyn Memory>) -> Self {
+        assert_eq!(lines(index.as_ref(), self.layout.index).len(), self.layout.index);
+        self.storage.index = index;
+        self
     }
 
     /// An empty table on the heap with the fixed key, for tests and for explaining offline.

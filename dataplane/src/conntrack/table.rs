@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use super::index::{Index, Slot};
+use super::index::{Index, Receipt, Slot, Vacancy};
 use super::key::HashKey;
 use super::meta::{Direction, Flags, Life, Meta};
 use super::phase::Progress;
@@ -11,10 +11,10 @@ use super::room::Room;
 use super::word::{Line, load, update};
 use crate::address::{Addr, Tuple, spread};
 use crate::clock::Tick;
+use crate::hint::prefetch;
 use crate::lb::Affinity;
 use crate::nat::Cursors;
 use crate::packet::plain::WireTuple;
-use crate::prefetch::prefetch;
 use crate::spec::Protocol;
 
 /// Why a flow could not be added.
@@ -99,22 +99,29 @@ impl<'t> Flows<'t> {
     }
 
     #[inline(always)]
-    pub(super) fn entry(&self, id: u32, meta: Meta, wires: [WireTuple; 2]) -> Entry {
-        let hash = |wire| self.key.hash_wire(wire, meta.is_v6(), meta.protocol());
-        Entry { id, meta, hashes: [hash(&wires[0]), hash(&wires[1])], wires }
+    pub(super) fn entry(&self, id: u32, meta: Meta, wires: [WireTuple; 2], v6: bool) -> Entry {
+        let (key, protocol) = (self.key, meta.protocol());
+        Entry {
+            id,
+            meta,
+            hashes: [key.hash_wire(&wires[0], v6, protocol), key.hash_wire(&wires[1], v6, protocol)],
+            wires,
+        }
     }
 
     #[inline(always)]
     pub(super) fn entry_of(&self, flow: &Flow) -> Entry {
-        self.entry(flow.id, flow.meta, [flow.forward().to_wire(), flow.reply().to_wire()])
+        self.entry(flow.id, flow.meta, [flow.forward().to_wire(), flow.reply().to_wire()], flow.meta.is_v6())
     }
 
     /// Adds `flow` in the record `flow.id`, which the caller got from `claim`. On failure the record is given back.
     pub fn insert(&self, flow: &Flow, shortcut: Shortcut) -> Result<(), Conflict> {
-        self.link(&self.entry_of(flow), flow.meta.is_v6(), flow.marks, flow.created, shortcut)
+        let entry = self.entry_of(flow);
+        let vacancies = entry.hashes.map(|hash| self.index.vacancy(hash));
+        self.link(&entry, vacancies, flow.meta.is_v6(), flow.marks, flow.created, shortcut)
     }
 
-    /// As `insert`, for a caller that has the hashes already, and may know the family at compile time.
+    /// As `insert`, for a caller that has looked at the buckets already, and may know the family at compile time.
     ///
     /// The flow is indexed as pending, and goes live only if a second look finds no other holder of either tuple. Of two
     /// threads that add the same tuple, at least one sees the other; it yields to a live rival and calls off a pending one.
@@ -122,6 +129,7 @@ impl<'t> Flows<'t> {
     pub fn link(
         &self,
         entry: &Entry,
+        vacancies: [Option<Vacancy<'t>>; 2],
         v6: bool,
         marks: [u32; 2],
         created: Tick,
@@ -133,24 +141,23 @@ impl<'t> Flows<'t> {
         record.set_meta(pending);
         self.note_replier(entry, v6);
 
-        let (forward, reply) = (entry.key(Direction::Forward), entry.key(Direction::Reply));
-        let (mut indexed, mut is_alone) = (true, true);
-        for key in [forward, reply] {
-            indexed = indexed && if let Some((hash, slot)) = key { self.index.insert(hash, slot) } else { true };
+        // The outer `None` is for a direction that is not indexed.
+        let insert = |direction: Direction| {
+            let (hash, slot) = entry.key(direction)?;
+            Some(self.index.insert(hash, slot, vacancies[direction as usize]))
+        };
+        let (forward, reply) = (insert(Direction::Forward), insert(Direction::Reply));
+        if matches!(forward, Some(None)) || matches!(reply, Some(None)) {
+            return Err(self.give_up(*entry, pending, Conflict::NoRoom));
         }
         // Orders the slots just stored before the second look, in every thread that inserts.
         fence(Ordering::SeqCst);
-        for key in [forward, reply] {
-            is_alone &= if let Some((hash, _)) = key { self.index.has_one_tag(hash) } else { true };
-        }
-        if indexed && (is_alone || self.prevails(*entry)) && record.replace_meta(pending, pending.with_life(Life::Live))
-        {
+        let is_alone = forward.flatten().is_none_or(Receipt::is_alone) && reply.flatten().is_none_or(Receipt::is_alone);
+        if (is_alone || self.prevails(*entry)) && record.replace_meta(pending, pending.with_life(Life::Live)) {
             self.room.count(entry, v6, 1);
             return Ok(());
         }
-        record.set_meta(pending.with_life(Life::Idle));
-        self.give_up(*entry);
-        Err(if indexed { Conflict::Taken } else { Conflict::NoRoom })
+        Err(self.give_up(*entry, pending, Conflict::Taken))
     }
 
     /// Whether no other flow holds either tuple, once every pending one is called off.
@@ -170,9 +177,11 @@ impl<'t> Flows<'t> {
 
     #[cold]
     #[inline(never)]
-    fn give_up(&self, entry: Entry) {
+    fn give_up(&self, entry: Entry, pending: Meta, conflict: Conflict) -> Conflict {
+        self.record(entry.id).inspect(|record| record.set_meta(pending.with_life(Life::Idle)));
         Direction::BOTH.into_iter().for_each(|direction| self.unindex(&entry, direction));
         self.room.release(entry.id);
+        conflict
     }
 
     /// Stores what a packet taught; `false` if the flow changed since it was read.

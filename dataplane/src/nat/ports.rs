@@ -85,8 +85,8 @@ fn shuffle(position: u32, len: u32, secret: u64) -> u32 {
 }
 
 /// The ports that a flow tries first. They depend on no state, so their buckets can be fetched ahead.
+#[derive(Clone, Copy)]
 pub(crate) struct Tries<'a> {
-    pool: &'a PortPool,
     source: &'a SnatAddress,
     secret: u64,
 }
@@ -96,23 +96,19 @@ impl<'a> Tries<'a> {
 
     /// One client keeps to one of the addresses (RFC 4787 REQ-2).
     #[inline(always)]
-    pub fn new(key: &HashKey, pool: &'a PortPool, addresses: &'a [SnatAddress], forward: &Tuple) -> Option<Self> {
+    pub fn new(key: &HashKey, addresses: &'a [SnatAddress], forward: &Tuple) -> Option<Self> {
         let secret = key.hash_address(forward.src, 0);
-        Some(Self {
-            pool,
-            source: addresses.get(spread(secret, addresses.len()))?,
-            secret: secret ^ u64::from(forward.src_port),
-        })
+        let source = addresses.get(spread(secret, addresses.len()))?;
+        Some(Self { source, secret: secret ^ u64::from(forward.src_port) })
     }
 
-    /// The reply tuple of one attempt; `None` past the last, or if its port is the host's.
+    /// A reply tuple like `from_backend`, to the address and port of one attempt; `None` if the port is the host's.
     #[inline(always)]
-    pub fn reply(&self, attempt: u8, (src, src_port): (Addr, u16), protocol: Protocol) -> Option<Tuple> {
-        let (first, last) = (*self.pool.range.start(), *self.pool.range.end());
+    pub fn reply(&self, pool: &PortPool, attempt: u8, from_backend: &Tuple) -> Option<Tuple> {
+        let (first, last) = (*pool.range.start(), *pool.range.end());
         let offset = spread(mix(self.secret ^ u64::from(attempt) << 16), usize::from(last.wrapping_sub(first)) + 1);
         let dst_port = first.wrapping_add(offset as u16);
-        let reply = Tuple { src, src_port, dst: self.source.address, dst_port, protocol };
-        (attempt < Self::COUNT && self.pool.allows(*self.source, dst_port)).then_some(reply)
+        pool.allows(*self.source, dst_port).then_some(Tuple { dst: self.source.address, dst_port, ..*from_backend })
     }
 }
 
@@ -138,9 +134,9 @@ impl PortSearch<'_> {
 
     /// A reply tuple, and the flow that must be removed first if one holds it.
     pub fn run(&self) -> Option<(Tuple, Option<Flow>)> {
-        let tries = Tries::new(self.flows.key, self.pool, self.addresses, self.forward)?;
-        let mut replies =
-            (0..Tries::COUNT).filter_map(|attempt| tries.reply(attempt, self.backend, self.forward.protocol));
+        let tries = Tries::new(self.flows.key, self.addresses, self.forward)?;
+        let from_backend = self.reply(*tries.source, 0);
+        let mut replies = (0..Tries::COUNT).filter_map(|attempt| tries.reply(self.pool, attempt, &from_backend));
         let free = replies.find(|reply| !self.flows.index.has_tag(self.flows.key.hash(reply)));
         free.map(|reply| (reply, None)).or_else(|| self.walk())
     }

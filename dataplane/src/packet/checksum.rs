@@ -12,10 +12,11 @@ pub fn sum(bytes: &[u8]) -> u64 {
     whole + rest.iter().rev().fold(0, |tail, &byte| tail << 8 | u64::from(byte))
 }
 
-/// The two halves of `word`, added.
+/// One's complement addition of whole words, which keeps their sum modulo 0xffff too.
 #[inline(always)]
-pub fn halves(word: u64) -> u64 {
-    (word >> 32) + (word & 0xffff_ffff)
+pub fn add_words(a: u64, b: u64) -> u64 {
+    let (sum, carry) = a.overflowing_add(b);
+    sum + u64::from(carry)
 }
 
 #[inline(always)]
@@ -48,18 +49,24 @@ pub fn write(bytes: &mut [u8], at: usize, value: u16) {
     put(bytes, at, value.to_le_bytes());
 }
 
-/// Moves the checksum at `at` by `difference`, so that it stays exactly as right or as wrong as it was.
+/// A checksum moved by `difference`, so that it stays exactly as right or as wrong as it was.
 #[inline(always)]
-pub fn patch(bytes: &mut [u8], at: usize, difference: u16) {
-    write(bytes, at, !add(!read(bytes, at), difference));
+pub fn moved(checksum: u16, difference: u16) -> u16 {
+    let (rest, borrow) = checksum.overflowing_sub(difference);
+    rest.wrapping_sub(borrow.into())
 }
 
-/// As `patch`, where zero means that there is no checksum (RFC 768).
+#[inline(always)]
+pub fn patch(bytes: &mut [u8], at: usize, difference: u16) {
+    write(bytes, at, moved(read(bytes, at), difference));
+}
+
+/// As `patch`, where zero means that there is no checksum (RFC 768). An addition never gives zero.
 #[inline(always)]
 pub fn patch_udp(bytes: &mut [u8], at: usize, difference: u16) {
     let old = read(bytes, at);
     if old != 0 {
-        write(bytes, at, not_zero(!add(!old, difference)));
+        write(bytes, at, add(old, !difference));
     }
 }
 
@@ -79,17 +86,17 @@ pub fn not_zero(checksum: u16) -> u16 {
 
 /// The part of the pseudo-header that is not addresses.
 #[inline(always)]
-pub fn pseudo_tail(protocol: u8, len: usize) -> u64 {
+pub const fn pseudo_tail(protocol: u8, len: usize) -> u64 {
     // Multiplying by 256 swaps the bytes of a one's complement word.
-    (u64::from(protocol) + len as u64) << 8
+    (protocol as u64 + len as u64) << 8
 }
 
 /// Whether a checksum field holds only the pseudo-header's sum, as a sender leaves it for the NIC to finish.
 #[inline(always)]
-pub fn is_unfinished(field: u16, pseudo: u64) -> bool {
+pub fn is_unfinished(field: u16, addresses: u64, tail: u64) -> bool {
     // A number is a multiple of 0xffff if multiplying it by the inverse of that gives a possible quotient.
     const INVERSE: u64 = 0x0001_0001_0001_0001_u64.wrapping_neg();
-    (pseudo + u64::from(!field)).wrapping_mul(INVERSE) <= u64::MAX / 0xffff
+    add_words(addresses, tail + 0xffff - u64::from(field)).wrapping_mul(INVERSE) <= u64::MAX / 0xffff
 }
 
 /// Sets the checksum at `at` to cover `bytes` and `pseudo`.

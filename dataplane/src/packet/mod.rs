@@ -11,6 +11,7 @@ pub(crate) mod label;
 mod layout;
 mod parse;
 pub(crate) mod plain;
+pub(crate) mod plain_quad;
 pub(crate) mod rewrite;
 #[cfg(test)]
 mod tests;

@@ -4,6 +4,7 @@
 use super::checksum;
 use super::layout::*;
 use super::parse::Tcp;
+use crate::hint::{expect, usually};
 use crate::spec::Protocol;
 
 const IP: usize = ETHERNET_LEN;
@@ -34,8 +35,9 @@ impl WireTuple {
     }
 
     #[inline(always)]
-    pub fn address_sum(&self) -> u64 {
-        self.addresses.iter().map(|&word| checksum::halves(word)).sum()
+    fn address_sum(&self, v6: bool) -> u64 {
+        let [a, b, c, d] = self.addresses;
+        if v6 { [b, c, d].into_iter().fold(a, checksum::add_words) } else { a }
     }
 }
 
@@ -48,8 +50,8 @@ pub(crate) struct Deltas {
 
 impl Deltas {
     #[inline(always)]
-    pub fn between(old: &WireTuple, new: &WireTuple) -> Self {
-        let ip = checksum::difference(old.address_sum(), new.address_sum());
+    pub fn between(old: &WireTuple, new: &WireTuple, v6: bool) -> Self {
+        let ip = checksum::difference(old.address_sum(v6), new.address_sum(v6));
         Self { ip, transport: checksum::add(ip, checksum::difference(old.ports.into(), new.ports.into())) }
     }
 }
@@ -65,6 +67,8 @@ pub(crate) enum Shape {
 }
 
 impl Shape {
+    pub const COUNT: usize = 5;
+
     #[inline(always)]
     pub fn of(frame: &[u8]) -> Self {
         match () {
@@ -82,6 +86,20 @@ impl Shape {
     }
 }
 
+/// Calls a function or a method with the `<V6, TCP>` of a shape, or gives `$other`.
+macro_rules! by_shape {
+    ($shape:expr, $($function:ident).+($($argument:expr),*), $other:expr) => {
+        match $shape {
+            Shape::Udp4 => $($function).+::<false, false>($($argument),*),
+            Shape::Tcp4 => $($function).+::<false, true>($($argument),*),
+            Shape::Udp6 => $($function).+::<true, false>($($argument),*),
+            Shape::Tcp6 => $($function).+::<true, true>($($argument),*),
+            Shape::Other => $other,
+        }
+    };
+}
+pub(crate) use by_shape;
+
 /// The layout of one `Shape`.
 pub(crate) struct Plain<const V6: bool, const TCP: bool>;
 
@@ -93,13 +111,45 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
         (true, false) => Shape::Udp6,
         (true, true) => Shape::Tcp6,
     };
-    const IP_LEN: usize = if V6 { v6::LEN } else { v4::LEN };
-    const TRANSPORT: usize = IP + Self::IP_LEN;
-    const TRANSPORT_LEN: usize = if TCP { tcp::LEN } else { udp::LEN };
-    const HEADERS_LEN: usize = Self::TRANSPORT + Self::TRANSPORT_LEN;
-    const ADDRESSES: usize = IP + if V6 { v6::SRC } else { v4::SRC };
-    const TTL: usize = IP + if V6 { v6::HOP_LIMIT } else { v4::TTL };
-    const CHECKSUM: usize = Self::TRANSPORT + if TCP { tcp::CHECKSUM } else { udp::CHECKSUM };
+    pub(super) const IP_LEN: usize = if V6 { v6::LEN } else { v4::LEN };
+    pub(super) const TRANSPORT: usize = IP + Self::IP_LEN;
+    pub(super) const TRANSPORT_LEN: usize = if TCP { tcp::LEN } else { udp::LEN };
+    pub(super) const HEADERS_LEN: usize = Self::TRANSPORT + Self::TRANSPORT_LEN;
+    pub(super) const ADDRESSES: usize = IP + if V6 { v6::SRC } else { v4::SRC };
+    pub(super) const TTL: usize = IP + if V6 { v6::HOP_LIMIT } else { v4::TTL };
+    pub(super) const CHECKSUM: usize = Self::TRANSPORT + if TCP { tcp::CHECKSUM } else { udp::CHECKSUM };
+    /// The IP header's length field, and the bytes that it does not count.
+    pub(super) const LENGTH: usize = IP + if V6 { v6::PAYLOAD_LEN } else { v4::TOTAL_LEN };
+    pub(super) const UNCOUNTED: usize = if V6 { v6::LEN } else { 0 };
+    /// What the pseudo-header sums to, besides the addresses and the length field as they lie in the packet.
+    pub(super) const PSEUDO_REST: u64 =
+        checksum::pseudo_tail(Self::PROTOCOL.number(V6), 0xffff - (Self::IP_LEN - Self::UNCOUNTED));
+    /// What tells this shape: neighbouring fields as little-endian words, each with its offset, mask and value.
+    pub(super) const MARKS: [(usize, (u32, u32)); 2] = {
+        const fn mark(at: usize, mask: [u8; 4], value: [u8; 4]) -> (usize, (u32, u32)) {
+            (at, (u32::from_le_bytes(mask), u32::from_le_bytes(value)))
+        }
+        let protocol = Self::PROTOCOL.number(V6);
+        let [a, b] = if V6 { ETHER_IPV6 } else { ETHER_IPV4 }.to_be_bytes();
+        let [c, d] = (v4::MORE_FRAGMENTS | v4::OFFSET_MASK).to_be_bytes();
+        if V6 {
+            [
+                mark(ETHER_TYPE, [0xff, 0xff, 0xf0, 0], [a, b, 6 << 4, 0]),
+                mark(IP + v6::NEXT_HEADER, [0xff, 0, 0, 0], [protocol, 0, 0, 0]),
+            ]
+        } else {
+            [
+                mark(ETHER_TYPE, [0xff, 0xff, 0xff, 0], [a, b, v4::PLAIN, 0]),
+                mark(IP + v4::FRAGMENT, [c, d, 0, 0xff], [0, 0, 0, protocol]),
+            ]
+        }
+    };
+
+    /// The headers, as a slice whose length the compiler knows. A frame that is too short reads as zeros.
+    #[inline(always)]
+    fn head(frame: &[u8]) -> &[u8] {
+        frame.get(..Self::HEADERS_LEN).unwrap_or(&[0; 128][..Self::HEADERS_LEN])
+    }
 
     #[inline(always)]
     pub fn tuple(frame: &[u8]) -> Option<WireTuple> {
@@ -111,49 +161,40 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
         })
     }
 
-    /// Whether the frame has this shape. Neighbouring fields are tested together, as little-endian words.
     #[inline(always)]
-    pub fn fits(frame: &[u8]) -> bool {
-        let Some(head) = frame.get(..Self::HEADERS_LEN) else { return false };
-        let has = |at, mask: [u8; 4], value: [u8; 4]| {
-            u32::from_le_bytes(get(head, at)) & u32::from_le_bytes(mask) == u32::from_le_bytes(value)
-        };
-        let protocol = Self::PROTOCOL.number(V6);
-        if V6 {
-            let [a, b] = ETHER_IPV6.to_be_bytes();
-            has(ETHER_TYPE, [0xff, 0xff, 0xf0, 0], [a, b, 6 << 4, 0]) && get8(head, IP + v6::NEXT_HEADER) == protocol
-        } else {
-            let ([a, b], [c, d]) = (ETHER_IPV4.to_be_bytes(), (v4::MORE_FRAGMENTS | v4::OFFSET_MASK).to_be_bytes());
-            has(ETHER_TYPE, [0xff, 0xff, 0xff, 0], [a, b, v4::PLAIN, 0])
-                && has(IP + v4::FRAGMENT, [c, d, 0, 0xff], [0, 0, 0, protocol])
-        }
+    fn fits(frame: &[u8]) -> bool {
+        let has = |(at, (mask, value))| u32::from_le_bytes(get(Self::head(frame), at)) & mask == value;
+        has(Self::MARKS[0]) && has(Self::MARKS[1])
     }
 
-    /// The IP packet's length, if the frame, which `fits`, has sound lengths and a hop to spare.
+    /// The length that the IP header gives its packet.
     #[inline(always)]
-    pub fn ip_len(frame: &[u8]) -> Option<usize> {
-        let head = frame.get(..Self::HEADERS_LEN).filter(|head| get8(head, Self::TTL) > 1)?;
-        let len = if V6 {
-            v6::LEN + usize::from(get16(head, IP + v6::PAYLOAD_LEN))
-        } else {
-            get16(head, IP + v4::TOTAL_LEN).into()
-        };
-        if IP + len > frame.len() {
-            return None;
-        }
+    pub fn ip_len(frame: &[u8]) -> usize {
+        Self::UNCOUNTED + usize::from(get16(Self::head(frame), Self::LENGTH))
+    }
+
+    /// The tuple of a frame that has this shape, a hop to spare and sound lengths.
+    #[inline(always)]
+    pub fn vet(frame: &[u8]) -> Option<WireTuple> {
+        let head = usually(frame.get(..Self::HEADERS_LEN))?;
+        expect(Self::fits(head) && get8(head, Self::TTL) > 1)?;
         let claimed = if TCP {
             usize::from(get8(head, Self::TRANSPORT + tcp::DATA_OFFSET) >> 4) * 4
         } else {
             usize::from(get16(head, Self::TRANSPORT + udp::LENGTH))
         };
-        (claimed >= Self::TRANSPORT_LEN && Self::IP_LEN + claimed <= len).then_some(len)
+        // A length below its header's wraps round, and so fails as well.
+        let beyond = Self::ip_len(head).wrapping_sub(Self::IP_LEN + Self::TRANSPORT_LEN);
+        expect(beyond <= frame.len() - Self::HEADERS_LEN)?;
+        expect(claimed.wrapping_sub(Self::TRANSPORT_LEN) <= beyond)?;
+        Self::tuple(head)
     }
 
     /// Whether the packet neither opens nor ends anything.
     #[inline(always)]
     pub fn is_steady(frame: &[u8]) -> bool {
         const CONTROL: u8 = tcp::FLAG_ACK | tcp::FLAG_SYN | tcp::FLAG_FIN | tcp::FLAG_RST;
-        !TCP || get8(frame, Self::TRANSPORT + tcp::FLAGS) & CONTROL == tcp::FLAG_ACK
+        !TCP || get8(Self::head(frame), Self::TRANSPORT + tcp::FLAGS) & CONTROL == tcp::FLAG_ACK
     }
 
     #[inline(always)]
@@ -168,28 +209,20 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
 
     #[inline(always)]
     pub fn seq(frame: &[u8]) -> u32 {
-        get32(frame, Self::TRANSPORT + tcp::SEQ)
+        get32(Self::head(frame), Self::TRANSPORT + tcp::SEQ)
     }
 
+    /// Whether the sender of a frame with this tuple left the checksum to its NIC.
     #[inline(always)]
-    fn pseudo(tuple: &WireTuple, ip_len: usize) -> u64 {
-        tuple.address_sum() + checksum::pseudo_tail(Self::PROTOCOL.number(V6), ip_len - Self::IP_LEN)
+    pub fn is_unfinished(frame: &[u8], tuple: &WireTuple) -> bool {
+        let head = Self::head(frame);
+        let tail = u64::from(checksum::read(head, Self::LENGTH)) + Self::PSEUDO_REST;
+        checksum::is_unfinished(checksum::read(head, Self::CHECKSUM), tuple.address_sum(V6), tail)
     }
 
-    #[inline(always)]
-    pub fn is_unfinished(frame: &[u8], tuple: &WireTuple, ip_len: usize) -> bool {
-        checksum::is_unfinished(checksum::read(frame, Self::CHECKSUM), Self::pseudo(tuple, ip_len))
-    }
-
-    /// Computes the checksum afresh for a frame that was unfinished before it was translated.
-    #[cold]
-    #[inline(never)]
-    pub fn finish_translated(frame: &mut [u8], ip_len: usize) {
-        let Some(tuple) = Self::tuple(frame).filter(|_| TCP || checksum::read(frame, Self::CHECKSUM) != 0) else {
-            return;
-        };
-        checksum::write(frame, Self::CHECKSUM, checksum::fold(Self::pseudo(&tuple, ip_len)));
-        let segment = part_mut(frame, Self::TRANSPORT, IP + ip_len);
+    /// Finishes a checksum that `is_unfinished`.
+    pub fn finish(frame: &mut [u8]) {
+        let segment = part_mut(frame, Self::TRANSPORT, IP + Self::ip_len(frame));
         super::rewrite::finish_sum(segment, Self::CHECKSUM - Self::TRANSPORT, !TCP);
     }
 
@@ -204,7 +237,8 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
         }
         put(head, Self::TRANSPORT, to.ports.to_le_bytes());
         if !V6 {
-            checksum::patch(head, IP + v4::CHECKSUM, checksum::add(deltas.ip, super::rewrite::ONE_HOP_LESS));
+            let readdressed = checksum::moved(checksum::read(head, IP + v4::CHECKSUM), deltas.ip);
+            checksum::write(head, IP + v4::CHECKSUM, checksum::moved(readdressed, super::rewrite::ONE_HOP_LESS));
         }
         if TCP {
             checksum::patch(head, Self::CHECKSUM, deltas.transport);

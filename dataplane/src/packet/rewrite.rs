@@ -45,7 +45,7 @@ pub(crate) fn finish_checksum(ip: &mut [u8], packet: &Packet) {
         }
         Protocol::Sctp | Protocol::Icmp => return,
     };
-    if checksum::is_unfinished(checksum::read(segment, at), pseudo) {
+    if checksum::is_unfinished(checksum::read(segment, at), pseudo, 0) {
         finish_sum(segment, at, protocol == Protocol::Udp);
     }
 }

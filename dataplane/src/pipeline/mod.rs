@@ -1,8 +1,8 @@
 //! The order in which a packet meets everything else.
 //!
-//! `fast` handles plain packets of known flows, in stages over the whole batch, and `fresh` does the same for
-//! the first packets of ordinary flows. Every other packet is parsed in full,
-//! waits in `reassembly` if it is a fragment, is judged by `judge`, and is rewritten or answered by `deliver`.
+//! `lookahead` finds the flows of a batch's plain packets. `fast` forwards those of settled flows, and `fresh` makes
+//! ordinary new ones. Every other packet is parsed in full, waits in `reassembly` if it is a fragment, is judged by
+//! `judge`, and is rewritten or answered by `deliver`.
 //! `explain` runs the same judge with its side effects off.
 
 mod deliver;
@@ -13,6 +13,7 @@ mod fresh;
 mod inbound;
 mod judge;
 mod limiter;
+mod lookahead;
 mod reassembly;
 #[cfg(test)]
 mod tests;
@@ -24,14 +25,17 @@ pub use frame::{Fate, Frame, Outbox};
 pub use reassembly::Abandoned;
 
 use self::deliver::{Courier, Datagram};
-use self::fast::Lookahead;
+use self::fast::Fast;
+use self::fresh::Fresh;
 use self::inbound::Inbound;
 use self::judge::{Judge, Query, Silent};
 use self::limiter::Limiter;
+use self::lookahead::Lookahead;
 use self::reassembly::Reassembly;
 use crate::clock::Tick;
 use crate::conntrack::{FlowTable, Flows};
 use crate::counters::Counters;
+use crate::cpu::Cpu;
 use crate::packet::{Packet, rewrite};
 use crate::route::Hook;
 use crate::tables::Tables;
@@ -42,6 +46,7 @@ pub const MAX_BATCH: usize = 256;
 
 /// One worker's pipeline. After `new` it never allocates.
 pub struct Pipeline {
+    pub(crate) cpu: Cpu,
     table: Arc<FlowTable>,
     counters: Arc<Counters>,
     lookahead: Box<Lookahead>,
@@ -71,6 +76,7 @@ struct General<'a> {
 impl Pipeline {
     pub fn new(table: Arc<FlowTable>) -> Self {
         Self {
+            cpu: Cpu::detect(),
             table,
             counters: Arc::new(Counters::new()),
             lookahead: Box::default(),
@@ -90,15 +96,24 @@ impl Pipeline {
     ///
     /// What is to be sent for a frame is the frame itself if `Frame::outgoing` says so, else its entries in `outbox`.
     pub fn run(&mut self, tables: &Tables, now: Tick, frames: &mut [Frame<'_>]) {
-        let Self { table, counters, lookahead, outbox, limiter, inbound, reassembly } = self;
+        let Self { cpu, table, counters, lookahead, outbox, limiter, inbound, reassembly } = self;
         outbox.clear();
         reassembly.abandoned.clear();
         reassembly.expire(now, counters);
         let context = Context { tables, flows: table.flows(), now };
         let mut general = General { context: &context, counters, outbox, limiter, inbound };
+        let fast = Fast::new(&context);
         for (part, frames) in frames.chunks_mut(MAX_BATCH).enumerate() {
-            lookahead
-                .run(&context, counters, frames, |at, frame| general.process(reassembly, part * MAX_BATCH + at, frame));
+            lookahead.begin(*cpu, &context.flows, frames);
+            let mut fresh = Fresh::new(&context, counters);
+            let mut at = fast.forward_from(*cpu, lookahead, frames, 0);
+            while at < frames.len() {
+                let opened = fresh.open_from(*cpu, lookahead, frames, at);
+                if opened == at {
+                    general.process(reassembly, part * MAX_BATCH + at, &mut frames[at]);
+                }
+                at = fast.forward_from(*cpu, lookahead, frames, opened.max(at + 1));
+            }
         }
     }
 

@@ -146,12 +146,15 @@ impl Route {
     pub fn next_hop(&self, destination: Addr, preferred: LinkId) -> Option<&NextHop> {
         match self {
             Self::Local(_) => None,
-            Self::Via(hops) if hops.len() < 2 => hops.first(),
-            Self::Via(hops) => hops
-                .iter()
-                .find(|hop| hop.link == preferred)
-                .or_else(|| hops.get(spread(destination.stable_hash(0), hops.len()))),
+            Self::Via(hops) if hops.len() == 1 => hops.first(),
+            Self::Via(hops) => Self::one_of(hops, destination, preferred),
         }
+    }
+
+    #[inline(never)]
+    fn one_of(hops: &[NextHop], destination: Addr, preferred: LinkId) -> Option<&NextHop> {
+        let hashed = || hops.get(spread(destination.stable_hash(0), hops.len()));
+        hops.iter().find(|hop| hop.link == preferred).or_else(hashed)
     }
 }
 
@@ -211,7 +214,10 @@ impl Network {
     /// Whether the route back to `source` leaves by the link it came in on (RFC 3704), or by any if that is loose.
     #[inline(always)]
     pub fn has_reverse_path(&self, source: Addr, id: LinkId, link: &Link) -> bool {
-        self.next_hops(source).iter().any(|hop| link.loose || hop.link == id)
+        match self.next_hops(source) {
+            [only] => only.link == id || link.loose,
+            several => several.iter().any(|hop| hop.link == id || link.loose),
+        }
     }
 
     /// Empty for the host's own addresses and for unreachable ones.

@@ -9,31 +9,52 @@ use super::ledger::{BackendTotals, Ledger, ServiceTotals};
 use super::sharded::Sharded;
 use super::{Frontend, FrontendKey, Policy, Readiness, ServicePort, Tables};
 use crate::counters::{Counters, Meter, ServiceId, Traffic};
+use crate::lb::Backend;
 use crate::nat::PortPool;
 use crate::route::{LinkIds, Network, Wiring};
-use crate::spec::{FrontendKind, FrontendSpec, NetworkSpec, PolicySpec, PortSpec, ServiceName, ServiceSpec};
+use crate::spec::{FrontendKind, FrontendSpec, NetworkSpec, PolicySpec, PortSpec, Protocol, ServiceName, ServiceSpec};
 use crate::verdict::DropReason;
+
+/// A TCP port remembers this many backends that have left, or as many as it has if that is more.
+const DEPARTED: usize = 16;
 
 struct Service {
     spec: Arc<ServiceSpec>,
     id: ServiceId,
-    ports: Vec<Arc<ServicePort>>,
+    ports: Vec<Port>,
     /// The counts of meters that have been closed.
     past: Traffic,
+}
+
+struct Port {
+    compiled: Arc<ServicePort>,
+    /// Backends that have left, the latest first. Their connections go on as they are, so they keep their meters for a
+    /// while, which spares them a second look.
+    departed: Vec<Backend>,
 }
 
 impl Service {
     fn frontends(&self) -> impl Iterator<Item = (FrontendKey, &FrontendSpec, &Arc<ServicePort>)> {
         self.spec.ports.iter().zip(&self.ports).flat_map(|(spec, port)| {
             spec.frontends.iter().map(move |frontend| {
-                (FrontendKey::new(frontend.address.ip().into(), frontend.address.port(), spec.protocol), frontend, port)
+                let key = FrontendKey::new(frontend.address.ip().into(), frontend.address.port(), spec.protocol);
+                (key, frontend, &port.compiled)
             })
         })
     }
 }
 
-fn meters(port: &ServicePort) -> impl Iterator<Item = Meter> {
-    port.backends.iter().map(|backend| backend.meter).chain([port.meter])
+impl Port {
+    fn meters(&self) -> impl Iterator<Item = Meter> {
+        self.compiled.backends.iter().chain(&self.departed).map(|backend| backend.meter).chain([self.compiled.meter])
+    }
+
+    /// The backends, past and present, that `successor` lacks.
+    fn left_behind(&self, successor: &ServicePort) -> Vec<Backend> {
+        let known = self.compiled.backends.iter().chain(&self.departed);
+        let gone = known.filter(|backend| successor.backend(backend.address, backend.port).is_none());
+        gone.take(DEPARTED.max(successor.backends.len())).copied().collect()
+    }
 }
 
 /// Owns the tables between snapshots. Cloning `tables()` takes a snapshot, and costs a few reference counts.
@@ -169,8 +190,9 @@ impl TablesBuilder {
         let mut totals =
             ServiceTotals { traffic: service.past, drops: self.ledger.drops(service.id), backends: Vec::new() };
         for (spec, port) in service.spec.ports.iter().zip(&service.ports) {
-            totals.traffic += self.ledger.traffic(port.meter);
-            for backend in &port.backends {
+            let unlisted = port.departed.iter().map(|backend| backend.meter).chain([port.compiled.meter]);
+            unlisted.for_each(|meter| totals.traffic += self.ledger.traffic(meter));
+            for backend in &port.compiled.backends {
                 let (address, traffic) =
                     ((backend.address.ip(), backend.port).into(), self.ledger.traffic(backend.meter));
                 totals.traffic += traffic;
@@ -185,16 +207,23 @@ impl TablesBuilder {
         let id = old.map_or_else(|| self.ledger.open_service(), |old| old.id);
         let identity = |port: &PortSpec| (port.port, port.protocol, port.ipv6);
         let mut unclaimed: Vec<_> = old.iter().flat_map(|old| old.spec.ports.iter().zip(&old.ports)).collect();
-        let mut ports = Vec::with_capacity(spec.ports.len());
+        let (mut ports, mut past) = (Vec::with_capacity(spec.ports.len()), old.map(|old| old.past).unwrap_or_default());
         for (position, port) in spec.ports.iter().enumerate() {
             let found = unclaimed.iter().position(|(theirs, _)| identity(theirs) == identity(port));
-            let previous = found.map(|found| unclaimed.swap_remove(found).1.as_ref());
+            let before = found.map(|found| unclaimed.swap_remove(found).1);
+            let previous = before.map(|before| &*before.compiled);
+            let departed = before.iter().flat_map(|before| &before.departed);
+            let mut departed: HashMap<_, _> = departed.map(|gone| ((gone.address, gone.port), gone.meter)).collect();
             let meter = previous.map_or_else(|| self.open_meter(), |previous| previous.meter);
             let meter_of = |address, port| {
-                let known = previous.and_then(|previous| previous.backend(address, port));
-                known.map_or_else(|| self.open_meter(), |backend| backend.meter)
+                let stayed = previous.and_then(|previous| previous.backend(address, port)).map(|backend| backend.meter);
+                let returned = departed.remove(&(address, port)).inspect(|&meter| past += self.ledger.reset(meter));
+                stayed.or(returned).unwrap_or_else(|| self.open_meter())
             };
-            let compiled = ServicePort::new(&spec, position, (id, meter), previous, meter_of);
+            let compiled = Arc::new(ServicePort::new(&spec, position, (id, meter), previous, meter_of));
+            let departed =
+                before.filter(|_| port.protocol == Protocol::Tcp).map(|before| before.left_behind(&compiled));
+            let new = Port { compiled, departed: departed.unwrap_or_default() };
             let same_rules = previous.is_none_or(|previous| {
                 previous.service.access == spec.access
                     && previous.spec().is_some_and(|old| old.frontends == port.frontends)
@@ -203,18 +232,18 @@ impl TablesBuilder {
                 // Flows whose backend had left may have it back.
                 self.restamp(meter);
             } else {
-                meters(&compiled).for_each(|meter| self.restamp(meter));
+                new.meters().for_each(|meter| self.restamp(meter));
             }
-            ports.push(Arc::new(compiled));
+            ports.push(new);
         }
-        Service { spec, id, ports, past: old.map(|old| old.past).unwrap_or_default() }
+        Service { spec, id, ports, past }
     }
 
     /// Closes the meters that `new` did not take over, and returns their counts.
     fn retire(&mut self, old: &Service, new: Option<&Service>) -> Traffic {
-        let kept: ahash::HashSet<Meter> = new.iter().flat_map(|new| &new.ports).flat_map(|port| meters(port)).collect();
+        let kept: ahash::HashSet<Meter> = new.iter().flat_map(|new| &new.ports).flat_map(Port::meters).collect();
         let mut closed = Traffic::default();
-        for meter in old.ports.iter().flat_map(|port| meters(port)).filter(|meter| !kept.contains(meter)) {
+        for meter in old.ports.iter().flat_map(Port::meters).filter(|meter| !kept.contains(meter)) {
             closed += self.ledger.close_meter(meter);
             self.restamp(meter);
         }

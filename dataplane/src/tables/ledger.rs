@@ -69,11 +69,17 @@ impl Ledger {
     /// `Meter::NONE` once all are in use: the traffic then flows, uncounted for its Service.
     pub fn open_meter(&mut self) -> Meter {
         let meter = self.meters.take().map_or(Meter::NONE, Meter);
-        let before = self.traffic(meter);
-        if before != Traffic::default() {
-            self.traffic_before.insert(meter, before);
-        }
+        self.reset(meter);
         meter
+    }
+
+    /// Starts the meter's count from zero, and returns what it was.
+    pub fn reset(&mut self, meter: Meter) -> Traffic {
+        let traffic = self.traffic(meter);
+        if traffic != Traffic::default() {
+            *self.traffic_before.entry(meter).or_default() += traffic;
+        }
+        traffic
     }
 
     /// Returns the meter's final count.

@@ -18,6 +18,7 @@ use sharded::Sharded;
 use crate::address::{Addr, Tuple};
 use crate::conntrack::Lifetimes;
 use crate::counters::Meter;
+use crate::hint::prefetch;
 use crate::nat::PortPool;
 use crate::route::{Arrival, Hook, LinkId, Network, Wiring};
 use crate::spec::{NetworkSpec, PolicySpec, Protocol, ServiceName, ServiceSpec};
@@ -119,21 +120,28 @@ impl Tables {
         self.readiness
     }
 
-    /// The frontend that `tuple` goes to. A node port comes before a Service that claims the host's own address.
+    /// The frontend that `tuple` goes to.
     #[inline(always)]
     pub(crate) fn frontend(&self, tuple: &Tuple) -> Option<&Frontend> {
-        let at = |address| self.frontends.get(&FrontendKey::new(address, tuple.dst_port, tuple.protocol));
-        if self.policy.node_port_addresses.binary_search(&tuple.dst).is_ok()
-            && let Some(node_port) = at(tuple.dst.unspecified())
+        self.fetched_frontend(tuple, self.prefetch_frontend(tuple))
+    }
+
+    /// Gives the hint that `fetched_frontend` takes.
+    #[inline(always)]
+    pub(crate) fn prefetch_frontend(&self, tuple: &Tuple) -> u64 {
+        self.frontends.prefetch(&FrontendKey::new(tuple.dst, tuple.dst_port, tuple.protocol))
+    }
+
+    /// A node port comes before a Service that claims the host's own address.
+    #[inline(always)]
+    pub(crate) fn fetched_frontend(&self, tuple: &Tuple, hint: u64) -> Option<&Frontend> {
+        let key = |address| FrontendKey::new(address, tuple.dst_port, tuple.protocol);
+        if self.policy.node_port_addresses.contains(tuple.dst)
+            && let Some(node_port) = self.frontends.get(&key(tuple.dst.unspecified()))
         {
             return Some(node_port);
         }
-        at(tuple.dst).filter(|_| tuple.dst != tuple.dst.unspecified())
-    }
-
-    #[inline(always)]
-    pub(crate) fn prefetch_frontend(&self, tuple: &Tuple) {
-        self.frontends.prefetch(&FrontendKey::new(tuple.dst, tuple.dst_port, tuple.protocol));
+        self.frontends.get_hashed(&key(tuple.dst), hint).filter(|_| tuple.dst != tuple.dst.unspecified())
     }
 
     #[inline]
@@ -144,6 +152,11 @@ impl Tables {
     #[inline]
     pub(crate) fn lifetimes(&self) -> &Lifetimes {
         &self.policy.lifetimes
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch_stamp(&self, meter: Meter) {
+        prefetch(self.stamps.as_ptr().wrapping_add(meter.0 as usize));
     }
 
     #[inline]

@@ -21,10 +21,9 @@ pub(crate) struct Policy {
     pub cluster_cidrs: PrefixSet,
     pub service_cidrs: PrefixSet,
     pub gate: Gate,
-    /// Sorted.
-    pub node_port_addresses: Vec<Addr>,
-    /// SNAT addresses that the host does not have, so that nothing but our replies has any business there. Sorted.
-    pub foreign_snat_addresses: Vec<Addr>,
+    pub node_port_addresses: PrefixSet,
+    /// SNAT addresses that the host does not have, so that nothing but our replies has any business there.
+    pub foreign_snat_addresses: PrefixSet,
     pub egress: Vec<EgressRule>,
     pub first_listed: LinkId,
     pub snat_always: bool,
@@ -32,10 +31,8 @@ pub(crate) struct Policy {
     pub lifetimes: Lifetimes,
 }
 
-fn sorted(addresses: impl Iterator<Item = IpAddr>) -> Vec<Addr> {
-    let mut addresses: Vec<_> = addresses.map(Addr::from).collect();
-    addresses.sort_unstable();
-    addresses
+fn set_of(addresses: impl Iterator<Item = IpAddr>) -> PrefixSet {
+    PrefixSet::new(&addresses.map(Into::into).collect::<Vec<_>>())
 }
 
 impl Policy {
@@ -64,8 +61,8 @@ impl Policy {
                 node_port_sources: PrefixSet::new(&spec.node_ports.sources),
                 node_port_internal_sources: PrefixSet::new(&spec.node_ports.internal_sources),
             },
-            node_port_addresses: sorted(spec.node_ports.addresses.iter().copied()),
-            foreign_snat_addresses: sorted(spec.snat_addresses().filter(|&ip| !is_local(ip))),
+            node_port_addresses: set_of(spec.node_ports.addresses.iter().copied()),
+            foreign_snat_addresses: set_of(spec.snat_addresses().filter(|&ip| !is_local(ip))),
             egress: egress.collect(),
             first_listed: spec.interfaces.first().map_or(LinkId::UNKNOWN, |first| network.link_id(first.link)),
             snat_always: spec.snat_always,

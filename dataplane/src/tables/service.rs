@@ -7,8 +7,8 @@ use crate::acl::Access;
 use crate::address::{Addr, mix};
 use crate::clock::Tick;
 use crate::counters::{Meter, ServiceId};
+use crate::hint::prefetch;
 use crate::lb::{Backend, BackendSet, Maglev};
-use crate::prefetch::prefetch;
 use crate::spec::{Forwarding, FrontendKind, PortSpec, Protocol, ServiceSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,7 +29,12 @@ impl FrontendKey {
 impl Key for FrontendKey {
     #[inline(always)]
     fn hash(&self, seed: u64) -> u64 {
-        mix(mix(seed ^ self.address.0) ^ self.address.1 ^ u64::from(self.port_and_protocol) << 46)
+        let low = self.address.1 ^ u64::from(self.port_and_protocol) << 46;
+        let folded = |a: u64, b: u64| {
+            let product = u128::from(a) * u128::from(b);
+            (product >> 64) as u64 ^ product as u64
+        };
+        folded(folded(low ^ seed, self.address.0 ^ seed.rotate_left(29)), 0x9e37_79b9_7f4a_7c15)
     }
 }
 

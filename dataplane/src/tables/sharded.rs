@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use crate::address::{Addr, mix, spread};
-use crate::prefetch::prefetch;
+use crate::hint::prefetch;
 
 const SHARDS: usize = 256;
 
@@ -48,18 +48,24 @@ impl<K: Key, V: Clone> Sharded<K, V> {
         Self { shards: Arc::new(std::array::from_fn(|_| Places::default())), seed }
     }
 
+    /// Fetches the place where the search for `key` starts, and gives the hash for `get_hashed`.
     #[inline(always)]
-    pub fn prefetch(&self, key: &K) {
+    pub fn prefetch(&self, key: &K) -> u64 {
         let hash = key.hash(self.seed);
         let places = &self.shards[hash as usize % SHARDS];
         let place = places.as_ptr().wrapping_add(spread(hash, places.len()));
         prefetch(place);
         prefetch(place.wrapping_add(1));
+        hash
     }
 
     #[inline(always)]
     pub fn get(&self, key: &K) -> Option<&V> {
-        let hash = key.hash(self.seed);
+        self.get_hashed(key, key.hash(self.seed))
+    }
+
+    #[inline(always)]
+    pub fn get_hashed(&self, key: &K, hash: u64) -> Option<&V> {
         let places = &self.shards[hash as usize % SHARDS];
         places.get(place_of(places, key, hash))?.as_ref().map(|(_, value)| value)
     }

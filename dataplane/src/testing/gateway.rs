@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::*;
+use crate::cpu::Cpu;
 use crate::route::Ticket;
 use crate::spec::{Mac, ServiceSpec};
 use crate::*;
@@ -157,6 +158,8 @@ pub struct Gateway {
     pub builder: TablesBuilder,
     pub worker: Worker,
     twin: Worker,
+    /// As `worker`, with none of the instructions that only some processors have.
+    portable: Worker,
     host: Host,
     clock: Duration,
 }
@@ -175,12 +178,14 @@ pub fn with_room_for(max_flows: usize, dialogue: impl Fn(&mut Gateway)) {
 
 impl Gateway {
     pub fn new(family: Family, max_flows: usize) -> Self {
-        let [worker, twin] = [(); 2].map(|()| Worker::new(Arc::new(FlowTable::on_heap(max_flows))));
+        let [worker, twin, mut portable] = [(); 3].map(|()| Worker::new(Arc::new(FlowTable::on_heap(max_flows))));
+        portable.pipeline.cpu = Cpu::PORTABLE;
         let mut gateway = Self {
             family,
             builder: TablesBuilder::new(vec![worker.pipeline.counters().clone()]),
             worker,
             twin: Worker { takes_shortcuts: false, ..twin },
+            portable,
             host: Host::default(),
             clock: Duration::from_secs(1000),
         };
@@ -192,11 +197,13 @@ impl Gateway {
 
     /// Keeps only what `adopt` makes of the flow table. Like a new process, the gateway then has no Services.
     pub fn restart(&mut self, adopt: impl Fn(FlowTable) -> FlowTable) {
-        for worker in [&mut self.worker, &mut self.twin] {
+        for worker in [&mut self.worker, &mut self.twin, &mut self.portable] {
             let Worker { table, pipeline, takes_shortcuts } =
                 std::mem::replace(worker, Worker::new(FlowTable::on_heap(1).into()));
+            let cpu = pipeline.cpu;
             drop(pipeline);
             *worker = Worker { takes_shortcuts, ..Worker::new(adopt(Arc::into_inner(table).unwrap()).into()) };
+            worker.pipeline.cpu = cpu;
         }
         self.builder = TablesBuilder::new(vec![self.worker.pipeline.counters().clone()]);
         self.configure(|_| {});
@@ -243,7 +250,7 @@ impl Gateway {
     }
 
     pub fn sweep(&self) {
-        for worker in [&self.worker, &self.twin] {
+        for worker in [&self.worker, &self.twin, &self.portable] {
             worker.table.sweep(0..usize::MAX, self.now(), self.tables());
         }
     }
@@ -271,6 +278,7 @@ impl Gateway {
     pub fn drop_held_fragments(&mut self) {
         self.worker.pipeline.drop_held_fragments();
         self.twin.pipeline.drop_held_fragments();
+        self.portable.pipeline.drop_held_fragments();
     }
 
     /// The way by which an honest sender's packet comes.
@@ -310,6 +318,7 @@ impl Gateway {
     pub fn batch(&mut self, batch: &[(Way, Vec<u8>)]) -> Vec<Outcome> {
         let (tables, now) = (self.builder.tables(), self.now());
         let outcomes = self.worker.run(tables, now, batch);
+        assert_eq!(outcomes, self.portable.run(tables, now, batch), "the portable build differs");
         for (sent, outcome) in batch.chunks(1).zip(outcomes.chunks(1)) {
             assert_eq!(
                 outcome,

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -53,6 +53,11 @@ impl Stored {
 
     /// Takes the disk space now, since writing to a mapping that has none behind it would end in SIGBUS.
     fn reserve(&self, from: u64, to: u64) -> Result<(), StateError> {
+        // The call visits every page, even if all are there.
+        if self.file.metadata().is_ok_and(|metadata| metadata.len() >= to && metadata.blocks() * 512 >= metadata.len())
+        {
+            return Ok(());
+        }
         nix::fcntl::posix_fallocate(&self.file, from as i64, (to - from) as i64).map_err(|errno| match errno {
             Errno::ENOSPC | Errno::EDQUOT => {
                 StateError::NoSpace { path: self.path.clone(), mebibytes: to.div_ceil(1 << 20) }
@@ -67,16 +72,19 @@ impl Stored {
     }
 
     /// With `is_empty`, no open flow waits for the start, so the page faults that new flows would meet are taken now.
-    fn table(&self, index: Mapping, is_empty: bool) -> Result<FlowTable, StateError> {
+    /// Its index is a stand-in that takes no memory.
+    fn table(&self, is_empty: bool) -> Result<FlowTable, StateError> {
+        let index =
+            Mapping::anonymous(self.shape.layout().index * Layout::LINE_BYTES).map_err(|cause| self.io(cause))?;
         let bounds = self.shape.bounds();
         let part = |n: usize| {
-            let mapping = Mapping::shared(self.file.as_fd(), bounds[n], (bounds[n + 1] - bounds[n]) as usize);
+            let mapping = Mapping::shared_in_step(self.file.as_fd(), bounds[n], (bounds[n + 1] - bounds[n]) as usize);
             mapping.map(Box::new).map_err(|cause| self.io(cause))
         };
         let records = part(1)?;
         // On a disk this would have the whole file written out. Should it fail, the faults just come later.
         if is_empty && fstatfs(&self.file).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC) {
-            records.populate().and_then(|()| index.populate()).ok();
+            records.populate().and_then(|()| records.collapse()).ok();
         }
         let storage = Storage { affinity: part(0)?, records, wide: part(2)?, index: Box::new(index) };
         let table = FlowTable::new(self.shape.layout(), HashKey::new(self.shape.key), storage);
@@ -85,7 +93,7 @@ impl Stored {
     }
 }
 
-/// The flow file between finding it and having an index to rebuild it into.
+/// The flow file, as found or made.
 pub struct FlowFile {
     current: Stored,
     /// The last run's file, if it is of another size and its flows must move.
@@ -94,9 +102,17 @@ pub struct FlowFile {
     final_path: PathBuf,
 }
 
+/// The flow table, until there is memory to rebuild its index in.
+pub struct CheckedFlows {
+    file: FlowFile,
+    table: FlowTable,
+    checked: Recovery,
+}
+
 /// The work of taking the stored flows over, which is the longest part of a start.
 pub struct Adoption {
     table: Arc<FlowTable>,
+    checked: Recovery,
     previous: Option<Stored>,
     draft: Option<PathBuf>,
     final_path: PathBuf,
@@ -179,13 +195,21 @@ impl FlowFile {
         HashKey::new(self.current.shape.key)
     }
 
-    /// Maps the table over `index`, which must be zeros. Nothing may look a flow up until the adoption has finished.
-    pub fn open(self, index: Mapping) -> Result<(FlowStore, Adoption), StateError> {
-        let Self { mut current, previous, is_new, final_path } = self;
-        let table = Arc::new(current.table(index, is_new && previous.is_none())?);
-        let path = std::mem::replace(&mut current.path, final_path.clone());
-        let adoption = Adoption { table: table.clone(), previous, draft: is_new.then_some(path), final_path };
-        Ok((FlowStore { stored: current, table }, adoption))
+    /// Maps the table and checks its records, which needs no index yet.
+    pub fn check(self) -> Result<CheckedFlows, StateError> {
+        let table = self.current.table(self.is_new && self.previous.is_none())?;
+        let checked = if self.is_new { Recovery::default() } else { table.check_all() };
+        Ok(CheckedFlows { file: self, table, checked })
+    }
+}
+
+impl CheckedFlows {
+    /// Puts the table over `index`, which must be zeros. Nothing may look a flow up until the adoption has finished.
+    pub fn open(self, index: Mapping) -> (FlowStore, Adoption) {
+        let Self { file: FlowFile { mut current, previous, is_new, final_path }, table, checked } = self;
+        let table = Arc::new(table.with_index(Box::new(index)));
+        let draft = is_new.then_some(std::mem::replace(&mut current.path, final_path.clone()));
+        (FlowStore { stored: current, table: table.clone() }, Adoption { table, checked, previous, draft, final_path })
     }
 }
 
@@ -193,12 +217,9 @@ impl Adoption {
     /// Indexes the stored flows. A new file replaces the old only once it is complete, so a kill loses nothing.
     pub fn finish(self) -> Result<Recovery, StateError> {
         let recovery = match self.previous {
-            Some(previous) => {
-                let unused = Mapping::anonymous(previous.shape.layout().index * Layout::LINE_BYTES);
-                self.table.import(&previous.table(unused.map_err(|cause| previous.io(cause))?, false)?)
-            }
+            Some(previous) => self.table.import(&previous.table(false)?),
             None if self.draft.is_some() => Recovery::default(),
-            None => self.table.recover(),
+            None => self.table.index_all(self.checked),
         };
         if let Some(draft) = self.draft {
             fs::rename(&draft, self.final_path).map_err(|cause| StateError::Io(draft, cause))?;

@@ -27,7 +27,7 @@ fn directory(flows: &[u8]) -> (TempDir, StateDir) {
 fn adopt(state: &StateDir, max_flows: usize) -> (FlowStore, Recovery, Option<SetAside>) {
     let (file, set_aside) = state.flows(max_flows).unwrap();
     let index = Mapping::anonymous(file.layout().index * Layout::LINE_BYTES).unwrap();
-    let (store, adoption) = file.open(index).unwrap();
+    let (store, adoption) = file.check().unwrap().open(index);
     (store, adoption.finish().unwrap(), set_aside)
 }
 

@@ -102,10 +102,6 @@ impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Mirror<K, V> {
         Self { map, content: HashMap::default() }
     }
 
-    pub fn get(&self, key: &K) -> Option<&V> {
-        self.content.get(key)
-    }
-
     pub fn set(&mut self, key: K, value: Option<V>) -> Result<(), SteeringError> {
         if self.content.get(&key) == value.as_ref() {
             return Ok(());

@@ -4,30 +4,31 @@
 //! until the new ones are complete and take their place.
 
 mod handover;
+mod index;
 mod maps;
+mod object;
 mod rules;
+mod sockets;
 #[cfg(test)]
 mod tests;
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
+use std::os::fd::AsFd;
 
 use ahash::HashMap;
 use bytemuck::bytes_of;
 use causeway_dataplane::spec::{LinkKind, NetworkSpec, PolicySpec, ServiceSpec};
-use causeway_dataplane::{ETHERNET_LEN, HashKey, Layout};
-use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, ObjectBuilder, PrintLevel, libbpf_sys};
+use causeway_dataplane::{ETHERNET_LEN, HashKey};
+use libbpf_rs::{MapCore, MapFlags, MapHandle, OpenObject};
 
 pub use self::handover::Predecessor;
+pub use self::index::IndexMap;
 use self::maps::{Frontend, Link, Mirror, QUEUES_PER_LINK, Range, Role, SOCKET_LINKS, Settings};
-use crate::Mapping;
+pub use self::object::Program;
+pub(crate) use self::sockets::SocketPlace;
+pub use self::sockets::Sockets;
 
-const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/steering.o"));
 const ONLY_ENTRY: [u8; 4] = [0; 4];
-
-/// libbpf's complaints, which it only ever prints.
-static COMPLAINTS: Mutex<String> = Mutex::new(String::new());
 
 #[derive(Debug, thiserror::Error)]
 pub enum SteeringError {
@@ -52,22 +53,6 @@ impl SteeringError {
     }
 }
 
-/// Where a socket stands in the programs' map.
-pub(crate) struct SocketPlace(u32);
-
-/// A loaded program.
-pub struct Program {
-    fd: OwnedFd,
-    id: u32,
-}
-
-impl Program {
-    /// Its descriptor, and the kernel's id for it.
-    pub fn handle(&self) -> (BorrowedFd<'_>, u32) {
-        (self.fd.as_fd(), self.id)
-    }
-}
-
 /// The programs, by where they go.
 pub struct Programs {
     pub xdp: Program,
@@ -76,38 +61,12 @@ pub struct Programs {
     pub egress: Program,
     /// tc ingress on the kernel's end of the host port.
     pub orders: Program,
-    /// XDP on the workers' end of the host port.
-    pub host_port: Program,
-}
-
-/// The memory of the flow table's index. The programs read it, so a flow is steered from the moment it exists.
-///
-/// It is made apart from them, so that it can be filled while the kernel verifies them.
-pub struct IndexMap {
-    map: MapHandle,
-    layout: Layout,
-}
-
-impl IndexMap {
-    pub fn new(layout: Layout) -> Result<Self, SteeringError> {
-        let sz = size_of::<libbpf_sys::bpf_map_create_opts>() as _;
-        let options =
-            libbpf_sys::bpf_map_create_opts { sz, map_flags: libbpf_sys::BPF_F_MMAPABLE, ..Default::default() };
-        let (line, lines) = (Layout::LINE_BYTES as u32, layout.index as u32);
-        let map = MapHandle::create(MapType::Array, Some("flow_index"), ONLY_ENTRY.len() as u32, line, lines, &options);
-        Ok(Self { map: map.map_err(|cause| SteeringError::Index(io::Error::other(cause)))?, layout })
-    }
-
-    pub fn memory(&self) -> Result<Mapping, SteeringError> {
-        Mapping::shared(self.map.as_fd(), 0, self.layout.index * Layout::LINE_BYTES).map_err(SteeringError::Index)
-    }
 }
 
 pub struct Steering {
     pub programs: Programs,
+    pub sockets: Sockets,
     settings: (MapHandle, Settings),
-    sockets: MapHandle,
-    losses: MapHandle,
     inbound: MapHandle,
     links: Mirror<u32, Link>,
     frontends: Mirror<Frontend, u32>,
@@ -119,56 +78,35 @@ pub struct Steering {
 
 impl Steering {
     /// Loads the programs for a flow table with this index and key. Nothing is attached.
-    pub fn load(index: &IndexMap, key: HashKey) -> Result<Self, SteeringError> {
-        fn collect(_: PrintLevel, message: String) {
-            COMPLAINTS.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).push_str(&message);
-        }
-        libbpf_rs::set_print(Some((PrintLevel::Warn, collect)));
-        Self::try_load(index, key).map_err(|cause| {
-            let complaints = std::mem::take(&mut *COMPLAINTS.lock().unwrap_or_else(|poisoned| poisoned.into_inner()));
-            // The verifier gives its reason just before its statistics.
-            let before_statistics = complaints.lines().take_while(|line| !line.starts_with("processed ")).last();
-            let detail =
-                if complaints.contains("\nprocessed ") { before_statistics } else { complaints.lines().next() };
-            SteeringError::Load { cause, detail: detail.unwrap_or_default().to_owned() }
-        })
-    }
-
-    fn try_load(index: &IndexMap, key: HashKey) -> libbpf_rs::Result<Self> {
-        let mut object = ObjectBuilder::default().open_memory(OBJECT)?;
-        for mut map in object.maps_mut().filter(|map| map.name() == "flow_index") {
-            map.reuse_fd(index.map.as_fd())?;
-        }
-        let object = object.load()?;
-        let missing = || io::Error::from(io::ErrorKind::NotFound);
-        let map = |name: &str| MapHandle::try_from(&object.maps().find(|map| map.name() == name).ok_or_else(missing)?);
-        let program = |name: &str| -> libbpf_rs::Result<Program> {
-            let fd = object
-                .progs()
-                .find(|program| program.name() == name)
-                .ok_or_else(missing)?
-                .as_fd()
-                .try_clone_to_owned()?;
-            Ok(Program { id: libbpf_rs::Program::id_from_fd(fd.as_fd())?, fd })
+    pub fn load(index: &IndexMap, key: HashKey, sockets: Sockets) -> Result<Self, SteeringError> {
+        let choose = |object: &mut OpenObject| {
+            object.progs_mut().for_each(|mut program| program.set_autoload(program.name() != sockets::PROGRAM));
+            for mut map in object.maps_mut() {
+                let made = [("flow_index", &index.map), ("sockets", &sockets.map), ("losses", &sockets.losses)];
+                if let Some((_, made)) = made.into_iter().find(|(name, _)| map.name() == *name) {
+                    map.reuse_fd(made.as_fd())?;
+                }
+            }
+            Ok(())
         };
+        let (programs, [settings, inbound, links, frontends, ranges]) = object::load(choose, |loaded| {
+            let programs = Programs {
+                xdp: loaded.program("causeway_xdp")?,
+                ingress: loaded.program("causeway_in")?,
+                egress: loaded.program("causeway_out")?,
+                orders: loaded.program("causeway_order")?,
+            };
+            let map = |name| loaded.map(name);
+            Ok((programs, [map("settings")?, map("inbound")?, map("links")?, map("frontends")?, map("ranges")?]))
+        })?;
         Ok(Self {
-            programs: Programs {
-                xdp: program("causeway_xdp")?,
-                ingress: program("causeway_in")?,
-                egress: program("causeway_out")?,
-                orders: program("causeway_order")?,
-                host_port: program("causeway_port")?,
-            },
-            settings: (
-                map("settings")?,
-                Settings { key: key.words(), buckets: index.layout.buckets as u32, host_port: 0 },
-            ),
-            sockets: map("sockets")?,
-            losses: map("losses")?,
-            inbound: map("inbound")?,
-            links: Mirror::new(map("links")?),
-            frontends: Mirror::new(map("frontends")?),
-            ranges: Mirror::new(map("ranges")?),
+            programs,
+            sockets,
+            settings: (settings, Settings { key: key.words(), buckets: index.layout.buckets as u32, host_port: 0 }),
+            inbound,
+            links: Mirror::new(links),
+            frontends: Mirror::new(frontends),
+            ranges: Mirror::new(ranges),
             wanted: HashMap::default(),
             host_entries: Vec::new(),
         })
@@ -189,16 +127,11 @@ impl Steering {
         hooked: &[u32],
         direct: &[u32],
     ) -> Result<(), SteeringError> {
-        let first_socket =
-            |index: &u32| self.links.get(index).map(|link| link.first_socket).filter(|&first| first != 0);
-        let taken: Vec<u32> = direct.iter().filter_map(first_socket).collect();
-        let mut free = (1..SOCKET_LINKS).map(|slot| slot * QUEUES_PER_LINK).filter(|first| !taken.contains(first));
+        self.sockets.assign(direct);
         let mut links = HashMap::default();
         for link in network.links.iter().filter(|link| hooked.contains(&link.index)) {
             let header_length = if link.kind == LinkKind::Tunnel { 0 } else { ETHERNET_LEN as u16 };
-            let has_sockets = direct.contains(&link.index);
-            let first_socket =
-                has_sockets.then(|| first_socket(&link.index).or_else(|| free.next())).flatten().unwrap_or(0);
+            let first_socket = self.sockets.first(link.index).unwrap_or(0);
             links.insert(link.index, Link { mac: link.mac, header_length, first_socket });
         }
         self.links.replace(&links)?;
@@ -232,42 +165,6 @@ impl Steering {
             outcome = outcome.and(self.frontends.set(key, (flags != 0).then_some(flags)));
         }
         outcome
-    }
-
-    /// Sends a queue's packets to `socket`, until that is closed. With no link, the queue is the host port's.
-    pub(crate) fn set_socket(
-        &self,
-        link: Option<u32>,
-        queue: u32,
-        socket: BorrowedFd<'_>,
-    ) -> Result<SocketPlace, SteeringError> {
-        let first = link
-            .map_or(Some(0), |link| self.links.get(&link).map(|link| link.first_socket).filter(|&first| first != 0));
-        let key = first.filter(|_| queue < QUEUES_PER_LINK).ok_or(SteeringError::TooManySockets)? + queue;
-        (self.sockets.update(bytes_of(&key), bytes_of(&socket.as_raw_fd()), MapFlags::ANY))
-            .map(|()| SocketPlace(key))
-            .map_err(|cause| SteeringError::map(&self.sockets, cause))
-    }
-
-    /// Sends the queue's packets through the tc hook again. Closing the socket does the same, but only later.
-    pub(crate) fn clear_socket(&self, place: SocketPlace) {
-        // The kernel has cleared the place itself if the link is gone.
-        self.sockets.delete(bytes_of(&place.0)).ok();
-    }
-
-    /// Packets of ours that were dropped because no socket was there to take them.
-    pub fn unserved(&self) -> u64 {
-        self.lost(0)
-    }
-
-    /// Packets of ours that the kernel could not carry into or out of the host port.
-    pub fn uncarried(&self) -> u64 {
-        self.lost(1)
-    }
-
-    fn lost(&self, cause: u32) -> u64 {
-        let count = self.losses.lookup(bytes_of(&cause), MapFlags::ANY).ok().flatten();
-        count.and_then(|count| bytemuck::try_pod_read_unaligned(&count).ok()).unwrap_or(0)
     }
 
     /// Takes over the inbound conversations that egress rules leave alone, keeping any that these programs have seen.

@@ -2,20 +2,21 @@
 #![allow(unsafe_code)]
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::os::fd::FromRawFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use causeway_dataplane::spec::*;
 use causeway_dataplane::{
-    FlowTable, Frame, Memory, Pipeline, Readiness, Storage, TablesBuilder, Tick, Verdict, Wiring, inspect,
+    FlowTable, Frame, Layout, Memory, Pipeline, Readiness, Storage, TablesBuilder, Tick, Verdict, Wiring, inspect,
 };
 use etherparse::{IpFragOffset, IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, TcpHeader};
 use libbpf_rs::libbpf_sys;
 use nix::errno::Errno;
 
 use super::*;
+use crate::Mapping;
 
 /// A test run takes place on the loopback device, so here that stands for the one link.
 const LINK: u32 = 1;
@@ -198,7 +199,7 @@ fn run(program: &Program, frame: &[u8]) -> (u32, Vec<u8>) {
         ..Default::default()
     };
     // SAFETY: the pointers and lengths describe `frame` and `out`, which outlive the call.
-    let status = unsafe { libbpf_sys::bpf_prog_test_run_opts(program.fd.as_raw_fd(), &mut options) };
+    let status = unsafe { libbpf_sys::bpf_prog_test_run_opts(program.handle().0.as_raw_fd(), &mut options) };
     assert_eq!(status, 0, "the kernel refused to run {frame:02x?}");
     out.truncate(options.data_size_out as usize);
     (options.retval, out)
@@ -240,11 +241,13 @@ struct Rig {
 impl Rig {
     fn new(layout: Layout, policy: &PolicySpec) -> Self {
         let index = IndexMap::new(layout).expect("these tests need root");
-        let mut steering = Steering::load(&index, HashKey::fixed()).unwrap();
+        let mut steering = Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap()).unwrap();
         steering.set_host_port(HOST_PORT).unwrap();
         steering.set_host(&network(), policy, &[LINK], &[LINK]).unwrap();
         let socket = unbound_socket();
-        [None, Some(LINK)].into_iter().for_each(|link| steering.set_socket(link, 0, socket.as_fd()).map(drop).unwrap());
+        [None, Some(LINK)]
+            .into_iter()
+            .for_each(|link| steering.sockets.set(link, 0, socket.as_fd()).map(drop).unwrap());
 
         let memory = |lines: usize| Box::new(Mapping::anonymous(lines * Layout::LINE_BYTES).unwrap());
         let (records, wide, affinity) = (memory(layout.records), memory(layout.records), memory(layout.affinity));
@@ -468,8 +471,11 @@ fn the_host_port_takes_only_labelled_frames_and_counts_those_that_find_no_worker
         [order(2, 1), order(2, 2), order(2, 9), order(0, 1)].map(|it| run(&rig.steering.programs.orders, &it).0);
     assert_eq!(orders, [TC_ACT_REDIRECT, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_SHOT]);
 
-    let verdicts = |rig: &Rig| [&plain, &labelled].map(|frame| run(&rig.steering.programs.host_port, frame).0);
-    assert_eq!((verdicts(&rig), rig.steering.unserved()), ([libbpf_sys::XDP_DROP, libbpf_sys::XDP_REDIRECT], 0));
+    let verdicts = |rig: &Rig| [&plain, &labelled].map(|frame| run(&rig.steering.sockets.program, frame).0);
+    assert_eq!(
+        (verdicts(&rig), rig.steering.sockets.unserved()),
+        ([libbpf_sys::XDP_DROP, libbpf_sys::XDP_REDIRECT], 0)
+    );
     rig.kill_daemon();
-    assert_eq!((verdicts(&rig), rig.steering.unserved()), ([libbpf_sys::XDP_DROP; 2], 1));
+    assert_eq!((verdicts(&rig), rig.steering.sockets.unserved()), ([libbpf_sys::XDP_DROP; 2], 1));
 }

@@ -10,8 +10,10 @@ mod thread;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::thread::ScopedJoinHandle;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -22,8 +24,8 @@ use nix::time::{ClockId, clock_gettime};
 
 pub use self::tap::{Sample, Seen, Tap};
 use self::thread::{Command, Gauges, Port, Setup};
-use crate::steering::{SocketPlace, Steering, SteeringError};
-use crate::xsk::{FRAMES, FrameArea, Holder, Socket, SocketHandle};
+use crate::steering::{SocketPlace, Sockets, SteeringError};
+use crate::xsk::{FRAMES, FrameArea, FramePool, Holder, Socket, SocketHandle};
 use crate::{Publisher, SocketDrops};
 
 /// How long the kernel may go on using a closed socket's frames.
@@ -59,6 +61,10 @@ pub fn now() -> Tick {
 /// The CPUs that this process may run on.
 pub fn allowed_cores() -> Vec<usize> {
     core_affinity::get_core_ids().unwrap_or_default().into_iter().map(|core| core.id).collect()
+}
+
+fn pin_to(core: usize) -> bool {
+    core_affinity::set_for_current(core_affinity::CoreId { id: core })
 }
 
 fn new_histogram() -> Histogram<u64> {
@@ -122,6 +128,21 @@ struct Served {
     places: Vec<SocketPlace>,
 }
 
+/// The frames of the workers to come, each with its worker's core.
+pub struct Frames(Vec<(usize, FramePool)>);
+
+impl Frames {
+    /// Takes each core's frames while running on it, since pages come from the NUMA node of whoever touches them first.
+    pub fn near(cores: &[usize]) -> Result<Self, WorkerError> {
+        let allocate = |core| if pin_to(core) { Ok((core, FramePool::new()?)) } else { Err(WorkerError::Core(core)) };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = cores.iter().map(|&core| scope.spawn(move || allocate(core))).collect();
+            let join = |thread: ScopedJoinHandle<'_, _>| thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+            threads.into_iter().map(join).collect::<Result<_, _>>().map(Self)
+        })
+    }
+}
+
 /// The running workers. They end when this is dropped.
 pub struct Workers {
     handles: Vec<Handle>,
@@ -136,37 +157,25 @@ pub struct Workers {
 }
 
 impl Workers {
-    /// Starts a worker on each of `cores`, with no sockets yet.
+    /// Starts a worker on each core that has `frames`, with no sockets yet.
     pub fn start(
-        cores: &[usize],
+        frames: Frames,
         table: &Arc<FlowTable>,
         tables: &Arc<ArcSwap<Tables>>,
         busy_poll: bool,
     ) -> Result<Self, WorkerError> {
         let taps = Publisher::new(Vec::new());
         let (release, released) = unbounded();
-        let mut starting = Vec::new();
-        for (id, &core) in cores.iter().enumerate() {
+        let mut handles = Vec::new();
+        for (id, (core, pool)) in frames.0.into_iter().enumerate() {
             let (commands, inbox) = unbounded();
-            let (ready, started) = bounded(1);
             let (gauges, pipeline) = (Arc::new(Gauges::new()?), Pipeline::new(table.clone()));
-            let counters = pipeline.counters().clone();
+            let (counters, area) = (pipeline.counters().clone(), pool.area());
             let (tables, taps, release) = (tables.clone(), taps.reader(), release.clone());
             let setup = Setup { id, core, pipeline, tables, taps, inbox, release, gauges: gauges.clone(), busy_poll };
-            std::thread::Builder::new().name(format!("worker-{id}")).spawn(move || thread::main(setup, &ready))?;
-            starting.push((started, core, counters, gauges, commands));
-        }
-        let mut handles = Vec::new();
-        for (started, core, counters, gauges, commands) in starting {
-            let area = started.recv().map_err(io::Error::other)??;
-            handles.push(Handle {
-                core,
-                area,
-                counters,
-                gauges,
-                commands,
-                latency: [new_histogram(), new_histogram()],
-            });
+            std::thread::Builder::new().name(format!("worker-{id}")).spawn(move || thread::main(setup, pool))?;
+            let latency = [new_histogram(), new_histogram()];
+            handles.push(Handle { core, area, counters, gauges, commands, latency });
         }
         let (links, quarantined) = Default::default();
         Ok(Self {
@@ -186,11 +195,11 @@ impl Workers {
     }
 
     /// Gives each of the link's queues a socket, if it has none. After `Busy`, calling again carries on from there.
-    pub fn serve(&mut self, steering: &Steering, wanted: Queues) -> Result<(), WorkerError> {
+    pub fn serve(&mut self, map: &Sockets, wanted: Queues) -> Result<(), WorkerError> {
         let unfit =
             |served: &Served| served.sockets.len() > wanted.count as usize || !Socket::suits(served.mtu, wanted.mtu);
         if self.links.get(&wanted.link).is_some_and(unfit) {
-            self.release(steering, wanted.link);
+            self.release(map, wanted.link);
         }
         let served = self.links.entry(wanted.link).or_insert(Served {
             mtu: wanted.mtu,
@@ -216,15 +225,15 @@ impl Workers {
             is_filled.recv_timeout(Duration::from_secs(1)).ok();
             served.sockets.push((holder, handle.clone()));
             let link = (!wanted.is_host_port).then_some(wanted.link);
-            served.places.push(steering.set_socket(link, queue, handle.as_fd())?);
+            served.places.push(map.set(link, queue, handle.as_fd())?);
         }
         Ok(())
     }
 
     /// Stops steering packets to the link's sockets at once, and closes them soon.
-    pub fn release(&mut self, steering: &Steering, link: u32) {
+    pub fn release(&mut self, map: &Sockets, link: u32) {
         let Some(Served { sockets, places, .. }) = self.links.remove(&link) else { return };
-        places.into_iter().for_each(|place| steering.clear_socket(place));
+        places.into_iter().for_each(|place| map.clear(place));
         for (worker, (holder, _)) in self.handles.iter().cycle().zip(sockets) {
             worker.send(Command::Remove(holder));
         }

@@ -15,8 +15,8 @@ use hdrhistogram::Histogram;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::batch::{BATCH, Batch};
-use super::{Queues, Tap, WorkerError, monotonic, new_histogram};
-use crate::xsk::{FRAMES, FrameArea, FramePool, Holder, Socket};
+use super::{Queues, Tap, monotonic, new_histogram};
+use crate::xsk::{FRAMES, FramePool, Holder, Socket};
 
 /// After a round with at least this many packets, more are likely to come sooner than a sleep would end.
 const LOADED: usize = BATCH / 4;
@@ -128,17 +128,12 @@ struct Worker {
     more_sockets_until: Duration,
 }
 
-pub(super) fn main(setup: Setup, ready: &Sender<Result<FrameArea, WorkerError>>) {
-    let pinned = core_affinity::set_for_current(core_affinity::CoreId { id: setup.core });
-    match if pinned { FramePool::new().map_err(WorkerError::from) } else { Err(WorkerError::Core(setup.core)) } {
-        Ok(pool) => {
-            ready.send(Ok(pool.area())).ok();
-            let batch = Batch::new(setup.id);
-            let (ports, waiting_on, more_sockets_until) = Default::default();
-            Worker { setup, ports, waiting_on, pool, batch, latency: new_histogram(), more_sockets_until }.run();
-        }
-        Err(error) => drop(ready.send(Err(error))),
-    }
+pub(super) fn main(setup: Setup, pool: FramePool) {
+    // `Frames::near` has just run on this core. Should it be gone since, a worker elsewhere is better than none.
+    super::pin_to(setup.core);
+    let batch = Batch::new(setup.id);
+    let (ports, waiting_on, more_sockets_until) = Default::default();
+    Worker { setup, ports, waiting_on, pool, batch, latency: new_histogram(), more_sockets_until }.run();
 }
 
 impl Worker {

@@ -32,7 +32,6 @@ fn number(address: u64) -> usize {
 }
 
 impl FramePool {
-    /// Call it on the worker's own core: the pages come from the NUMA node of whoever touches them first.
     pub fn new() -> io::Result<Self> {
         let mapping = Mapping::anonymous(FRAMES * FRAME_BYTES)?;
         mapping.populate()?;

@@ -19,7 +19,7 @@ mod tests {
     use std::time::Duration;
 
     use causeway_dataplane::{FlowTable, HashKey, Layout, Memory, Storage, TablesBuilder};
-    use causeway_runtime::worker::{self, Workers};
+    use causeway_runtime::worker::{self, Frames, Workers};
     use causeway_runtime::{Mapping, Publisher};
 
     /// Set for the copy of this test that plays the daemon.
@@ -41,7 +41,9 @@ mod tests {
         let storage = Storage::allocate(layout, |bytes| Mapping::anonymous(bytes).map(Trapped)).unwrap();
         let table = Arc::new(FlowTable::new(layout, HashKey::fixed(), storage));
         let tables = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
-        let _workers = Workers::start(&worker::allowed_cores()[..1], &table, &tables.reader(), false).unwrap();
+        let _workers =
+            Workers::start(Frames::near(&worker::allowed_cores()[..1]).unwrap(), &table, &tables.reader(), false)
+                .unwrap();
         thread::sleep(Duration::from_secs(30));
     }
 

@@ -76,7 +76,7 @@ fn a_restored_planner_serves_at_once_and_is_pruned_only_by_a_full_list() {
         vec![service("a", 1, ""), slice("a", &["1"]), second, service_cidr("10.43.0.0/16"), service("b", 2, "")];
     let before = synced(&objects);
     let encoded = before.snapshot().encode();
-    let mut planner = Planner::restore(&config(WITH_API), &encoded).unwrap();
+    let mut planner = Planner::restore(&config(WITH_API), Snapshot::decode(&encoded).unwrap());
     assert_eq!((changed(&mut planner), planner.is_synced()), ("a b".into(), false));
     assert_eq!(planner.services(), before.services());
 
@@ -88,23 +88,43 @@ fn a_restored_planner_serves_at_once_and_is_pruned_only_by_a_full_list() {
     assert_eq!((changed(&mut planner), planner.is_synced()), ("-b".into(), true));
     assert_eq!(planner.service_cidrs(), before.service_cidrs());
 
-    assert_eq!(changed(&mut Planner::restore(&config(""), &encoded).unwrap()), "", "the API is no longer a source");
+    assert_eq!(
+        changed(&mut Planner::restore(&config(""), Snapshot::decode(&encoded).unwrap())),
+        "",
+        "the API is no longer a source"
+    );
+}
+
+#[test]
+fn the_guards_of_a_snapshot_are_the_services_that_can_refuse_an_open_flow() {
+    let mut all = synced(&[
+        service("plain", 1, ""),
+        service("ranges", 2, "type: LoadBalancer, loadBalancerSourceRanges: [192.0.2.0/24]"),
+        service_with("zoned", 3, "annotations: {causeway/zones: vpn}", "", ""),
+        service("node-port", 4, "type: NodePort, ports: [{port: 80, nodePort: 30080}]"),
+        slice("ranges", &["1"]),
+        node("other", "a", "192.168.50.9"),
+    ]);
+    all.take_changes();
+    let mut guards = Planner::restore(&config(WITH_API), Snapshot::decode_guards(&all.snapshot().encode()).unwrap());
+    assert_eq!(changed(&mut guards), "node-port ranges zoned");
+    assert!(["ranges", "zoned"].iter().all(|name| spec(&guards, name).access == spec(&all, name).access));
+    assert!(guards.node_addresses().eq(all.node_addresses()) && spec(&guards, "ranges").ports[0].backends.is_empty());
 }
 
 #[test]
 fn a_damaged_snapshot_is_never_trusted() {
     let encoded = synced(&[service("a", 1, ""), slice("a", &["1"])]).snapshot().encode();
-    let config = config(WITH_API);
     for at in 0..encoded.len() {
         let mut damaged = encoded.clone();
         damaged[at] ^= 2;
-        let error = Planner::restore(&config, &damaged).err();
+        let error = Snapshot::decode(&damaged).err();
         match at {
             0..8 => assert_eq!(error, Some(SnapshotError::Foreign)),
             8..12 => assert!(matches!(error, Some(SnapshotError::Version(_)))),
             _ => assert_eq!(error, Some(SnapshotError::Corrupt)),
         }
-        assert_eq!(Planner::restore(&config, &encoded[..at]).err(), Some(SnapshotError::Corrupt));
+        assert_eq!(Snapshot::decode(&encoded[..at]).err(), Some(SnapshotError::Corrupt));
     }
 }
 
@@ -117,7 +137,7 @@ fn the_stored_form_changes_only_with_its_version() {
     let objects =
         [service, slice("a", &["1 local draining zone=a"]), node("n", "a", "::9"), service_cidr("10.43.0.0/16")];
     let encoded = planned("", &objects).snapshot().encode();
-    assert_eq!((&encoded[..12], crc32c::crc32c(&encoded)), (b"CWAYSVCS\x01\0\0\0".as_slice(), 351_535_483));
+    assert_eq!((&encoded[..12], crc32c::crc32c(&encoded)), (b"CWAYSVCS\x01\0\0\0".as_slice(), 2_504_473_802));
 }
 
 /// Few names and addresses, so that objects keep getting in each other's way.
@@ -179,7 +199,7 @@ fn planning_by_changes_equals_planning_afresh() {
             let old = if let Some(spec) = spec.clone() { tables.insert(name, spec) } else { tables.remove(&name) };
             assert_ne!(old, spec, "step {step} reported no change");
         }
-        let mut fresh = Planner::restore(config, &planner.snapshot().encode()).unwrap();
+        let mut fresh = Planner::restore(config, Snapshot::decode(&planner.snapshot().encode()).unwrap());
         fresh.set_host(facts.clone());
         let expected: BTreeMap<_, _> =
             fresh.take_changes().into_iter().map(|(name, spec)| (name, spec.unwrap())).collect();

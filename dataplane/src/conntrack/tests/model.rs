@@ -94,12 +94,12 @@ proptest! {
         let buckets: Vec<Line> = (0..32).map(|_| Line::default()).collect();
         let (index, mut model) = (Index { buckets: &buckets }, Vec::<(u64, Slot)>::new());
         for (bucket, high, low, id) in operations {
-            let hash = bucket << 59 | high << 24 | bucket << 1 | low;
+            let hash = bucket << 59 | crate::conntrack::key::TAKEN | high << 24 | bucket << 1 | low;
             let slot = Slot::new(hash, id, Direction::Reply, false);
             if let Some(at) = model.iter().position(|&entry| entry == (hash, slot)) {
                 index.remove(hash, model.remove(at).1);
                 prop_assert_eq!(index.search(hash, |found| (found == slot).then_some(())), None);
-            } else if index.insert(hash, slot) {
+            } else if index.insert(hash, slot, index.vacancy(hash)).is_some() {
                 model.push((hash, slot));
             } else {
                 prop_assert!(model.len() >= 16 * 7);

@@ -3,6 +3,8 @@
 use etherparse::{IpNumber, NetSlice, SlicedPacket, TransportSlice};
 
 use super::*;
+use crate::HashKey;
+use crate::cpu::Cpu;
 
 /// The tuple and length of a TCP or UDP packet that `etherparse` finds no fault with, and whether it is plain.
 fn by_etherparse(frame: &[u8]) -> Option<(Tuple, usize, bool)> {
@@ -46,8 +48,19 @@ fn by_etherparse(frame: &[u8]) -> Option<(Tuple, usize, bool)> {
 }
 
 fn by_fixed_offsets<const V6: bool, const TCP: bool>(frame: &[u8]) -> Option<(Tuple, usize)> {
-    let tuple = Tuple::from_wire(&Plain::<V6, TCP>::tuple(frame)?, V6, Plain::<V6, TCP>::PROTOCOL);
-    Some((tuple, Plain::<V6, TCP>::ip_len(frame).filter(|_| Plain::<V6, TCP>::is_steady(frame))?))
+    let tuple = Tuple::from_wire(&Plain::<V6, TCP>::vet(frame)?, V6, Plain::<V6, TCP>::PROTOCOL);
+    Plain::<V6, TCP>::is_steady(frame).then(|| (tuple, Plain::<V6, TCP>::ip_len(frame)))
+}
+
+/// The hashes of four frames that are sound and finished: taken one by one, and all at once where the processor can.
+fn hashed_both_ways<const V6: bool, const TCP: bool>(frames: [&[u8]; 4], key: HashKey) -> [Option<Vec<u64>>; 2] {
+    let protocol = Plain::<V6, TCP>::PROTOCOL;
+    let alone = |frame| Plain::<V6, TCP>::vet(frame).filter(|tuple| !Plain::<V6, TCP>::is_unfinished(frame, tuple));
+    let singly: Option<_> = frames.into_iter().map(|frame| Some(key.hash_wire(&alone(frame)?, V6, protocol))).collect();
+    let together = Cpu::detect().quad().map_or(singly.clone(), |zero| {
+        Plain::<V6, TCP>::vet_four(zero, frames).map(|tuples| key.hash_four(&tuples, V6, protocol).words().into())
+    });
+    [singly, together]
 }
 
 proptest! {
@@ -85,6 +98,23 @@ proptest! {
         let theirs = by_etherparse(&frame).filter(|found| found.2).map(|(tuple, len, _)| (tuple, len));
         // No flow has a mapped address in IPv6, so such a frame matches none whatever is read from it.
         let is_possible = |(tuple, _): &(Tuple, usize)| family_of(&frame) == Family::V4 || tuple.src.is_v6() && tuple.dst.is_v6();
-        prop_assert_eq!(with_shape_of!(&frame, by_fixed_offsets(&frame)).filter(is_possible), theirs);
+        prop_assert_eq!(by_shape!(Shape::of(&frame), by_fixed_offsets(&frame), None).filter(is_possible), theirs);
+    }
+
+    #[test]
+    fn property_four_frames_at_once_parse_and_hash_as_they_do_alone(
+        family in any_family(), message in any_message(), others in [any_address(), any_address(), any_address(), any_address()],
+        odd in 0..4usize, damage in any_damage(), is_unfinished in prop::bool::weighted(0.2), key in any::<[u64; 8]>(),
+    ) {
+        let messages = others.map(|from| Message { from, ..message.clone() });
+        let mut frames = messages.each_ref().map(|message| message.frame(family));
+        let shape = Shape::of(&frames[0]);
+        if is_unfinished && shape != Shape::Other {
+            frames[odd] = messages[odd].unfinished(family);
+        }
+        frames[odd] = damage.apply(frames[odd].clone());
+        let frames = frames.each_ref().map(Vec::as_slice);
+        let [singly, together] = by_shape!(shape, hashed_both_ways(frames, HashKey::new(key)), [None, None]);
+        prop_assert_eq!(singly, together);
     }
 }

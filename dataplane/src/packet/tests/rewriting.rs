@@ -17,12 +17,11 @@ fn are_equivalent(a: &[u8], b: &[u8]) -> bool {
 }
 
 fn by_fixed_offsets<const V6: bool, const TCP: bool>(mut frame: Vec<u8>, to: &Tuple) -> Option<Vec<u8>> {
-    let (old, len) = (Plain::<V6, TCP>::tuple(&frame)?, Plain::<V6, TCP>::ip_len(&frame)?);
-    let is_unfinished = Plain::<V6, TCP>::is_unfinished(&frame, &old, len);
-    Plain::<V6, TCP>::translate(&mut frame, [9; 12], &to.to_wire(), Deltas::between(&old, &to.to_wire()));
-    if is_unfinished {
-        Plain::<V6, TCP>::finish_translated(&mut frame, len);
+    let old = Plain::<V6, TCP>::vet(&frame)?;
+    if Plain::<V6, TCP>::is_unfinished(&frame, &old) {
+        Plain::<V6, TCP>::finish(&mut frame);
     }
+    Plain::<V6, TCP>::translate(&mut frame, [9; 12], &to.to_wire(), Deltas::between(&old, &to.to_wire(), V6));
     Some(frame)
 }
 
@@ -73,7 +72,7 @@ proptest! {
         let mut frame = damage.apply(if unfinished { message.unfinished(family) } else { message.frame(family) });
         let Some(packet) = Packet::from_frame(&frame) else { return Ok(()) };
         let to = Tuple::new(Protocol::Udp, family_of(&frame).socket(from), family_of(&frame).socket(to));
-        let Some(fast) = with_shape_of!(&frame, by_fixed_offsets(frame.clone(), &to)) else { return Ok(()) };
+        let Some(fast) = by_shape!(Shape::of(&frame), by_fixed_offsets(frame.clone(), &to), None) else { return Ok(()) };
         rewrite::set_macs(&mut frame, [9; 12]);
         let ip = rewrite::ip_of(&mut frame);
         rewrite::finish_checksum(ip, &packet);

@@ -33,6 +33,13 @@ pub(in crate::pipeline) enum Sources<'a> {
     Direct(Addr),
 }
 
+impl<'a> Plan<'a> {
+    #[inline(always)]
+    fn new(backend: &Backend, rule: SourceRule, sources: Sources<'a>, exit: Exit) -> Self {
+        Self { backend: (backend.address, backend.port), rule, sources, exit, meter: backend.meter }
+    }
+}
+
 impl<'a, O: Observer> Judge<'a, O> {
     #[inline]
     pub(super) fn first(&mut self, query: &Query<'_>, target: Target<'a>) -> Result<Action, Stop> {
@@ -114,7 +121,7 @@ impl<'a, O: Observer> Judge<'a, O> {
     }
 
     /// Another machine can answer for a frontend only if the address is not the gateway's own.
-    #[inline]
+    #[inline(always)]
     fn may_return_directly(&self, tuple: &Tuple, frontend: &Frontend, client: &Client) -> bool {
         frontend.port.forwarding == Some(Forwarding::Dsr)
             && !client.is_host()
@@ -142,8 +149,8 @@ impl<'a, O: Observer> Judge<'a, O> {
         network.direct_neighbour(backend.address, node).map(Some).ok_or(DropReason::NoNeighbour)
     }
 
-    #[inline(always)]
-    pub fn plan(
+    #[inline]
+    fn plan(
         &self,
         from: LinkId,
         tuple: &Tuple,
@@ -151,28 +158,33 @@ impl<'a, O: Observer> Judge<'a, O> {
         client: &Client,
         backend: &Backend,
     ) -> Result<Plan<'a>, DropReason> {
+        let network = &self.context.tables.network;
+        if let Some(neighbour) = self.direct_neighbour(tuple, frontend, client, backend)? {
+            let exit = network.exit_at(neighbour).ok_or(DropReason::NoNeighbour)?;
+            return Ok(Plan::new(backend, SourceRule::Direct, Sources::Direct(neighbour), exit));
+        }
+        self.plan_by(network.route(backend.address).ok_or(DropReason::NoRoute)?, from, frontend, client, backend)
+    }
+
+    /// The plan for a flow that is translated, given the route to its backend.
+    #[inline(always)]
+    pub fn plan_by(
+        &self,
+        route: &'a Route,
+        from: LinkId,
+        frontend: &Frontend,
+        client: &Client,
+        backend: &Backend,
+    ) -> Result<Plan<'a>, DropReason> {
         let (tables, port): (_, &ServicePort) = (self.context.tables, &frontend.port);
         let network = &tables.network;
-        let plan = |rule, sources, exit| Plan {
-            backend: (backend.address, backend.port),
-            rule,
-            sources,
-            exit,
-            meter: backend.meter,
-        };
-        if port.forwarding == Some(Forwarding::Dsr)
-            && let Some(neighbour) = self.direct_neighbour(&{ *tuple }, frontend, &{ *client }, &{ *backend })?
-        {
-            let exit = network.exit_at(neighbour).ok_or(DropReason::NoNeighbour)?;
-            return Ok(plan(SourceRule::Direct, Sources::Direct(neighbour), exit));
-        }
-
-        let route = network.route(backend.address).ok_or(DropReason::NoRoute)?;
         let next = route.next_hop(backend.address, LinkId::UNKNOWN);
-        let replies_bypass = network.link(next.map_or(from, |next| next.link)).is_some_and(|link| {
-            next.is_none() && link.reach == Reach::Unhooked
-                || link.kind == Some(LinkKind::Bridge) && next.is_some_and(|next| next.link == from)
-        });
+        let replies_bypass = match next {
+            None => network.link(from).is_some_and(|link| link.reach == Reach::Unhooked),
+            Some(next) => {
+                next.link == from && network.link(from).is_some_and(|link| link.kind == Some(LinkKind::Bridge))
+            }
+        };
         let rule = SourceRule::choose(&Circumstances {
             kind: frontend.kind,
             forwarding: port.forwarding,
@@ -190,7 +202,12 @@ impl<'a, O: Observer> Judge<'a, O> {
             && let Some(egress) = tables.policy.egress_rule(client.address, backend.address, next.link)
         {
             let exit = network.exit(next, backend.address).ok_or(DropReason::NoRoute)?;
-            return Ok(plan(SourceRule::BackendBeyondEgress, masquerade_as(egress, next, backend.address), exit));
+            return Ok(Plan::new(
+                backend,
+                SourceRule::BackendBeyondEgress,
+                masquerade_as(egress, next, backend.address),
+                exit,
+            ));
         }
         let (exit, addresses): (_, &[SnatAddress]) = match (route, next) {
             (Route::Local(own), _) => (network.inject(if rule.translates() { LinkId::HOST } else { from }), own),
@@ -198,7 +215,7 @@ impl<'a, O: Observer> Judge<'a, O> {
             (_, None) => (None, &[]),
         };
         let sources = if rule.translates() { Sources::Snat(addresses) } else { Sources::Kept };
-        Ok(plan(rule, sources, exit.ok_or(DropReason::NoRoute)?))
+        Ok(Plan::new(backend, rule, sources, exit.ok_or(DropReason::NoRoute)?))
     }
 
     fn masquerade(

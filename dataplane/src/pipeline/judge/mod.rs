@@ -244,7 +244,7 @@ impl<'a, O: Observer> Judge<'a, O> {
         if tables.policy.service_cidrs.contains(destination) && !tables.network.is_local(destination) {
             return Some(Target::Void(if is_synced { DropReason::NoService } else { DropReason::Starting }));
         }
-        if tables.policy.foreign_snat_addresses.binary_search(&destination).is_ok() {
+        if tables.policy.foreign_snat_addresses.contains(destination) {
             return Some(Target::Void(DropReason::NoFlow));
         }
         // Steering took it for a reason that the tables do not know yet, unless it is of a kind that it takes unseen.

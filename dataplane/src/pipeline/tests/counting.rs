@@ -54,6 +54,24 @@ fn a_service_keeps_the_counts_of_backends_that_have_left() {
 }
 
 #[test]
+fn a_connection_is_counted_and_guarded_however_long_ago_its_backend_left() {
+    in_both_families(|g| {
+        for successors in [1, 40] {
+            g.serve(service(0, &[A]));
+            let talk = g.connect(port(CLIENT, 1000 + successors), INGRESS_IP);
+            let before = totals(g, 0).traffic.packets;
+            for n in 0..successors {
+                g.backends(&[port(B, 1000 + n)]);
+                g.carries(&talk);
+            }
+            assert_eq!(totals(g, 0).traffic.packets, before.map(|packets| packets + 2 * u64::from(successors)));
+            g.edit(|web| web.access.closed = true);
+            assert_eq!(g.send(&talk.up()).verdict, Verdict::Dropped(DropReason::ServiceClosed));
+        }
+    });
+}
+
+#[test]
 fn drops_are_counted_for_their_own_service() {
     in_both_families(|g| {
         g.serve(service(1, &[B]));

@@ -72,3 +72,27 @@ fn a_batch_of_several_parts_keeps_each_answer_with_its_cause() {
         }
     });
 }
+
+#[test]
+fn runs_of_every_length_of_known_new_and_odd_frames_fare_as_they_would_alone() {
+    in_both_families(|g| {
+        let talks = [g.establish(&udp(CLIENT, INGRESS_IP)), g.connect(CLIENT, INGRESS_IP)];
+        let mut batch = Vec::new();
+        for (run, len) in (0..).zip((1..=24).chain([70, 150])) {
+            for n in 0..len {
+                let talk = &talks[run as usize / 5 % 2];
+                let message = match run % 5 {
+                    0 => talk.up(),
+                    1 => talk.down(),
+                    2 => syn(stranger(200 * run + n / 2), INGRESS_IP),
+                    3 => Message { ttl: if n % 7 == 6 { 1 } else { 64 }, ..talk.up() },
+                    _ => udp(stranger(200 * run + n), if n % 9 == 8 { CLUSTER_IP } else { INGRESS_IP }),
+                };
+                let frame = if n % 11 == 10 { message.unfinished(g.family) } else { message.frame(g.family) };
+                batch.push((g.way_of(&message), frame));
+            }
+        }
+        let forwarded = g.batch(&batch).iter().filter(|outcome| outcome.verdict == Verdict::Forwarded).count();
+        assert_eq!((batch.len(), forwarded, g.flows().len()), (520, 501, 145));
+    });
+}

@@ -1,4 +1,20 @@
-//! A hint that memory is about to be read: the crate's only `unsafe`.
+//! Hints to the compiler and the processor, none of which changes a result.
+
+/// Marks `None` as rare. Without that the compiler takes each early return for an even chance, and so the end of a long
+/// chain of checks for nearly dead code.
+#[inline(always)]
+pub(crate) fn usually<T>(outcome: Option<T>) -> Option<T> {
+    if outcome.is_none() {
+        std::hint::cold_path();
+    }
+    outcome
+}
+
+/// For `?` on a check that seldom fails.
+#[inline(always)]
+pub(crate) fn expect(holds: bool) -> Option<()> {
+    usually(holds.then_some(()))
+}
 
 /// Starts loading the cache line that holds `value`.
 #[inline(always)]

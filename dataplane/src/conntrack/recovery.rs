@@ -1,0 +1,149 @@
+//! Takes over the records that an earlier run left, which is most of the time that open flows wait for a start.
+
+use super::index::Slot;
+use super::meta::{Direction, Life, Meta};
+use super::record::{Flow, Shortcut};
+use super::room::share_of;
+use super::storage::FlowTable;
+use super::table::Flows;
+use crate::cpu::Cpu;
+use crate::hint::{expect, usually};
+
+/// Flows whose buckets are fetched together. Many more fetches at once, and the processor drops some.
+const GROUP: usize = 8;
+
+/// What a start found in stored records.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Recovery {
+    pub adopted: usize,
+    /// Left half-written by a writer that was killed. No packet was ever sent for these.
+    pub unfinished: usize,
+    /// Contradicting themselves or another record.
+    pub corrupt: usize,
+    /// Intact, but the new table is too small for them.
+    pub left_out: usize,
+}
+
+impl FlowTable {
+    /// Takes over the intact records that an earlier run left, and frees all others. It does not touch the index.
+    ///
+    /// Nothing else may use the table from now until `index_all` has returned.
+    pub fn check_all(&self) -> Recovery {
+        let (flows, mut report) = (self.flows(), Recovery::default());
+        for id in 0..flows.records.len() as u32 {
+            flows.prefetch_record(id + 2 * GROUP as u32, false);
+            if let Some(share) = flows.check(id, &mut report) {
+                flows.room.adopt(id, share);
+                report.adopted += 1;
+            }
+        }
+        report
+    }
+
+    /// Indexes the flows that `check_all` found, and ends each that has a tuple of an earlier one.
+    pub fn index_all(&self, checked: Recovery) -> Recovery {
+        let repeated = Cpu::detect().run(
+            &self.flows(),
+            #[inline(always)]
+            |_, flows| {
+                let (mut groups, mut repeated) = ([[[(0, Slot::default()); 2]; GROUP]; 2], 0);
+                for turn in 0..flows.records.len() / GROUP + 2 {
+                    for (id, keys) in ((turn * GROUP) as u32..).zip(&mut groups[turn % 2]) {
+                        flows.prefetch_record(id + 2 * GROUP as u32, false);
+                        *keys = flows.keys(id).unwrap_or_default();
+                    }
+                    for &(hash, _) in groups[turn % 2].as_flattened() {
+                        flows.index.prefetch(flows.index.home(hash));
+                    }
+                    for &[forward, reply] in &groups[(turn + 1) % 2] {
+                        repeated += usize::from(!(flows.reindex(forward) && flows.reindex(reply)));
+                    }
+                }
+                repeated
+            },
+        );
+        Recovery { adopted: checked.adopted - repeated, corrupt: checked.corrupt + repeated, ..checked }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn recover(&self) -> Recovery {
+        self.index_all(self.check_all())
+    }
+
+    /// Copies in the stored flows and affinity of a table of another size with the same key, the proven flows first.
+    pub fn import(&self, old: &FlowTable) -> Recovery {
+        let (flows, old) = (self.flows(), old.flows());
+        let mut report = Recovery::default();
+        for proven in [true, false] {
+            for id in 0..old.records.len() as u32 {
+                let Some(flow) = old.check(id, &mut report).and_then(|_| old.get(id)) else { continue };
+                let phase = flow.meta.phase();
+                if proven == (phase.is_unproven() || phase.is_over()) {
+                    continue;
+                }
+                let id = (flows.takes_ipv6 || !flow.meta.is_v6()).then(|| flows.room.take_any()).flatten();
+                let copied = id.is_some_and(|id| flows.insert(&Flow { id, ..flow }, Shortcut::NONE).is_ok());
+                *if copied { &mut report.adopted } else { &mut report.left_out } += 1;
+            }
+        }
+        flows.affinity.import(old.affinity);
+        report
+    }
+}
+
+impl Flows<'_> {
+    /// The share of the flow in a stored record, if it can be trusted. Any other record is made idle.
+    #[inline(always)]
+    fn check(&self, id: u32, report: &mut Recovery) -> Option<usize> {
+        let record = self.record(id)?;
+        let meta = record.meta();
+        if meta.is(Life::Idle) {
+            return None;
+        }
+        let share = match expect(meta.is(Life::Live)) {
+            Some(()) if !meta.is_v6() => record.intact_tuple(meta, false).map(|tuple| share_of(&tuple, meta)),
+            Some(()) if self.takes_ipv6 => record.intact_tuple(meta, true).map(|tuple| share_of(&tuple, meta)),
+            _ => None,
+        };
+        if usually(share).is_some() {
+            Direction::BOTH.into_iter().for_each(|direction| record.clear_shortcut(direction));
+        } else {
+            *if meta.is(Life::Pending) { &mut report.unfinished } else { &mut report.corrupt } += 1;
+            record.set_meta(meta.with_life(Life::Idle));
+        }
+        share
+    }
+
+    /// The hash and the slot of both directions of a live record. One that is not indexed has zeros.
+    #[inline(always)]
+    fn keys(&self, id: u32) -> Option<[(u64, Slot); 2]> {
+        let meta = Some(self.record(id)?.meta()).filter(|meta| meta.is(Life::Live))?;
+        if meta.is_v6() { self.keys_as(true, id, meta) } else { self.keys_as(false, id, meta) }
+    }
+
+    #[inline(always)]
+    fn keys_as(&self, v6: bool, id: u32, meta: Meta) -> Option<[(u64, Slot); 2]> {
+        let entry = self.entry(id, meta, self.record(id)?.wire_tuples(v6, Direction::Forward).into(), v6);
+        self.note_replier(&entry, v6);
+        Some([entry.key(Direction::Forward).unwrap_or_default(), entry.key(Direction::Reply).unwrap_or_default()])
+    }
+
+    /// `false` if an earlier record has the tuple. The flow is then removed.
+    #[inline(always)]
+    fn reindex(&self, (hash, slot): (u64, Slot)) -> bool {
+        hash == 0 || self.index.insert_alone(hash, slot) || self.insert_or_remove(hash, slot)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn insert_or_remove(&self, hash: u64, slot: Slot) -> bool {
+        let flow = || self.get(slot.id());
+        let is_taken = self.index.has_tag(hash)
+            && flow().is_some_and(|flow| self.find(&flow.tuples[slot.direction() as usize]).is_some());
+        let is_indexed = !is_taken && self.index.insert(hash, slot, None).is_some();
+        if !is_indexed {
+            flow().inspect(|flow| _ = self.remove(flow));
+        }
+        is_indexed
+    }
+}
