@@ -73,8 +73,14 @@ impl<'t> Flows<'t> {
     pub fn prefetch_record(&self, id: u32, v6: bool) {
         prefetch(self.records.as_ptr().wrapping_add(id as usize));
         if v6 {
-            prefetch(self.wide.as_ptr().wrapping_add(id as usize));
+            self.prefetch_addresses(id);
         }
+    }
+
+    /// Fetches the second line of an IPv6 flow.
+    #[inline(always)]
+    pub fn prefetch_addresses(&self, id: u32) {
+        prefetch(self.wide.as_ptr().wrapping_add(id as usize));
     }
 
     /// The live or pending flow that `slot` points to, if it really has `tuple`.

@@ -60,14 +60,23 @@ impl Lookahead {
         self.sight(cpu, flows, frames, 2 * LEAD..4 * LEAD);
         (0..LEAD).step_by(GROUP).for_each(|at| self.fetch(flows, at));
         self.sight(cpu, flows, frames, 4 * LEAD..MAX_BATCH);
+        if self.has_ipv6 {
+            (0..LEAD).step_by(GROUP).for_each(|at| self.fetch_addresses(flows, at));
+        }
     }
 
     /// Keeps the fetches ahead of the frame whose turn it is, and returns the next frame for which to call it.
     #[inline(always)]
     pub fn approach(&mut self, flows: &Flows<'_>, position: usize) -> usize {
         if position >= self.due {
-            self.due += GROUP;
-            self.fetch(flows, self.due - GROUP + LEAD);
+            let at = self.due + LEAD;
+            // IPv6 has a third line to fetch, which gets a turn of its own half way through the group.
+            self.due += if self.has_ipv6 { GROUP / 2 } else { GROUP };
+            if at.is_multiple_of(GROUP) {
+                self.fetch(flows, at);
+            } else {
+                self.fetch_addresses(flows, at - GROUP / 2);
+            }
         }
         self.due
     }
@@ -166,9 +175,15 @@ impl Lookahead {
             differences |= slot.tag() ^ self.hashes[position] as u32;
             self.slots[position] = slot;
         }
-        if differences != 0 || self.has_ipv6 {
+        if differences != 0 {
             self.look_closer(flows, at);
         }
+    }
+
+    #[inline(never)]
+    fn fetch_addresses(&self, flows: &Flows<'_>, at: usize) {
+        let group = self.slots.iter().zip(&self.known).skip(at).take(GROUP);
+        group.filter(|(_, shape)| shape.is_v6()).for_each(|(slot, _)| flows.prefetch_addresses(slot.id()));
     }
 
     #[inline(never)]
@@ -176,11 +191,10 @@ impl Lookahead {
         for position in (0..GROUP).map(|n| at % MAX_BATCH + n) {
             let (hash, shape) = (self.hashes[position], self.known[position]);
             if self.slots[position].has_tag_of(hash) || shape == Shape::Other {
-                if shape.is_v6() {
-                    flows.prefetch_record(self.slots[position].id(), true);
-                }
-            } else if let Some(slot) = flows.index.find_tag(hash) {
-                flows.prefetch_record(slot.id(), shape.is_v6());
+                continue;
+            }
+            if let Some(slot) = flows.index.find_tag(hash) {
+                flows.prefetch_record(slot.id(), false);
                 self.slots[position] = slot;
             } else {
                 (self.known[position], self.unknown[position]) = (Shape::Other, shape);
