@@ -28,7 +28,7 @@ struct Options {
     #[arg(long)]
     quick: bool,
     /// How often each contender runs
-    #[arg(long, default_value_t = 3)]
+    #[arg(long, default_value_t = 6)]
     rounds: u32,
     /// Run only the replays, or only the harder conditions
     #[arg(long, value_parser = ["replay", "scaling"])]
@@ -48,7 +48,7 @@ fn main() -> anyhow::Result<()> {
         replayed::run(&mut report, options.vpp.as_deref(), flows, options.rounds)?;
     }
     if options.only.as_deref() != Some("replay") {
-        scaling::established_flows(&mut report, flows, 8 * options.rounds);
+        scaling::established_flows(&mut report, flows, 4 * options.rounds);
         scaling::new_flows(&mut report, flows);
     }
     report.save(options.json.as_deref());
