@@ -13,7 +13,7 @@ use crate::verdict::{DropReason, Verdict};
 
 const REASONS: usize = DropReason::ALL.len();
 
-/// Numbers what traffic is counted against: a backend, or a Service port for flows whose backend has left it.
+/// Numbers what traffic is counted against: a backend, or a Service port for flows whose backend has no meter any more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Meter(pub(crate) u32);
 

@@ -1,5 +1,6 @@
 //! Instructions that not every processor has: the hot loops are compiled with and without them, and chosen at run time.
 #![allow(unsafe_code)]
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, unreachable_code, unused_variables))]
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;

@@ -5,7 +5,7 @@
 
 use std::thread;
 
-use causeway_dataplane::{Recovery, Tables, TablesBuilder};
+use causeway_dataplane::{Readiness, Recovery, Tables, TablesBuilder};
 use causeway_runtime::Publisher;
 use causeway_runtime::state::{Document, FlowStore, SetAside, StateDir};
 use causeway_runtime::steering::{IndexMap, Sockets};
@@ -61,6 +61,7 @@ pub(super) fn resume(
         let (guarded, guards, services, rejected_services) = joined(reading.join());
         let mut builder = TablesBuilder::new(workers.counters());
         builder.set_services(guarded);
+        builder.set_readiness(Readiness::Resuming);
 
         if links.has_inherited() {
             links.ensure_host_port(kernel)?;

@@ -183,17 +183,17 @@ impl Gateway {
         let services: Vec<_> = changes.iter().filter_map(|(_, service)| service.clone()).collect();
         services.iter().try_for_each(|service| self.steering.add_service(service))?;
         self.compile_host(&services)?;
+        // Planned among all the others, a Service may lose what it had among the few.
+        let lost = self.builder.services().filter(|guard| self.planner.spec(&guard.name).is_none());
+        changes.extend(lost.map(|guard| (guard.name.clone(), None)));
+        self.builder.set_services(changes);
+        // The new programs take some fragments unseen, so the tables must know every frontend first.
+        self.builder.set_readiness(Readiness::Starting);
         self.publish();
         let _predecessor = self.replace_programs()?;
         links::when_free(|| {
             self.links.open_all_sockets(&self.kernel, &self.steering, &mut self.workers, &self.network)
         })?;
-        tracing::debug!("the programs are replaced");
-
-        // Planned among all the others, a Service may lose what it had among the few.
-        let lost = self.builder.services().filter(|guard| self.planner.spec(&guard.name).is_none());
-        changes.extend(lost.map(|guard| (guard.name.clone(), None)));
-        self.builder.set_services(changes);
         self.builder.set_readiness(Readiness::Restored);
         self.reconcile();
         Ok(())

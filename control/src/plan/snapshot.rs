@@ -5,7 +5,7 @@
 //! | 8 | `CWAYSVCS` |
 //! | 4 | the format's version, little-endian |
 //! | 4 | the CRC-32C of the rest, little-endian |
-//! | the rest | two [`Snapshot`]s in the postcard encoding: the guards, then everything |
+//! | the rest | two [`Snapshot`]s in the postcard encoding: the guards, then everything. Version 1 lacks the first |
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -19,7 +19,7 @@ use super::store::File;
 use crate::cluster::Object;
 
 const MAGIC: &[u8; 8] = b"CWAYSVCS";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const HEADER_BYTES: usize = 16;
 
 /// A path need not be UTF-8, so it is stored as bytes.
@@ -29,7 +29,7 @@ type Body = (Vec<Object>, Vec<(Vec<u8>, Arc<[Object]>)>, Vec<Probe>);
 pub enum SnapshotError {
     #[error("it is not a file of stored Services")]
     Foreign,
-    #[error("it has format version {0}, and this dpd reads version {VERSION}")]
+    #[error("it has format version {0}, and this dpd reads up to version {VERSION}")]
     Version(u32),
     #[error("it is truncated or corrupt")]
     Corrupt,
@@ -57,31 +57,35 @@ impl Snapshot {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, SnapshotError> {
-        let (_, everything) = Self::take(Self::checked(bytes)?)?;
-        Ok(Self::take(everything)?.0)
+        let (version, body) = Self::checked(bytes)?;
+        let (first, rest) = Self::take(body)?;
+        Ok(if version == 1 { first } else { Self::take(rest)?.0 })
     }
 
     /// Just enough to tell whether an open flow is still admitted, and far less to read and to plan: no backends, and no
     /// Service that admits whoever it once did.
     pub(crate) fn decode_guards(bytes: &[u8]) -> Result<Self, SnapshotError> {
-        Ok(Self::take(Self::checked(bytes)?)?.0)
+        let (version, body) = Self::checked(bytes)?;
+        let (first, _) = Self::take(body)?;
+        Ok(if version == 1 { first.guards() } else { first })
     }
 
-    /// What follows the header.
-    fn checked(bytes: &[u8]) -> Result<&[u8], SnapshotError> {
+    /// The version, and what follows the header.
+    fn checked(bytes: &[u8]) -> Result<(u32, &[u8]), SnapshotError> {
         let (magic, rest) = bytes.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
         if magic != MAGIC {
             return Err(SnapshotError::Foreign);
         }
         let (version, rest) = rest.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
-        if u32::from_le_bytes(*version) != VERSION {
-            return Err(SnapshotError::Version(u32::from_le_bytes(*version)));
+        let version = u32::from_le_bytes(*version);
+        if !(1..=VERSION).contains(&version) {
+            return Err(SnapshotError::Version(version));
         }
         let (checksum, body) = rest.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
         if u32::from_le_bytes(*checksum) != crc32c::crc32c(body) {
             return Err(SnapshotError::Corrupt);
         }
-        Ok(body)
+        Ok((version, body))
     }
 
     fn take(bytes: &[u8]) -> Result<(Self, &[u8]), SnapshotError> {

@@ -28,8 +28,8 @@ struct Service {
 
 struct Port {
     compiled: Arc<ServicePort>,
-    /// Backends that have left, the latest first. Their connections go on as they are, so they keep their meters for a
-    /// while, which spares them a second look.
+    /// Backends that have left, the latest first. Their connections go on as they are, so they keep their meters until
+    /// later ones push them out, which spares them a second look.
     departed: Vec<Backend>,
 }
 

@@ -26,11 +26,20 @@ use crate::spec::{NetworkSpec, PolicySpec, Protocol, ServiceName, ServiceSpec};
 /// How far the Services in the tables can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Readiness {
+    /// As `Starting`, but the last run's programs are steering, and all that they take is ours.
+    Resuming,
     /// They are not all there yet. Known flows go on; new ones are dropped.
     Starting,
     /// They are the last good ones, and may be behind. They serve new flows, but end no old one.
     Restored,
     Synced,
+}
+
+impl Readiness {
+    #[inline(always)]
+    pub(crate) fn admits_new_flows(self) -> bool {
+        matches!(self, Self::Restored | Self::Synced)
+    }
 }
 
 /// One snapshot.

@@ -1,6 +1,6 @@
 //! Loads the steering programs, and keeps their maps true.
 //!
-//! Every start loads programs and maps of its own. Those of the last run keep steering, and so dropping, our traffic
+//! Every start loads programs and maps of its own. Those of the last run keep steering our traffic to the host port
 //! until the new ones are complete and take their place.
 
 mod handover;

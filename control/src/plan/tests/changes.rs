@@ -137,7 +137,7 @@ fn the_stored_form_changes_only_with_its_version() {
     let objects =
         [service, slice("a", &["1 local draining zone=a"]), node("n", "a", "::9"), service_cidr("10.43.0.0/16")];
     let encoded = planned("", &objects).snapshot().encode();
-    assert_eq!((&encoded[..12], crc32c::crc32c(&encoded)), (b"CWAYSVCS\x01\0\0\0".as_slice(), 2_504_473_802));
+    assert_eq!((&encoded[..12], crc32c::crc32c(&encoded)), (b"CWAYSVCS\x02\0\0\0".as_slice(), 1_493_760_012));
 }
 
 /// Few names and addresses, so that objects keep getting in each other's way.

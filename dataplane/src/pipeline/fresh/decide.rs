@@ -17,7 +17,7 @@ use crate::pipeline::lookahead::Lookahead;
 use crate::pipeline::{Context, Frame, MAX_BATCH};
 use crate::route::{Arrival, Route};
 use crate::spec::{Forwarding, Scheme};
-use crate::tables::{Frontend, Readiness, Tables};
+use crate::tables::{Frontend, Tables};
 
 /// The frames that go through the stages together. Their candidates, and what is fetched for them, fit the nearest cache.
 const WINDOW: usize = 64;
@@ -63,7 +63,7 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
         from: usize,
         decided: &mut ArrayVec<Decided<'a>, MAX_BATCH>,
     ) {
-        if self.tables.halted || self.tables.readiness == Readiness::Starting {
+        if self.tables.halted || !self.tables.readiness.admits_new_flows() {
             return;
         }
         for (from, frames) in (from..).step_by(WINDOW).zip(frames.get(from..).unwrap_or_default().chunks(WINDOW)) {

@@ -10,7 +10,7 @@ use crate::nat::{Circumstances, PortSearch, SnatAddress, SourceRule};
 use crate::packet::Body;
 use crate::route::{Exit, LinkId, NextHop, Reach, Route};
 use crate::spec::{Forwarding, FrontendKind, LinkKind, Protocol, Scheme};
-use crate::tables::{EgressRule, Frontend, FrontendAddress, Readiness, ServicePort};
+use crate::tables::{EgressRule, Frontend, FrontendAddress, ServicePort};
 use crate::verdict::DropReason;
 
 /// The Services on a shared address that are asked whether they admit a ping or a rejection.
@@ -49,7 +49,7 @@ impl<'a, O: Observer> Judge<'a, O> {
         let client = self.vet(query)?;
         match (target, query.tuple) {
             (Target::Void(reason), _) => Err(reason.into()),
-            _ if self.context.tables.readiness == Readiness::Starting => Err(DropReason::Starting.into()),
+            _ if !self.context.tables.readiness.admits_new_flows() => Err(DropReason::Starting.into()),
             (Target::Frontend(frontend), Some(tuple)) => self.balance(query, &tuple, frontend, &client),
             (Target::Frontend(frontend), None) => self.relay_without_flow(query, frontend, &client),
             (Target::Address(address), _) => self.unlisted(query, address, &client),

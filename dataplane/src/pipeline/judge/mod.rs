@@ -248,7 +248,9 @@ impl<'a, O: Observer> Judge<'a, O> {
             return Some(Target::Void(DropReason::NoFlow));
         }
         // Steering took it for a reason that the tables do not know yet, unless it is of a kind that it takes unseen.
-        if tables.readiness == Readiness::Starting && !self.is_taken_unseen(query.packet) {
+        if tables.readiness == Readiness::Resuming
+            || tables.readiness == Readiness::Starting && !self.is_taken_unseen(query.packet)
+        {
             return Some(Target::Void(DropReason::Starting));
         }
         let link = match query.arrival.hook {

@@ -116,6 +116,17 @@ fn the_hosts_own_errors_and_fragments_pass_before_the_services_are_loaded() {
 }
 
 #[test]
+fn nothing_that_the_last_runs_programs_took_is_handed_back() {
+    in_both_families(|g| {
+        g.builder.set_readiness(Readiness::Resuming);
+        for piece in split(&udp(CLIENT, port(OWN_WAN, 1194)).data(2000).frame(g.family), 1, 1200) {
+            assert_ne!(g.send_frame(Way::In(WAN), &piece).verdict, Verdict::Passed);
+        }
+        assert_eq!(g.total().drops[DropReason::Starting as usize], 2);
+    });
+}
+
+#[test]
 fn an_open_flow_follows_its_neighbour_from_cold_to_known_to_changed_to_gone() {
     in_both_families(|g| {
         let cold = nth(B, 1);
