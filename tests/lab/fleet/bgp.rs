@@ -85,8 +85,9 @@ fn direct_return_keeps_connections_as_gateways_come_and_go_and_relays_icmp_error
     let frontend = create(&service);
     for node in &net.nodes {
         eventually("kube-proxy serves the address", || {
-            let rules = node.run("nft list ruleset");
-            frontend.both().iter().all(|address| rules.contains(&format!("{address} . tcp . 80 : goto")))
+            // Protocols have names only where /etc/protocols is installed.
+            let rules = node.run("nft --numeric-protocol list ruleset");
+            frontend.both().iter().all(|address| rules.contains(&format!("{address} . 6 . 80 : goto")))
         });
     }
     await_paths(&net.inside, frontend, &[0, 1]);
