@@ -1,5 +1,6 @@
 //! While `dpd` is down our traffic is dropped, with no reset and no leak, and other traffic goes on.
 
+use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
@@ -93,10 +94,12 @@ fn neither_end_of_an_open_flow_gets_through_or_draws_a_reset() {
         (&net.gateway, WEB.ports(80), backend),
         (&net.pod, plan::OFFICE.ports(80), (&net.internet, plan::OFFICE.ports(80))),
     ];
-    let (mut streams, mut datagrams) = (Vec::new(), Vec::new());
+    // An address is bound only once: a child that another test has just forked keeps a closed listener's port busy.
+    let (mut streams, mut datagrams, mut listeners) = (Vec::new(), Vec::new(), HashMap::new());
     for (host, frontends, (server, addresses)) in paths {
         for (frontend, address) in frontends.into_iter().zip(addresses) {
-            let listener = server.enter(|| TcpListener::bind(address)).unwrap();
+            let listener =
+                listeners.entry(address).or_insert_with(|| server.enter(|| TcpListener::bind(address)).unwrap());
             let Conversation::Tcp(near) = Client::tcp(host).open(frontend) else { unreachable!() };
             streams.extend([near, listener.accept().unwrap().0]);
 
