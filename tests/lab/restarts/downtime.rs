@@ -176,9 +176,9 @@ fn a_pod_may_speak_first_on_an_inbound_connection_after_a_restart() {
     let net = Topology::new();
     let mut dpd = start(&net);
     let mut pairs = Vec::new();
+    let listeners = plan::POD.ports(80).map(|address| net.pod.enter(|| TcpListener::bind(address)).unwrap());
     let mut connect = || {
-        for address in plan::POD.ports(80) {
-            let listener = net.pod.enter(|| TcpListener::bind(address)).unwrap();
+        for (address, listener) in plan::POD.ports(80).into_iter().zip(&listeners) {
             let Conversation::Tcp(client) = Client::tcp(&net.internet).open(address) else { unreachable!() };
             pairs.push((client, listener.accept().unwrap().0));
         }
