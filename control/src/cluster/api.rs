@@ -72,10 +72,18 @@ impl ApiError {
         struct Status {
             code: Option<u16>,
             message: Option<String>,
+            details: Option<Details>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Details {
+            retry_after_seconds: Option<u64>,
         }
         let status: Status = serde_json::from_slice(body).unwrap_or_default();
         let message = status.message.unwrap_or_else(|| String::from_utf8_lossy(body).into_owned());
         let message = printable(&message.trim().chars().take(400).collect::<String>());
+        // An error within a watch has no headers.
+        let retry_after = retry_after.or_else(|| status.details?.retry_after_seconds.map(Duration::from_secs));
         Self::Refused { code: code.or(status.code).unwrap_or(500), message, retry_after }
     }
 }

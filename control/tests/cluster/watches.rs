@@ -102,6 +102,16 @@ fn too_many_requests_waits_as_asked_and_keeps_its_place() {
 }
 
 #[test]
+fn an_error_within_a_watch_waits_as_its_status_asks() {
+    let (server, _gateway) = listed();
+    let mut watch = server.watch_from("5").accept();
+    let refused = Instant::now();
+    watch.event("ERROR", &json!({"kind": "Status", "code": 429, "details": {"retryAfterSeconds": 2}}));
+    server.watch_from("5");
+    assert!(refused.elapsed() >= Duration::from_secs(2));
+}
+
+#[test]
 fn a_dead_connection_is_given_up() {
     let (server, mut gateway) = listed();
     let _silent = server.watch_from("5").accept();
