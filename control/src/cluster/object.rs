@@ -113,6 +113,9 @@ pub struct Service {
     pub resource_version: String,
     /// Seconds since 1970; zero if not given.
     pub created: i64,
+    /// Only its finalizers keep it. Not stored, as only the pools ask, and they read the API server themselves.
+    #[serde(skip)]
+    pub deleting: bool,
     pub service_type: ServiceType,
     /// Headless, an ExternalName, or another proxy's.
     pub ignored: bool,

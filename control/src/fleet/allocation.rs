@@ -66,6 +66,7 @@ pub(super) fn allocate<'a>(
 fn is_ours(fleet: &FleetConfig, service: &Service) -> bool {
     service.service_type == ServiceType::LoadBalancer
         && !service.ignored
+        && !service.deleting
         && !service.cluster_ips.is_empty()
         && service.load_balancer_class == fleet.load_balancer_class
         && service.proxied_ingress.is_empty()

@@ -72,32 +72,40 @@ impl Pools {
 
 /// The Services that have, want or name an outside address.
 #[derive(Default)]
-struct View(AHashMap<Arc<ServiceName>, Arc<Service>>);
+struct View {
+    services: AHashMap<Arc<ServiceName>, Arc<Service>>,
+    /// A list was behind what we knew. It may have begun before a write of ours, or the cluster may have been restored
+    /// from a backup, and only a list with no write under way can tell.
+    is_in_doubt: bool,
+}
+
+fn is_newer(known: &Service, seen: &Service) -> bool {
+    let version = |service: &Service| service.resource_version.parse::<u128>().ok();
+    known.uid == seen.uid && version(known) > version(seen)
+}
 
 impl View {
     /// The watch may still deliver versions from before a write of ours, which would make its address look free.
-    fn newer(known: Option<Arc<Service>>, seen: Arc<Service>) -> Option<(Arc<ServiceName>, Arc<Service>)> {
-        let version = |service: &Service| service.resource_version.parse::<u128>().ok();
-        let service = known.filter(|known| known.uid == seen.uid && version(known) > version(&seen)).unwrap_or(seen);
-        let matters = service.service_type == ServiceType::LoadBalancer || !service.external_ips.is_empty();
-        matters.then(|| (service.name.clone(), service))
+    fn put(&mut self, seen: Arc<Service>) {
+        let service = self.services.remove(&seen.name).filter(|known| is_newer(known, &seen)).unwrap_or(seen);
+        if service.service_type == ServiceType::LoadBalancer || !service.external_ips.is_empty() {
+            self.services.insert(service.name.clone(), service);
+        }
     }
 
     fn apply(&mut self, update: Update) {
         match update {
             Update::Listed(_, objects) => {
-                let mut before = std::mem::take(&mut self.0);
+                let before = std::mem::take(&mut self.services);
                 for object in objects {
                     if let Object::Service(seen) = object {
-                        self.0.extend(Self::newer(before.remove(&seen.name), seen));
+                        self.is_in_doubt |= before.get(&seen.name).is_some_and(|known| is_newer(known, &seen));
+                        self.put(seen);
                     }
                 }
             }
-            Update::Put(Object::Service(seen)) => {
-                let known = self.0.remove(&seen.name);
-                self.0.extend(Self::newer(known, seen));
-            }
-            Update::Deleted(_, name) => drop(self.0.remove(&name)),
+            Update::Put(Object::Service(seen)) => self.put(seen),
+            Update::Deleted(_, name) => drop(self.services.remove(&name)),
             _ => {}
         }
     }
@@ -152,6 +160,9 @@ impl Allocator {
             while let Ok(update) = updates.try_recv() {
                 view.apply(update);
             }
+            if view.is_in_doubt {
+                return;
+            }
             again = match self.pass(term, &mut view).await {
                 Pass::Done => None,
                 Pass::Again(at) => Some(at),
@@ -162,7 +173,7 @@ impl Allocator {
 
     async fn pass(&mut self, term: u64, view: &mut View) -> Pass {
         let Some(reserved) = self.reserved.borrow().clone() else { return Pass::StartOver(Instant::now()) };
-        let mut allocation = allocate(&self.fleet, view.0.values(), &reserved);
+        let mut allocation = allocate(&self.fleet, view.services.values(), &reserved);
         let mut outcome = Pass::Done;
         for (service, addresses) in allocation.writes {
             let now = Instant::now();
@@ -174,7 +185,7 @@ impl Allocator {
             }
             let limit = left.min(LONGEST_WRITE);
             match self.write(&service, addresses, limit).await {
-                Ok(written) => view.apply(Update::Put(Object::Service(Arc::new(written)))),
+                Ok(written) => view.put(Arc::new(written)),
                 // It has changed or gone, and the watch will say how.
                 Err(ApiError::Refused { code: 404 | 409, .. }) => {}
                 Err(error @ ApiError::Refused { code: 400..500, .. }) => {

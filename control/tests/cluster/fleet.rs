@@ -201,3 +201,28 @@ fn pools_give_move_and_free_addresses_and_never_give_one_twice() {
     let given: Vec<_> = events.flat_map(|event| ingress(&event["object"])).collect();
     assert_eq!((given.len(), given.iter().collect::<BTreeSet<_>>().len()), (60, 60), "{given:?}");
 }
+
+#[test]
+fn pools_forget_their_own_writes_when_the_cluster_is_restored_from_a_backup() {
+    let mut api = ApiServer::start();
+    grant(&api);
+    let fleet = "{pools: [
+        {name: public, scheme: internet-facing, addresses: [192.0.2.0/24]},
+        {name: private, scheme: internal, addresses: [192.168.50.200]}]}";
+    let member = Member::new(&api, "a", fleet);
+    let _pools = member.allocate();
+    let (first, second) = (balancer(1), balancer(2));
+    api.create(&first.object());
+    expect_addresses(&api, &first, &["192.0.2.1"]);
+    api.back_up();
+
+    api.patch(
+        &ApiServer::path(&first.object()),
+        &json!({"metadata": {"annotations": {"causeway/scheme": "internal"}}}),
+    );
+    expect_addresses(&api, &first, &["192.168.50.200"]);
+    api.restore();
+    api.create(&second.object());
+    expect_addresses(&api, &second, &["192.0.2.2"]);
+    expect_addresses(&api, &first, &["192.0.2.1"]);
+}

@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::http::{self, Response};
-use crate::{Access, Netns, Process, keys, plan, scratch_dir};
+use crate::{Access, Netns, Process, keys, output_of, plan, scratch_dir};
 
 const ETCD: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 2379);
 /// Where `kubectl proxy` takes plain HTTP, which spares the lab a TLS client.
@@ -29,7 +29,7 @@ pub struct ApiServer {
     advertised: IpAddr,
     tokens: [String; 2],
     server: Option<Process>,
-    _etcd: Process,
+    etcd: Process,
     plain: Option<Process>,
     dir: TempDir,
 }
@@ -51,17 +51,7 @@ impl ApiServer {
     #[track_caller]
     pub fn start_in(host: &Netns, advertised: IpAddr) -> Self {
         let dir = scratch_dir("api");
-        let mut etcd = host.command("etcd");
-        etcd.current_dir(dir.path()).args(["--data-dir", "etcd"]).env("ETCD_UNSUPPORTED_ARCH", "arm64");
-        etcd.args([
-            "--listen-client-urls",
-            &format!("http://{ETCD}"),
-            "--advertise-client-urls",
-            &format!("http://{ETCD}"),
-        ]);
-        etcd.args(["--heartbeat-interval", "20", "--election-timeout", "100"]);
-        let mut etcd = Process::spawn(etcd);
-
+        let etcd = start_etcd(host, dir.path(), "etcd");
         keys::make_authority(dir.path());
         let service = plan::cluster_ip(1);
         let names =
@@ -70,9 +60,8 @@ impl ApiServer {
         let tokens = [keys::random_token(), keys::random_token()];
         let users = format!("{},admin,1,system:masters\n{},system:kube-proxy,2\n", tokens[0], tokens[1]);
         fs::write(dir.path().join("tokens.csv"), users).expect("a scratch file");
-        etcd.wait_until("is healthy", |_| http::is_ok(host, ETCD, "/health"));
 
-        let mut api = Self { host: host.clone(), advertised, tokens, server: None, _etcd: etcd, plain: None, dir };
+        let mut api = Self { host: host.clone(), advertised, tokens, server: None, etcd, plain: None, dir };
         let mut plain = host.command("kubectl");
         let kubeconfig = api.kubeconfig((Ipv4Addr::LOCALHOST, Self::PORT).into(), Role::Admin);
         plain.arg("--kubeconfig").arg(kubeconfig).args(["proxy", &format!("--port={}", PLAIN.port())]);
@@ -116,6 +105,23 @@ impl ApiServer {
         let paths = ["/readyz", "/api/v1/namespaces/default/services/kubernetes"];
         server.wait_until("is ready", |_| paths.iter().all(|path| http::is_ok(&self.host, PLAIN, path)));
         self.server = Some(server);
+    }
+
+    /// Copies what `etcd` holds now.
+    #[track_caller]
+    pub fn back_up(&mut self) {
+        self.etcd.signal(libc::SIGSTOP);
+        output_of(self.host.command("cp").current_dir(self.dir.path()).args(["-a", "etcd", "backup"]));
+        self.etcd.signal(libc::SIGCONT);
+    }
+
+    /// Starts again from that copy, so that objects and their resource versions go back in time.
+    #[track_caller]
+    pub fn restore(&mut self) {
+        self.stop();
+        self.etcd.kill();
+        self.etcd = start_etcd(&self.host, self.dir.path(), "backup");
+        self.restart();
     }
 
     /// A further API server on the same `etcd` and host, ready on another port.
@@ -225,6 +231,17 @@ impl ApiServer {
     pub fn path(object: &Value) -> String {
         format!("{}/{}", collection(object), object["metadata"]["name"].as_str().expect("the object has a name"))
     }
+}
+
+#[track_caller]
+fn start_etcd(host: &Netns, dir: &Path, data: &str) -> Process {
+    let (mut command, url) = (host.command("etcd"), format!("http://{ETCD}"));
+    command.current_dir(dir).args(["--data-dir", data]).env("ETCD_UNSUPPORTED_ARCH", "arm64");
+    command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
+    command.args(["--heartbeat-interval", "20", "--election-timeout", "100"]);
+    let mut etcd = Process::spawn(command);
+    etcd.wait_until("is healthy", |_| http::is_ok(host, ETCD, "/health"));
+    etcd
 }
 
 fn collection(object: &Value) -> String {

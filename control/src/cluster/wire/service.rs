@@ -97,6 +97,7 @@ pub(super) fn read(name: Arc<ServiceName>, document: &Document) -> Service {
         uid: given(&metadata.uid).unwrap_or_default().into(),
         resource_version: given(&metadata.resource_version).unwrap_or_default().into(),
         created: given(&metadata.creation_timestamp).and_then(|time| time.parse().ok()).map_or(0, Timestamp::as_second),
+        deleting: given(&metadata.deletion_timestamp).is_some(),
         service_type,
         ignored,
         cluster_ips,
