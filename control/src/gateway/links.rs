@@ -34,11 +34,16 @@ impl Role {
             Self::Tc => (None, Some(&all.ingress), Some(&all.egress)),
             Self::Loopback => (None, None, Some(&all.egress)),
             Self::KernelEnd => (None, Some(&all.orders), Some(&all.egress)),
-            Self::WorkerEnd => (Some(&steering.sockets.program), None, None),
+            Self::WorkerEnd => return worker_end_programs(&steering.sockets),
         };
         let [xdp, ingress, egress] = [xdp, ingress, egress].map(|program| program.map(|program| program.handle()));
         Programs { xdp, ingress, egress }
     }
+}
+
+/// These need no steering, so they can be attached before it is loaded.
+pub(super) fn worker_end_programs(sockets: &Sockets) -> Programs<'_> {
+    Programs { xdp: Some(sockets.program.handle()), ingress: None, egress: None }
 }
 
 /// Why a link that asks for XDP is served by tc.

@@ -14,7 +14,7 @@ use causeway_runtime::worker::{Frames, Workers};
 use super::links::{self, Links, Role};
 use super::{GatewayError, joined};
 use crate::config::Config;
-use crate::kernel::{HostNetwork, Kernel, Programs};
+use crate::kernel::{HostNetwork, Kernel};
 use crate::plan::{self, HostFacts, Planner, Snapshot};
 
 /// Workers on the last run's flows, and tables that hold only the access rules.
@@ -73,7 +73,7 @@ pub(super) fn resume(
             builder.set_host(&network.spec, &plan::policy(config, &network.spec, &guards).0, &links.wiring());
             tables.publish(builder.tables().clone());
             // This waits for a grace period, and brings no packet until there is a socket.
-            kernel.attach(port, Programs { xdp: Some(sockets.program.handle()), ingress: None, egress: None })?;
+            kernel.attach(port, links::worker_end_programs(&sockets))?;
         }
         let recovery = joined(adopting.join())?;
         report(&recovery);

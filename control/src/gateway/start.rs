@@ -36,9 +36,8 @@ pub(super) fn start(config_path: &Path, config: Config) -> Result<(Gateway, Inpu
     let state = Arc::new(StateDir::open(&config.state_dir)?);
     let alone = NamespaceLock::take()?;
 
-    let hooked = kernel.hooked_links()?;
-    let is_first = hooked.is_empty();
-    let mut gateway = assemble(config_path, config, (kernel, network, hooked), (state, alone), senders)?;
+    let mut gateway = assemble(config_path, config, (kernel, network), (state, alone), senders)?;
+    let is_first = !gateway.links.has_inherited();
     if let Err(error) = gateway.attach() {
         // What an earlier run attached stays, so that its flows wait for a start that works.
         if is_first {
@@ -70,11 +69,11 @@ pub(super) fn check_host(config: &Config, kernel: &Kernel, network: &HostNetwork
     conflicts.into_iter().next().map_or(Ok(()), |conflict| Err(GatewayError::HostPolicy(conflict)))
 }
 
-/// Changes nothing in the kernel, unless an earlier run has left programs on the `hooked` links.
+/// Changes nothing in the kernel, unless an earlier run has left programs there.
 fn assemble(
     config_path: &Path,
     config: Config,
-    (kernel, mut network, hooked): (Kernel, HostNetwork, Vec<u32>),
+    (kernel, mut network): (Kernel, HostNetwork),
     (state, alone): (Arc<StateDir>, NamespaceLock),
     senders: Senders,
 ) -> Result<Gateway, GatewayError> {
@@ -92,7 +91,7 @@ fn assemble(
     tasks.spawn_local(http::serve_health_checks(health_checks.subscribe(), health.subscribe(), failures));
 
     let cores = cores(&config, &kernel, &network);
-    let mut links = Links::new(cores.len() as u32, hooked);
+    let mut links = Links::new(cores.len() as u32, kernel.hooked_links()?);
     let Resumed { flows, flows_restored, index, sockets, workers, builder, tables, services, mut set_aside } =
         resume(&config, (&kernel, &mut network, &mut links), &state, &cores)?;
     let (steering, restored) = thread::scope(|scope| {

@@ -253,6 +253,25 @@ mod tests {
         })
     }
 
+    /// The sizes lie around one full block, one full block of summary, and two.
+    #[test]
+    fn every_boundary_of_a_large_set_is_found() {
+        for count in [7, 8, 9, 135, 136, 137, 263, 264, 265, 5000] {
+            for (v6, highest) in [(false, u32::MAX.into()), (true, u128::MAX)] {
+                let ip = |bits: u128| -> IpAddr {
+                    if v6 { Ipv6Addr::from_bits(bits).into() } else { Ipv4Addr::from_bits(bits as u32).into() }
+                };
+                let hosts: Vec<u128> = (1..=count).map(|n| highest / (count + 1) * n).collect();
+                let map = PrefixMap::new(hosts.iter().map(|&host| (ip(host).into(), host)).collect());
+                let probes = hosts.iter().flat_map(|&host| [host - 1, host, host + 1]).chain([0, highest]);
+                for probe in probes {
+                    let expected = hosts.binary_search(&probe).is_ok().then_some(&probe);
+                    assert_eq!(map.get(ip(probe).into()), expected, "{} among {count}", ip(probe));
+                }
+            }
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::testing::seeded())]
 

@@ -33,14 +33,15 @@ impl Slot {
         Self(u64::from(tag(hash)) << 32 | routing | u64::from(id) << 1 | direction as u64)
     }
 
+    /// Zero if it has the tag of `hash`. Several can be joined and then tested with one branch.
     #[inline(always)]
-    pub fn tag(self) -> u32 {
-        (self.0 >> 32) as u32
+    pub fn tag_difference(self, hash: u64) -> u32 {
+        (self.0 >> 32) as u32 ^ tag(hash)
     }
 
     #[inline(always)]
     pub fn has_tag_of(self, hash: u64) -> bool {
-        self.tag() == tag(hash)
+        self.tag_difference(hash) == 0
     }
 
     #[inline(always)]
@@ -125,6 +126,11 @@ impl<'t> Index<'t> {
     #[inline(always)]
     pub fn prefetch(self, home: u32) {
         prefetch(self.buckets.as_ptr().wrapping_add(home as usize));
+    }
+
+    #[inline(always)]
+    pub fn prefetch_home_of(self, hash: u64) {
+        self.prefetch(self.home(hash));
     }
 
     /// The likeliest slot for `hash` in its home, with no branch. The caller checks its tag.

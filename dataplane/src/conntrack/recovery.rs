@@ -53,7 +53,7 @@ impl FlowTable {
                         *keys = flows.keys(id).unwrap_or_default();
                     }
                     for &(hash, _) in groups[turn % 2].as_flattened() {
-                        flows.index.prefetch(flows.index.home(hash));
+                        flows.index.prefetch_home_of(hash);
                     }
                     for &[forward, reply] in &groups[(turn + 1) % 2] {
                         repeated += usize::from(!(flows.reindex(forward) && flows.reindex(reply)));

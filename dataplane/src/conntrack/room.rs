@@ -203,7 +203,7 @@ impl Flows<'_> {
         store(&self.room.hand, hand as u64);
         self.prefetch_record((hand + 2 * EVICTION_LEAD) as u32, false);
         if let Some(coming) = self.peek((hand + EVICTION_LEAD) as u32) {
-            coming.hashes.iter().for_each(|&hash| self.index.prefetch(self.index.home(hash)));
+            coming.hashes.iter().for_each(|&hash| self.index.prefetch_home_of(hash));
         }
         victim
     }

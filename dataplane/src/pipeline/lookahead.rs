@@ -172,7 +172,7 @@ impl Lookahead {
         for position in (0..GROUP).map(|n| at + n) {
             let slot = flows.index.guess(self.homes[position], self.hashes[position]);
             flows.prefetch_record(slot.id(), false);
-            differences |= slot.tag() ^ self.hashes[position] as u32;
+            differences |= slot.tag_difference(self.hashes[position]);
             self.slots[position] = slot;
         }
         if differences != 0 {

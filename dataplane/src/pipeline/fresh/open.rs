@@ -2,13 +2,14 @@
 
 use super::{Decided, to_wire};
 use crate::address::Tuple;
-use crate::conntrack::{Direction, Entry, Flags, Meta, Signal};
+use crate::conntrack::{Direction, Entry, Meta, Signal};
 use crate::counters::Counters;
 use crate::cpu::Cpu;
 use crate::hint::{expect, usually};
 use crate::nat::Tries;
 use crate::packet::ETHERNET_LEN;
 use crate::packet::plain::{Deltas, Plain, WireTuple};
+use crate::pipeline::judge::ordinary_flags;
 use crate::pipeline::{Context, Fate, Frame};
 use crate::verdict::Verdict;
 
@@ -69,8 +70,7 @@ impl<'a, const V6: bool, const TCP: bool> Opener<'a, V6, TCP> {
 
     #[inline(always)]
     fn fetch(&self, hash: u64) {
-        let index = self.context.flows.index;
-        index.prefetch(index.home(hash));
+        self.context.flows.index.prefetch_home_of(hash);
     }
 
     #[inline(always)]
@@ -128,8 +128,8 @@ impl<'a, const V6: bool, const TCP: bool> Opener<'a, V6, TCP> {
         }
 
         let tuple = Tuple::from_wire(&forward, V6, Plain::<V6, TCP>::PROTOCOL);
-        // These are all that an ordinary flow can have, and saying so spares the tests for the others.
-        let meta = Meta::new(V6, tuple.protocol, phase, flow.flags.only(Flags::DNS | Flags::CLIENT_INTERNAL), *now);
+        // Saying that it has no others spares the tests for them.
+        let meta = Meta::new(V6, tuple.protocol, phase, ordinary_flags(flow.flags), *now);
         let id = flows.claim(&tuple, meta, *now, tables.lifetimes())?;
         let (entry, meter) = (Entry { id, meta, wires: [forward, reply], hashes }, flow.shortcut.meter());
         flows.link(&entry, vacancies, V6, marks, *now, flow.shortcut).ok()?;

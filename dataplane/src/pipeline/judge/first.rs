@@ -347,6 +347,12 @@ pub(in crate::pipeline) fn opening_flags(tuple: &Tuple, client: &Client, plan: &
         | Flags::CLIENT_INTERNAL.when(client.scheme == Scheme::Internal)
 }
 
+/// Those of the `opening_flags` that a translated flow from a wire to a frontend can have.
+#[inline(always)]
+pub(in crate::pipeline) fn ordinary_flags(flags: Flags) -> Flags {
+    flags.only(Flags::DNS | Flags::CLIENT_INTERNAL)
+}
+
 /// A reset is never answered.
 fn reject(query: &Query<'_>, otherwise: DropReason) -> Action {
     if matches!(query.signal, Signal::Tcp(tcp) if tcp.is_rst()) { Action::Drop(otherwise) } else { Action::Reject }

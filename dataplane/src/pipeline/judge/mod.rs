@@ -7,7 +7,7 @@ mod first;
 mod known;
 mod relay;
 
-pub(super) use self::first::{Sources, opening_flags};
+pub(super) use self::first::{Sources, opening_flags, ordinary_flags};
 use super::Context;
 use super::deliver::Datagram;
 use crate::acl::Client;
