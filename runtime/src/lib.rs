@@ -7,8 +7,10 @@
 //! | `worker` | the pinned threads that take frames from the rings, through the pipeline, and back |
 //! | `state` | the state directory: what outlives the process |
 //! | `capture` | capture files, the other source and sink of frames |
+//! | `heap` | keeps the process's memory from growing |
 
 pub mod capture;
+pub mod heap;
 mod mapping;
 mod rcu;
 pub mod state;

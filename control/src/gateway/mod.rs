@@ -23,10 +23,10 @@ use std::time::{Duration, Instant};
 
 use causeway_dataplane::spec::PolicySpec;
 use causeway_dataplane::{Tables, TablesBuilder};
-use causeway_runtime::Publisher;
 use causeway_runtime::state::{FlowStore, NamespaceLock, StateDir};
 use causeway_runtime::steering::Steering;
 use causeway_runtime::worker::Workers;
+use causeway_runtime::{Publisher, heap};
 use ipnet::IpNet;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -50,6 +50,7 @@ const TICK: Duration = Duration::from_millis(250);
 
 /// Runs the gateway until SIGTERM or SIGINT. Its programs and its state stay, for the next start.
 pub fn run(config_path: &Path, config: Config) -> Result<(), GatewayError> {
+    heap::share_between_threads();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(GatewayError::Runtime)?;
     let outcome = LocalSet::new().block_on(&runtime, async {
         let (mut gateway, mut inputs) = start::start(config_path, config)?;

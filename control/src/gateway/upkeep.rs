@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use causeway_dataplane::DropReason;
 use causeway_runtime::state::{Document, StateError};
-use causeway_runtime::worker;
+use causeway_runtime::{heap, worker};
 use futures::FutureExt;
 use sd_notify::NotifyState;
 use tokio::task::JoinHandle;
@@ -117,7 +117,10 @@ impl Gateway {
             let (snapshot, state) = (self.planner.snapshot(), self.state.clone());
             upkeep.saving = Some(tokio::task::spawn_blocking(move || {
                 let started = Instant::now();
-                (state.write(Document::Services, &snapshot.encode()), started + started.elapsed() * SAVE_DUTY)
+                let saved = state.write(Document::Services, &snapshot.encode());
+                // Every change of Services ends here, and leaves the most behind.
+                heap::trim();
+                (saved, started + started.elapsed() * SAVE_DUTY)
             }));
         }
     }
