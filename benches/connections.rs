@@ -2,6 +2,10 @@
 //!
 //! `cargo bench --bench connections [-- --quick]`, as root. The clients, the backend and `dpd` share the machine.
 
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
+#[path = "report/mod.rs"]
+mod report;
+
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
@@ -12,6 +16,8 @@ use std::time::{Duration, Instant};
 
 use causeway_lab::{Dpd, Family, Service, Topology, plan, wait_for};
 use nix::sys::socket::{self, Backlog};
+
+use crate::report::{OURS, Report, Target};
 
 const TARGET: f64 = 5000.0;
 const SNAT_PORTS: usize = 16384;
@@ -48,8 +54,7 @@ fn call(frontend: SocketAddr, closer: Closer) -> io::Result<()> {
     if closer == Closer::Backend { await_close(&stream) } else { Ok(()) }
 }
 
-/// Prints one line, and says whether the target was met.
-fn measure(family: Family, closer: Closer, wraps: usize) -> bool {
+fn measure(report: &mut Report, family: Family, closer: Closer, wraps: usize) {
     let net = Topology::new();
     // The one client stands for many, so its own ports must not be what runs out.
     net.internet.sysctl("net/ipv4/tcp_max_tw_buckets", "0");
@@ -87,23 +92,24 @@ fn measure(family: Family, closer: Closer, wraps: usize) -> bool {
         rates
     });
 
-    let (failed, stalled, dropped) = (failed.into_inner(), stalled.into_inner(), &dpd.ctl("stats")["drops"]);
-    let is_met = failed == 0 && rates.iter().all(|&rate| rate >= TARGET);
-    println!(
-        "{}, {closer:?} closes first: {rates:.0?} connections/s; {failed} failed, {stalled} stalled, drops {dropped}: {}",
-        family.name(),
-        if is_met { "met" } else { "MISSED" }
-    );
-    is_met
+    let case = |what| format!("{}, {closer:?} closes first: {what}", family.name());
+    report.figure(&case("the fastest run"), OURS, rates.iter().copied().fold(0.0, f64::max), "a second");
+    let slowest = rates.iter().copied().fold(f64::INFINITY, f64::min);
+    report.judge(&case("the slowest run"), slowest, "a second", Target::AtLeast(TARGET));
+    report.figure(&case("stalled"), OURS, stalled.into_inner() as f64, "connections");
+    report.judge(&case("failed"), failed.into_inner() as f64, "connections", Target::AtMost(0.0));
+    println!("drops: {}", dpd.ctl("stats")["drops"]);
 }
 
 fn main() -> ExitCode {
     let is_quick = std::env::args().any(|argument| argument == "--quick");
     let (families, wraps) = if is_quick { (&[Family::V4][..], 2) } else { (&Family::BOTH[..], 5) };
-    println!(
-        "Target: {TARGET} connections/s and no failure, in each of {wraps} runs through all {SNAT_PORTS} SNAT ports"
-    );
-    let cases = families.iter().flat_map(|&family| [(family, Closer::Client), (family, Closer::Backend)]);
-    let missed = cases.filter(|&(family, closer)| !measure(family, closer, wraps)).count();
-    if missed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    println!("Connections in {wraps} runs through all {SNAT_PORTS} SNAT ports:");
+    let mut report = Report::default();
+    for &family in families {
+        for closer in [Closer::Client, Closer::Backend] {
+            measure(&mut report, family, closer, wraps);
+        }
+    }
+    report.exit_code()
 }

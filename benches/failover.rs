@@ -3,11 +3,17 @@
 //!
 //! `cargo bench --bench failover [-- --quick]`, as root, with `etcd`, `kube-apiserver` and `kubectl` on `PATH`.
 
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
+#[path = "report/mod.rs"]
+mod report;
+
 use std::thread;
 use std::time::{Duration, Instant};
 
 use causeway_lab::{ApiServer, Client, DEADLINE, Dpd, Dual, FleetTopology as Net, Service, eventually, plan, wait_for};
 use serde_json::json;
+
+use crate::report::{OURS, Report, Target};
 
 const FRONTEND: Dual = Net::on_lan(200);
 /// The default of `fleet.lease.duration`.
@@ -47,15 +53,16 @@ fn main() {
     println!(
         "Until the other gateway has served a new connection in both families ({rounds} rounds, Lease {LEASE:?}):"
     );
-    report("link cut", cuts, LEASE + MARGIN);
-    report("drain", drains, MARGIN);
+    let mut report = Report::default();
+    judge(&mut report, "link cut", cuts, LEASE + MARGIN);
+    judge(&mut report, "drain", drains, MARGIN);
 
     let probed = Service::new("probed", plan::cluster_ip(11)).annotate("causeway/health-check", "tcp");
     api.apply(&probed.backends(Net::PODS).objects());
     let (leaves, returns) = (0..rounds).map(|_| silence_backend(&net, &dpds[0])).unzip();
     println!("Until a probed backend has left the set, and is back (the targets allow {POLLING:?} for polling):");
-    report("silent", leaves, PROBE_TARGETS[0] + POLLING);
-    report("answering", returns, PROBE_TARGETS[1] + POLLING);
+    judge(&mut report, "silent", leaves, PROBE_TARGETS[0] + POLLING);
+    judge(&mut report, "answering", returns, PROBE_TARGETS[1] + POLLING);
 }
 
 fn silence_backend(net: &Net, dpd: &Dpd) -> (Duration, Duration) {
@@ -104,10 +111,9 @@ fn takeover(net: &Net, successor: usize, cause: impl FnOnce()) -> Duration {
     start.elapsed()
 }
 
-fn report(cause: &str, mut times: Vec<Duration>, target: Duration) {
+fn judge(report: &mut Report, cause: &str, mut times: Vec<Duration>, target: Duration) {
     times.sort();
-    let (median, worst) = (times[times.len() / 2], times[times.len() - 1]);
-    let verdict = if worst <= target { "met" } else { "MISSED" };
-    let [median, worst] = [median, worst].map(|time| time.as_secs_f64());
-    println!("{cause:>9}: median {median:.2} s, worst {worst:.2} s; target {target:?}: {verdict}");
+    let [median, worst] = [times.len() / 2, times.len() - 1].map(|at| times[at].as_secs_f64());
+    report.figure(&format!("{cause}, median"), OURS, median, "s");
+    report.judge(&format!("{cause}, worst"), worst, "s", Target::AtMost(target.as_secs_f64()));
 }

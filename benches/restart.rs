@@ -1,6 +1,7 @@
 //! The gap that an established flow sees when `dpd` is killed and started again, beside the kernel's share of it.
 //!
-//! `cargo bench --bench restart`, as root; `-- --quick` uses a tenth of the flows and Services.
+//! `cargo bench --bench restart`, as root; `-- --quick` uses a tenth of the flows and Services, and `-- --guarded` gives
+//! every Service an access rule, which must be back in force before any flow moves.
 #![allow(unsafe_code)]
 
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
@@ -30,14 +31,15 @@ const WITNESS: Dual = plan::cluster_ip(10);
 /// The backends of all other Services, which `pods` discards.
 const SILENT_BACKENDS: &str = "10.42.128.0/17";
 
-fn service(n: u16) -> Service {
+fn service(n: u16, is_guarded: bool) -> Service {
     let backend = |k| {
         let host = n * BACKENDS_PER_SERVICE + k;
         Dual::new([10, 42, 128 | (host >> 8) as u8, host as u8], [0xfd00, 0x42, 0, 0x80], host)
     };
-    (Service::new(&format!("service-{n}"), plan::cluster_ip(100 + n)).only(Family::V4))
+    let service = (Service::new(&format!("service-{n}"), plan::cluster_ip(100 + n)).only(Family::V4))
         .ports(&[("udp", "UDP", 80, plan::BACKEND_PORT)])
-        .backends((0..BACKENDS_PER_SERVICE).map(backend))
+        .backends((0..BACKENDS_PER_SERVICE).map(backend));
+    if is_guarded { service.annotate("causeway/deny-source-ranges", "198.51.100.0/24") } else { service }
 }
 
 /// An AF_XDP socket that is ready to be bound. It never carries a packet.
@@ -159,7 +161,7 @@ fn median(what: &str, mut times: Vec<Duration>) -> f64 {
 }
 
 fn main() {
-    let is_quick = std::env::args().any(|argument| argument == "--quick");
+    let [is_quick, is_guarded] = ["--quick", "--guarded"].map(|flag| std::env::args().any(|argument| argument == flag));
     let (services, rounds): (u16, u8) = if is_quick { (1_000, 3) } else { (10_000, 15) };
     let flows = usize::from(services) * FLOWS_PER_SERVICE;
     let witness_service = Service::new("witness", WITNESS).only(Family::V4).backends([plan::A]).objects();
@@ -175,12 +177,11 @@ fn main() {
     let mut config = Topology::config();
     config["conntrack"] = json!({"maxFlows": flows.next_power_of_two(), "timeouts": {"udp": "1h"}});
     config["log"] = json!({"level": "debug"});
-    let objects: Vec<_> = (0..services).flat_map(|n| service(n).objects()).chain(witness_service).collect();
+    let objects: Vec<_> = (0..services).flat_map(|n| service(n, is_guarded).objects()).chain(witness_service).collect();
     let mut dpd = Dpd::with_manifests(&net.gateway, config, &objects);
     // Or forking this process would be part of every gap.
     drop(objects);
-    // SAFETY: the call takes no pointer, and frees only what is unused.
-    unsafe { libc::malloc_trim(0) };
+    causeway_runtime::heap::trim();
     fill(&net, &dpd, services);
     let mut witness = Client::udp(&net.lan).open(WITNESS.port(Family::V4, 80));
     witness.ask();

@@ -2,6 +2,10 @@
 //!
 //! `cargo bench --bench soak`, as root; `-- --quick` runs for forty seconds.
 
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
+#[path = "report/mod.rs"]
+mod report;
+
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -9,12 +13,14 @@ use std::{fs, thread};
 use causeway_lab::{Client, Crowd, Dpd, Dual, Service, Topology, plan};
 use serde_json::{Value, json};
 
+use crate::report::{Report, Target};
+
 const FLOWS: usize = 200;
 const CHURNING_SERVICES: u16 = 50;
 const STEP: Duration = Duration::from_millis(500);
 const STEPS_PER_RELOAD: u16 = 4;
 const PERIODS: u32 = 10;
-/// Caches and the allocator's arenas fill during the periods before this one.
+/// Caches and the heap fill during the periods before this one.
 const BASELINE: usize = 2;
 const MEMORY_SLACK_KIB: u64 = 1024;
 /// A reading may catch a reload between closing one thing and opening the next. A leak would come to hundreds.
@@ -116,19 +122,14 @@ fn main() -> ExitCode {
     let (packets, reloads) = (&dpd.ctl("stats")["packets"], dpd.log().matches("the config is reloaded").count());
     println!("\n{packets} packets, {} new flows, {step} changes, {reloads} reloads; no flow harmed", crowd.arrivals());
     let (early, late) = (periods[BASELINE], periods[periods.len() - 1]);
-    let verdicts = [
-        ("memory KiB", early.memory_kib, late.memory_kib, MEMORY_SLACK_KIB),
+    let mut report = Report::default();
+    for (unit, early, late, slack) in [
+        ("KiB of memory", early.memory_kib, late.memory_kib, MEMORY_SLACK_KIB),
         ("descriptors", early.descriptors, late.descriptors, COUNT_SLACK),
         ("threads", early.threads, late.threads, COUNT_SLACK),
         ("frames in use", early.frames_in_use, late.frames_in_use, 0),
-    ]
-    .map(|(name, early, late, slack)| {
-        let is_flat = late <= early + slack;
-        println!(
-            "{name}: {early} then {late}; target: at most {slack} more: {}",
-            if is_flat { "met" } else { "MISSED" }
-        );
-        is_flat
-    });
-    if verdicts.contains(&false) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    ] {
+        report.judge("Growth", late as f64 - early as f64, unit, Target::AtMost(slack as f64));
+    }
+    report.exit_code()
 }

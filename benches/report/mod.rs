@@ -1,6 +1,7 @@
 //! A benchmark's figures: printed as they come, and kept for `--json`.
 
 use std::path::Path;
+use std::process::ExitCode;
 
 use serde_json::{Value, json};
 
@@ -15,6 +16,7 @@ pub enum Target {
 #[derive(Default)]
 pub struct Report {
     rows: Vec<Value>,
+    has_missed: bool,
 }
 
 impl Report {
@@ -28,6 +30,7 @@ impl Report {
             Target::AtLeast(bound) => ("least", bound, value >= bound),
             Target::AtMost(bound) => ("most", bound, value <= bound),
         };
+        self.has_missed |= !is_met;
         let verdict = if is_met { "met" } else { "MISSED" };
         println!("{:<102} target: at {side} {bound}, {verdict}", self.row(name, OURS, value, unit));
     }
@@ -36,6 +39,11 @@ impl Report {
         self.rows.push(json!({"name": name, "contender": contender, "value": value, "unit": unit}));
         let decimals = if value >= 100.0 { 0 } else { 2 };
         format!("{name:<68} {contender:<11} {value:>9.decimals$} {unit}")
+    }
+
+    /// For a benchmark whose targets are promises, so that a miss is a failure.
+    pub fn exit_code(&self) -> ExitCode {
+        if self.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
     }
 
     pub fn save(&self, file: Option<&Path>) {

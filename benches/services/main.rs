@@ -4,6 +4,7 @@
 
 mod cluster;
 mod gateway;
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "../report/mod.rs"]
 mod report;
 mod strain;

@@ -5,6 +5,7 @@
 mod connections;
 mod contender;
 mod packets;
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "../report/mod.rs"]
 mod report;
 mod rig;
