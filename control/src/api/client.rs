@@ -21,7 +21,7 @@ pub enum ClientError {
     Io(PathBuf, io::Error),
     #[error("dpd did not answer within {} s; look at its log", ANSWER_TIMEOUT.as_secs())]
     Silent,
-    #[error("dpd stopped before it had finished its answer; look at its log")]
+    #[error("dpd stopped before it had finished its answer, or gave up on a reader that was too slow; look at its log")]
     CutOff,
     #[error("dpd's answer cannot be understood ({0}); use the dpctl of the same version")]
     Garbled(String),

@@ -1,14 +1,21 @@
 //! The daemon's end of the control socket.
+//!
+//! A client waits in the lobby until it has sent its request and there is a seat for that kind of request. Only a
+//! seated client costs the memory of an answer, and no kind can take the seats of another.
 
+use std::collections::VecDeque;
+use std::mem::{Discriminant, discriminant};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
+use ahash::AHashMap;
 use nix::sys::stat::{Mode, fchmod};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -16,9 +23,12 @@ use super::{Reply, Request, SOCKET_NAME, with_socket_path};
 
 const MAX_REQUEST_BYTES: u64 = 64 * 1024;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_CLIENTS: usize = 128;
+/// Clients with no seat. One more turns away the one that came first.
+const LOBBY: usize = 128;
+/// A client that has read nothing for this long gives up its seat to one that waits.
+const STALL: Duration = Duration::from_millis(500);
 /// Messages that may wait for a slow client.
-const REPLY_QUEUE: usize = 4;
+const REPLY_QUEUE: usize = 1;
 /// The pause after a failed `accept`, which would otherwise fail again at once while descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -74,7 +84,7 @@ impl Server {
             // Linux gives the file the socket's own mode, so there is no moment at which others may connect.
             fchmod(&socket, Mode::S_IRUSR | Mode::S_IWUSR)?;
             socket.bind(path)?;
-            socket.listen(MAX_CLIENTS as u32)
+            socket.listen(LOBBY as u32)
         });
         match listener {
             Ok(listener) => Ok(Self { listener, path }),
@@ -85,20 +95,23 @@ impl Server {
 
     /// Hands each client's request to `calls`, until the future is dropped.
     pub async fn run(self, calls: mpsc::Sender<Call>) {
-        let mut clients = JoinSet::new();
+        let (mut clients, hall) = (JoinSet::new(), Arc::new(Hall::default()));
+        let mut lobby = VecDeque::<oneshot::Sender<()>>::new();
         loop {
             let Ok((stream, _)) = self.listener.accept().await else {
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             };
             while clients.try_join_next().is_some() {}
-            if clients.len() < MAX_CLIENTS {
-                clients.spawn(converse(stream, calls.clone()));
-            } else {
-                let refusal = format!("dpd already serves {MAX_CLIENTS} clients; end some dpctl commands");
-                // An empty socket has room for one line, and tokio's own write would wait to be told so.
-                let _ = nix::unistd::write(&stream, &encode(&Reply::Error(refusal)));
+            lobby.retain(|place| !place.is_closed());
+            if lobby.len() == LOBBY {
+                lobby.pop_front();
             }
+            let (place, turned_away) = oneshot::channel();
+            lobby.push_back(place);
+            clients.spawn(converse(stream, turned_away, hall.clone(), calls.clone()));
+            // A burst of connections must not push a client out before its request has been read.
+            tokio::task::yield_now().await;
         }
     }
 }
@@ -109,22 +122,77 @@ impl Drop for Server {
     }
 }
 
-async fn converse(stream: UnixStream, calls: mpsc::Sender<Call>) -> io::Result<()> {
+/// The seats of each kind of request.
+#[derive(Default)]
+struct Hall(std::sync::Mutex<AHashMap<Discriminant<Request>, Arc<Seats>>>);
+
+struct Seats {
+    free: Arc<Semaphore>,
+    /// Each client that waits holds a clone.
+    waiting: Arc<()>,
+}
+
+impl Hall {
+    fn seats(&self, request: &Request) -> Arc<Seats> {
+        let count = match request {
+            // These answers are made whole before they are sent, and grow with the cluster.
+            Request::Services(_) | Request::Stats => 4,
+            Request::Flows(_) => 64,
+            _ => 16,
+        };
+        let new = || Arc::new(Seats { free: Arc::new(Semaphore::new(count)), waiting: Arc::default() });
+        let mut kinds = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        kinds.entry(discriminant(request)).or_insert_with(new).clone()
+    }
+}
+
+impl Seats {
+    async fn take(&self) -> io::Result<OwnedSemaphorePermit> {
+        let _waiting = self.waiting.clone();
+        self.free.clone().acquire_owned().await.map_err(io::Error::other)
+    }
+
+    fn are_wanted(&self) -> bool {
+        Arc::strong_count(&self.waiting) > 1
+    }
+}
+
+async fn converse(
+    stream: UnixStream,
+    turned_away: oneshot::Receiver<()>,
+    hall: Arc<Hall>,
+    calls: mpsc::Sender<Call>,
+) -> io::Result<()> {
     let (reader, mut writer) = stream.into_split();
     let mut reader = BufReader::new(reader.take(MAX_REQUEST_BYTES));
-    let mut line = Vec::new();
-    timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut line)).await??;
-    let request = match parse(&line) {
-        Ok(request) => request,
-        Err(message) => return writer.write_all(&encode(&Reply::Error(message))).await,
+    // A client says nothing after its request, so a further read ends when it leaves.
+    let enter = async {
+        let mut line = Vec::new();
+        timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut line)).await??;
+        let request = parse(&line).map_err(io::Error::other)?;
+        let seats = hall.seats(&request);
+        let seat = tokio::select! {
+            biased;
+            seat = seats.take() => seat?,
+            _ = reader.read_u8() => return Err(io::ErrorKind::UnexpectedEof.into()),
+        };
+        io::Result::Ok((request, seats, seat))
+    };
+    let entered = tokio::select! {
+        biased;
+        entered = enter => entered,
+        _ = turned_away => Err(io::Error::other(format!("{LOBBY} clients are waiting for dpd; end some dpctl commands"))),
+    };
+    let (request, seats, _seat) = match entered {
+        Ok(entered) => entered,
+        Err(error) => return writer.write_all(&encode(&Reply::Error(error.to_string()))).await,
     };
     let (call, replies) = Call::new(request);
     if calls.send(call).await.is_err() {
         return Ok(());
     }
-    // A client says nothing after its request, so the read ends when it leaves, even if there is nothing to write.
     tokio::select! {
-        written = relay(replies, &mut writer) => written,
+        written = relay(replies, &mut writer, &seats) => written,
         _ = reader.read_u8() => Ok(()),
     }
 }
@@ -139,11 +207,25 @@ fn parse(line: &[u8]) -> Result<Request, String> {
     })
 }
 
-async fn relay(mut replies: mpsc::Receiver<Reply>, writer: &mut OwnedWriteHalf) -> io::Result<()> {
-    while let Some(reply) = replies.recv().await {
-        writer.write_all(&encode(&reply)).await?;
+async fn relay(mut replies: mpsc::Receiver<Reply>, writer: &mut OwnedWriteHalf, seats: &Seats) -> io::Result<()> {
+    while let Some(line) = replies.recv().await.map(|reply| encode(&reply)) {
+        write(&line, writer, seats).await?;
     }
-    writer.write_all(&encode(&Reply::End)).await
+    write(&encode(&Reply::End), writer, seats).await
+}
+
+async fn write(mut line: &[u8], writer: &mut OwnedWriteHalf, seats: &Seats) -> io::Result<()> {
+    while !line.is_empty() {
+        match timeout(STALL, writer.write(line)).await {
+            Ok(written) => line = &line[written?..],
+            Err(stalled) if seats.are_wanted() => {
+                tracing::info!("a dpctl command that does not read its answer makes way for another");
+                return Err(stalled.into());
+            }
+            Err(_) => {}
+        }
+    }
+    Ok(())
 }
 
 fn encode(reply: &Reply) -> Vec<u8> {

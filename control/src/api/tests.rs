@@ -65,6 +65,26 @@ async fn silent_and_unread_clients_hold_nobody_up() {
 }
 
 #[tokio::test]
+async fn a_stalled_reader_keeps_its_seat_until_another_needs_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let (mut calls, _server) = serve(dir.path());
+    let ask = || Client::new(dir.path()).stream(&Request::Services(None)).unwrap();
+    let big =
+        Reply::Samples(Samples { samples: vec![Sample { before: vec![0; 1 << 20], ..Sample::default() }], lost: 0 });
+    let (mut unread, mut seated) = (Vec::new(), Vec::new());
+    for _ in 0..4 {
+        unread.push(ask());
+        seated.push(calls.recv().await.unwrap());
+        seated.last().unwrap().replies.send(big.clone()).await.unwrap();
+    }
+    tokio::time::sleep(std::time::Duration::from_millis(1200)).await;
+    assert!(seated.iter().all(|call| !call.replies.is_closed()));
+    let _fifth = ask();
+    let _call = calls.recv().await.unwrap();
+    assert!(seated.iter().any(|call| call.replies.is_closed()));
+}
+
+#[tokio::test]
 async fn oversized_and_unknown_requests_are_refused_with_the_cause() {
     let dir = tempfile::tempdir().unwrap();
     let (_calls, _server) = serve(dir.path());

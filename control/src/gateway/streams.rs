@@ -15,6 +15,10 @@ use crate::api::{self, Call, FlowQuery, Reply, SampleQuery};
 /// Records of the flow table that are read in one step.
 const STEP: usize = 4096;
 const ITEMS_PER_MESSAGE: usize = 256;
+/// Fewer, since each has all its backends.
+const SERVICES_PER_MESSAGE: usize = 16;
+/// A message of samples ends once its frames come to this.
+const BYTES_PER_MESSAGE: usize = 128 << 10;
 /// Every tap is offered every packet, and has its own buffers.
 const MAX_TAPS: usize = 8;
 const TAP_PAUSE: Duration = Duration::from_millis(10);
@@ -37,12 +41,26 @@ impl Taps {
     }
 }
 
-fn steps(table: &FlowTable) -> impl Iterator<Item = Range<usize>> + use<> {
-    (0..table.layout().records).step_by(STEP).map(|start| start..start + STEP)
+fn steps(table: &FlowTable, size: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    (0..table.layout().records).step_by(size).map(move |start| start..start + size)
 }
 
 fn service_of<'t>(flow: &FlowInfo, tables: &'t Tables) -> Option<&'t ServiceName> {
     tables.service_at(flow.protocol, flow.frontend).filter(|_| !flow.is_egress)
+}
+
+fn describe_flow(info: &FlowInfo, tables: &Tables) -> api::Flow {
+    api::Flow {
+        protocol: info.protocol,
+        client: info.client,
+        frontend: info.frontend,
+        source: info.translated_client,
+        backend: info.backend,
+        service: service_of(info, tables).cloned(),
+        state: info.phase.name().to_owned(),
+        age_seconds: info.age.as_secs(),
+        idle_seconds: info.idle.as_secs(),
+    }
 }
 
 impl Gateway {
@@ -50,14 +68,16 @@ impl Gateway {
         let (mut stats, table, tables) = (self.stats(), self.flows.table().clone(), self.tables.current());
         self.tasks.spawn_local(async move {
             let mut open: HashMap<&ServiceName, u64> = HashMap::default();
-            for records in steps(&table) {
+            for records in steps(&table, STEP) {
                 let mut seen = false;
                 table.visit(records, worker::now(), &tables, |flow| {
                     service_of(flow, &tables).into_iter().for_each(|name| *open.entry(name).or_default() += 1);
                     seen = true;
                     false
                 });
-                if seen {
+                if call.replies.is_closed() {
+                    return;
+                } else if seen {
                     tokio::task::yield_now().await;
                 }
             }
@@ -72,10 +92,11 @@ impl Gateway {
 
     pub(super) fn send_services(&mut self, services: Vec<api::Service>, call: Call) {
         self.tasks.spawn_local(async move {
-            for part in services.chunks(ITEMS_PER_MESSAGE) {
-                if call.replies.send(Reply::Services(part.to_vec())).await.is_err() {
-                    return;
-                }
+            let mut services = services.into_iter();
+            while services.len() > 0
+                && let Ok(room) = call.replies.reserve().await
+            {
+                room.send(Reply::Services(services.by_ref().take(SERVICES_PER_MESSAGE).collect()));
             }
         });
     }
@@ -83,27 +104,26 @@ impl Gateway {
     pub(super) fn send_flows(&mut self, query: FlowQuery, call: Call) {
         let (table, tables) = (self.flows.table().clone(), self.tables.reader());
         self.tasks.spawn_local(async move {
-            for records in steps(&table) {
+            let mut parts = steps(&table, ITEMS_PER_MESSAGE).peekable();
+            // Nothing is read before there is room for it, so a client that stalls holds one small message.
+            while parts.peek().is_some()
+                && let Ok(room) = call.replies.reserve().await
+            {
                 let (mut flows, tables) = (Vec::new(), tables.load_full());
-                table.visit(records, worker::now(), &tables, |info| {
-                    let flow = api::Flow {
-                        protocol: info.protocol,
-                        client: info.client,
-                        frontend: info.frontend,
-                        source: info.translated_client,
-                        backend: info.backend,
-                        service: service_of(info, &tables).cloned(),
-                        state: info.phase.name().to_owned(),
-                        age_seconds: info.age.as_secs(),
-                        idle_seconds: info.idle.as_secs(),
-                    };
-                    let is_selected = flow.matches(&query.filter);
-                    flows.extend(is_selected.then_some(flow));
-                    is_selected && query.delete
-                });
+                for records in parts.by_ref().take(STEP / ITEMS_PER_MESSAGE) {
+                    table.visit(records, worker::now(), &tables, |info| {
+                        let flow = describe_flow(info, &tables);
+                        let is_selected = flow.matches(&query.filter);
+                        flows.extend(is_selected.then_some(flow));
+                        is_selected && query.delete
+                    });
+                    if flows.len() >= ITEMS_PER_MESSAGE {
+                        break;
+                    }
+                }
                 drop(tables);
-                if !flows.is_empty() && call.replies.send(Reply::Flows(flows)).await.is_err() {
-                    return;
+                if !flows.is_empty() {
+                    room.send(Reply::Flows(flows));
                 }
                 tokio::task::yield_now().await;
             }
@@ -122,12 +142,16 @@ impl Gateway {
         self.tasks.spawn_local(async move {
             let _reading = token;
             let mut reported = None;
-            while !call.replies.is_closed() {
-                let next = || tap.take(|sample| describe(&sample, &tables.load()));
-                let samples: Vec<_> = std::iter::from_fn(next).take(ITEMS_PER_MESSAGE).collect();
-                let (is_behind, lost) = (samples.len() == ITEMS_PER_MESSAGE, tap.lost());
+            while let Ok(room) = call.replies.reserve().await {
+                let (mut samples, mut bytes, mut is_behind) = (Vec::new(), 0, false);
+                while !is_behind && let Some(sample) = tap.take(|sample| describe(&sample, &tables.load())) {
+                    bytes += sample.before.len() + sample.after.len();
+                    samples.push(sample);
+                    is_behind = samples.len() == ITEMS_PER_MESSAGE || bytes >= BYTES_PER_MESSAGE;
+                }
+                let lost = tap.lost();
                 if reported.replace(lost) != Some(lost) || !samples.is_empty() {
-                    call.replies.send(Reply::Samples(api::Samples { samples, lost })).await.ok();
+                    room.send(Reply::Samples(api::Samples { samples, lost }));
                 }
                 if is_behind { tokio::task::yield_now().await } else { tokio::time::sleep(TAP_PAUSE).await }
             }
