@@ -4,7 +4,9 @@ use std::os::unix::fs::symlink;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use causeway_lab::{Client, Conversation, Dpd, Dual, Family, Role, Service, Topology, eventually, http, plan};
+use causeway_lab::{
+    ApiServer, Client, Conversation, Dpd, Dual, Family, Role, Service, Topology, eventually, http, plan,
+};
 use serde_json::json;
 
 use crate::cluster;
@@ -69,6 +71,23 @@ fn losing_the_api_server_keeps_traffic_and_health_and_changes_are_caught_up_with
         !dpd.ctl("services").to_string().contains(&format!("\"{}\"", doomed.name()))
     });
     Client::tcp(&net.lan).assert_silent(doomed.cluster_ip().ports(80));
+}
+
+#[test]
+fn a_store_that_is_restored_from_a_backup_is_listed_afresh() {
+    let (net, mut api) = (Topology::new(), ApiServer::start());
+    let (_servers, access) = (net.serve_backends(), api.access(&net.gateway));
+    let web = Service::new("web", plan::cluster_ip(10));
+    api.apply(&web.clone().backends([plan::A]).objects());
+    api.back_up();
+    // The gateway's versions end up further ahead than the restored server will get by itself.
+    for backend in [plan::C, plan::B].repeat(25) {
+        api.apply(&web.clone().backends([backend]).slices("main"));
+    }
+    let _dpd = Dpd::with_kubeconfig(&net.gateway, Topology::config(), access.kubeconfig(Role::NodeProxier));
+    await_backend(&net, web.cluster_ip(), "b");
+    api.restore();
+    await_backend(&net, web.cluster_ip(), "a");
 }
 
 #[test]

@@ -12,8 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
-use super::api::escaped;
-use super::{Api, NameId};
+use super::{Api, NameId, escaped};
 use crate::config::error::printable;
 
 const QUEUE: usize = 1024;

@@ -1,9 +1,11 @@
 //! Where Kubernetes objects come from: an API server, manifests, or both.
 //!
-//! `wire` reads objects into the slim types of `object`. `watch` follows the API and `manifests` reads files;
-//! [`Sources`] runs both and sends what they find as [`Update`]s. Warnings go back through `events`.
+//! `wire` reads objects into the slim types of `object`, keeping the keys that `annotations` names. `watch` follows
+//! the API through `client`, and `manifests` reads files; [`Sources`] runs both and sends what they find as
+//! [`Update`]s. Warnings go back through `events`.
 
-mod api;
+pub(crate) mod annotations;
+mod client;
 mod events;
 mod file_watch;
 pub mod manifests;
@@ -18,8 +20,8 @@ use std::sync::Arc;
 
 use causeway_dataplane::spec::ServiceName;
 
-pub(crate) use api::escaped;
-pub use api::{Api, ApiError, check_access};
+pub(crate) use client::escaped;
+pub use client::{Api, ApiError, check_access, try_access};
 pub use events::{Events, Warning};
 pub use file_watch::FileWatcher;
 pub use object::{Endpoint, Hints, Kind, NameId, Node, Object, Port, Service, ServiceCidr, ServiceType, Slice};

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::manifests::Reader;
+use super::manifests::{Reader, Reading};
 use super::{Api, ApiError, Events, FileWatcher, Kind, Update};
 use crate::config::{Config, ConfigError};
 
@@ -72,7 +72,7 @@ impl Sources {
                 }
             });
         }
-        tasks.spawn(follow_manifests(paths, updates, state));
+        tasks.spawn(follow_manifests(Reader::new(&config.api), paths, updates, state));
         let events = Events::spawn(api.clone(), &config.node_name);
         Self { api, events, manifests, state: state_receiver, _tasks: tasks }
     }
@@ -128,19 +128,24 @@ impl State {
 }
 
 async fn follow_manifests(
+    mut reader: Reader,
     mut wanted: watch::Receiver<Vec<PathBuf>>,
     updates: mpsc::Sender<Update>,
     state: watch::Sender<State>,
 ) {
-    let mut reader = Reader::default();
+    let mut warned = Vec::new();
     loop {
         let paths = wanted.borrow_and_update().clone();
         let mut watcher = FileWatcher::new(paths.clone());
         loop {
             let listed = paths.clone();
             let read = tokio::task::spawn_blocking(move || (reader.read(&listed), reader));
-            let Ok(((manifests, errors), returned)) = read.await else { return };
+            let Ok((Reading { manifests, broken: errors, warnings }, returned)) = read.await else { return };
             reader = returned;
+            for warning in warnings.iter().filter(|warning| !warned.contains(*warning)) {
+                tracing::warn!("{warning}");
+            }
+            warned = warnings;
             state.send_if_modified(|state| {
                 for error in errors.iter().filter(|error| !state.broken_files.contains(error)) {
                     tracing::warn!("{error} (its last good content stays in force)");

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use super::{CheckStatus, Report};
 use crate::api::{Service, Status};
-use crate::cluster::{Sources, SourcesStatus, Update};
+use crate::cluster::{Sources, SourcesStatus, Update, manifests};
 use crate::config::Config;
 use crate::kernel::{HostNetwork, HostSocket};
 use crate::plan::{HostFacts, Planner, ServiceInfo, policy};
@@ -120,6 +120,9 @@ fn describe(config: &Config, sources: &SourcesStatus, report: &mut Report) {
         let mut topic = report.topic("source manifests");
         for error in &sources.broken_files {
             topic.message(CheckStatus::Failure, &error.to_string(), "correct the file");
+        }
+        for warning in manifests::review(config).map(|(_, warnings)| warnings).unwrap_or_default() {
+            topic.message(CheckStatus::Warning, &warning.to_string(), "correct the file");
         }
         topic.otherwise_ok("every file can be read");
     }

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use ahash::{AHashMap, AHashSet};
 use causeway_dataplane::spec::Scheme;
 
+use crate::cluster::annotations::{ADDRESSES, items};
 use crate::cluster::{Service, ServiceType, Warning, parse_address};
 use crate::config::FleetConfig;
 use crate::config::error::quoted;
-use crate::plan::settings::{ADDRESSES, Settings, items};
+use crate::plan::settings::Settings;
 
 const NOT_GRANTED: &str = "AddressNotGranted";
 

@@ -8,28 +8,14 @@ use causeway_dataplane::spec::{AccessSpec, Forwarding};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::annotations::{
+    self, DENY, FORWARDING, HEALTH_CHECK, Key, OLD_SOURCE_RANGES, SCHEME, SCHEMES, ZONES, items,
+};
 use crate::cluster::{Service, parse_address};
-use crate::config::error::{likely_meant, quoted};
+use crate::config::error::{printable, quoted};
 
-const SCHEME: &str = "causeway/scheme";
-const ZONES: &str = "causeway/zones";
-const DENY: &str = "causeway/deny-source-ranges";
-const FORWARDING: &str = "causeway/forwarding";
-const HEALTH_CHECK: &str = "causeway/health-check";
-pub(crate) const ADDRESSES: &str = "causeway/addresses";
-pub(super) const OURS: [&str; 6] = [SCHEME, ZONES, DENY, FORWARDING, HEALTH_CHECK, ADDRESSES];
-pub(super) const OLD_SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
-
-/// Annotations that choose a scheme: the key, the values for internal, and those for internet-facing.
-pub(super) const SCHEMES: [(&str, &[&str], &[&str]); 7] = [
-    (SCHEME, &["internal"], &["internet-facing"]),
-    ("service.beta.kubernetes.io/aws-load-balancer-scheme", &["internal"], &["internet-facing"]),
-    ("service.beta.kubernetes.io/aws-load-balancer-internal", &["true", "0.0.0.0/0"], &["false", ""]),
-    ("networking.gke.io/load-balancer-type", &["Internal"], &["External"]),
-    ("cloud.google.com/load-balancer-type", &["Internal"], &["External"]),
-    ("service.beta.kubernetes.io/azure-load-balancer-internal", &["true"], &["false"]),
-    ("service.beta.kubernetes.io/openstack-internal-load-balancer", &["true"], &["false"]),
-];
+/// An annotation that closes its Service, and whose value is the warning. No user's annotation arrives under it.
+pub(super) const REFUSED: &str = annotations::REFUSED;
 
 /// How a backend is asked whether it is well.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -80,6 +66,12 @@ impl Settings {
     fn close(&mut self, key: &str, value: &str, remedy: &str) {
         self.access.closed = true;
         self.warnings.push(format!("`{key}` holds {}, so the Service admits nobody; write {remedy}", quoted(value)));
+    }
+
+    /// Closes a Service of which it is not known what it asks for.
+    fn refuse(&mut self, warning: String) {
+        (self.access.closed, self.scheme_unknown) = (true, true);
+        self.warnings.push(warning);
     }
 
     fn ignore(&mut self, key: &str, value: &str, remedy: &str) {
@@ -134,16 +126,12 @@ impl Settings {
                 Some(path) if is_path(path) => self.probe = Some(ProbeKind::Http(path.into())),
                 _ => self.ignore(key, value, "`tcp` or `http:/PATH`"),
             },
-            _ if key.starts_with("causeway") && !OURS.contains(&key) => match likely_meant(key, OURS) {
-                Some(meant) => {
-                    self.warnings.push(format!("annotation {} is ignored; did you mean `{meant}`?", quoted(key)))
-                }
-                None if key.starts_with("causeway/") => {
-                    self.warnings.push(format!("annotation {} is ignored; ours are {}", quoted(key), OURS.join(", ")));
-                }
-                None => {}
+            REFUSED => self.refuse(printable(value)),
+            _ => match Key::of(key, value) {
+                missed @ Key::MissedRule(_) => self.refuse(missed.complaint("annotation", key)),
+                missed @ Key::MissedSetting(_) => self.warnings.push(missed.complaint("annotation", key)),
+                Key::Rule | Key::Setting | Key::Foreign => {}
             },
-            _ => {}
         }
     }
 
@@ -168,10 +156,6 @@ impl Settings {
         }
         self.access.internal_only = inside.is_some();
     }
-}
-
-pub(crate) fn items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
 /// `http://host/x` is a URL, not a path.

@@ -50,6 +50,10 @@ impl Scripted {
         fs::write(self.folder.path().join("token"), token).unwrap();
     }
 
+    pub fn remove_token(&self) {
+        fs::remove_file(self.folder.path().join("token")).unwrap();
+    }
+
     pub fn gateway(&self) -> Gateway {
         let kubeconfig = json!({
             "current-context": "c",
@@ -72,7 +76,7 @@ impl Scripted {
     #[track_caller]
     pub fn watch_from(&self, version: &str) -> Request {
         let request = self.requests.recv_timeout(DEADLINE * 2).expect("a watch");
-        let from_version = request.target.ends_with(&format!("resourceVersion={version}"));
+        let from_version = request.target.split('&').any(|pair| pair == format!("resourceVersion={version}"));
         assert!(request.is_watch() && from_version, "expected a watch from {version}: {}", request.target);
         request
     }
@@ -104,6 +108,12 @@ impl Request {
 
     pub fn accept(mut self) -> Self {
         self.write("HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n");
+        self
+    }
+
+    /// Dropping it then breaks the answer off, where it would otherwise end it.
+    pub fn accept_chunked(mut self) -> Self {
+        self.write("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n");
         self
     }
 

@@ -30,7 +30,7 @@ fn a_list_counts_only_with_its_last_page_and_restarts_when_it_expires() {
     let mut gateway = server.gateway();
     server.list().page(&[service('x', "1")], "4", "a+b/c=");
     let second = server.list();
-    assert!(second.target.ends_with("&continue=a%2Bb%2Fc%3D"), "{}", second.target);
+    assert!(second.target.contains("&continue=a%2Bb%2Fc%3D"), "{}", second.target);
     second.refuse(410, "");
 
     let first = server.list();
@@ -112,13 +112,15 @@ fn an_error_within_a_watch_waits_as_its_status_asks() {
 }
 
 #[test]
-fn a_dead_connection_is_given_up() {
+fn a_dead_connection_is_given_up_and_a_server_that_never_ends_a_watch_costs_one_list() {
     let (server, mut gateway) = listed();
     let _silent = server.watch_from("5").accept();
     let list = server.list();
     gateway.until_error("no answer for");
     list.page(&[service('b', "8")], "9", "");
     gateway.until_serving("b");
+    let _quiet = server.watch_from("9").accept();
+    server.watch_from("9");
 }
 
 #[test]
@@ -135,22 +137,88 @@ fn a_rotated_token_is_used_as_soon_as_the_old_one_fails() {
 }
 
 #[test]
-fn an_undecodable_object_stops_only_itself() {
-    let broken = |name, version| {
+fn a_service_that_cannot_be_decoded_closes_and_stops_only_itself() {
+    let with = |name, version, field: &str, value: Value| {
         let mut service = service(name, version);
-        service["spec"]["ports"] = json!({"of": "the future"});
+        service["spec"][field] = value;
         service
     };
     let server = Scripted::start("services");
     let mut gateway = server.gateway();
-    server.list().page(&[service('a', "1"), broken('b', "2"), json!(7), service('c', "3")], "5", "");
-    gateway.until_serving("a c");
+    let partly = with('b', "2", "ports", json!([{"port": "eighty"}, {"port": 81}]));
+    let mut deep = service('c', "3");
+    deep["metadata"]["managedFields"] = (0..200).fold(json!({}), |inner, _| json!({"f:a": inner}));
+    server.list().page(&[service('a', "1"), partly, json!(7), deep], "5", "");
+    gateway.until_serving("a b c");
     let mut watch = server.watch_from("5").accept();
-    watch.event("MODIFIED", &broken('a', "6"));
-    watch.event("ADDED", &service('d', "7"));
-    gateway.until_serving("c d");
+    watch.event("MODIFIED", &with('a', "6", "ports", json!({"of": "the future"})));
+    watch.event("ADDED", &with('d', "7", "loadBalancerSourceRanges", json!("10.0.0.0/8")));
+    watch.event("ADDED", &service('e', "8"));
+    gateway.until_serving("a b c d e");
+    let closed = |gateway: &Gateway| {
+        let specs = gateway.planner.services().into_iter().flat_map(|service| service.spec);
+        let closed = specs.filter(|spec| spec.access.closed);
+        closed.map(|spec| spec.ports[0].frontends[0].address.to_string()).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(closed(&gateway), "10.43.0.97:80 10.43.0.98:81 10.43.0.100:80");
     let warnings = gateway.planner.take_warnings();
-    assert_eq!(warnings.iter().filter(|warning| warning.message.contains("cannot be decoded")).count(), 2);
+    assert_eq!(warnings.iter().filter(|warning| warning.message.contains("cannot be decoded")).count(), 3);
+
+    watch.event("MODIFIED", &service('d', "9"));
+    watch.event("DELETED", &with('b', "10", "type", json!(7)));
+    gateway.until("one is mended and one gone", |g| closed(g) == "10.43.0.97:80");
+
+    // An event that names no object may have been about any of them.
+    watch.write("{\"type\": \"MODIFIED\", \"object\": {\"metadata\": \n");
+    watch.event("ADDED", &service('f', "12"));
+    server.list().page(&[with('a', "6", "clusterIP", json!([]))], "12", "");
+    gateway.until_serving("a");
+    assert_eq!(closed(&gateway), "10.43.0.97:80");
+}
+
+#[test]
+fn a_watch_that_breaks_off_is_followed_by_a_list() {
+    let (server, mut gateway) = listed();
+    server.watch_from("5").accept_chunked();
+    server.list().page(&[service('b', "1")], "2", "");
+    gateway.until_serving("b");
+    server.watch_from("2").accept().event("ERROR", &json!({"kind": "Status", "code": 500}));
+    server.list();
+}
+
+#[test]
+fn watches_that_end_at_once_are_spaced_out() {
+    let (server, _gateway) = listed();
+    let start = Instant::now();
+    (0..6).for_each(|_| drop(server.watch_from("5").accept()));
+    assert!(start.elapsed() >= Duration::from_secs(1));
+}
+
+#[test]
+fn a_proxy_that_cuts_quiet_watches_costs_one_list() {
+    let (server, _gateway) = listed();
+    let cut_when_quiet = || {
+        let _watch = server.watch_from("5").accept_chunked();
+        std::thread::sleep(Duration::from_secs(3));
+    };
+    cut_when_quiet();
+    server.list().page(&[service('a', "2")], "5", "");
+    cut_when_quiet();
+    cut_when_quiet();
+
+    // Once a watch has ended as it should, a cut means trouble again.
+    drop(server.watch_from("5").accept());
+    cut_when_quiet();
+    server.list();
+}
+
+#[test]
+fn the_servers_address_is_known_without_an_answer_or_credentials() {
+    let server = Scripted::start("services");
+    server.remove_token();
+    let mut gateway = server.gateway();
+    gateway.until("it has failed", |g| g.api_status().last_error.is_some());
+    gateway.until("the address is known", |g| g.api_status().addresses == [server.address]);
 }
 
 #[test]

@@ -54,8 +54,10 @@ impl ApiServer {
         let etcd = start_etcd(host, dir.path(), "etcd");
         keys::make_authority(dir.path());
         let service = plan::cluster_ip(1);
-        let names =
-            format!("DNS:kubernetes,DNS:localhost,IP:127.0.0.1,IP:{},IP:{},IP:{advertised}", service.v4, service.v6);
+        let names = format!(
+            "DNS:kubernetes,DNS:localhost,IP:127.0.0.1,IP:::1,IP:{},IP:{},IP:{advertised}",
+            service.v4, service.v6
+        );
         keys::issue(dir.path(), "server", &names);
         let tokens = [keys::random_token(), keys::random_token()];
         let users = format!("{},admin,1,system:masters\n{},system:kube-proxy,2\n", tokens[0], tokens[1]);
@@ -70,7 +72,7 @@ impl ApiServer {
         api
     }
 
-    fn launch(&self, port: u16, reconciler: &str) -> Process {
+    fn launch(&self, port: u16, reconciler: &str, flags: &[&str]) -> Process {
         let mut command = self.host.command("kube-apiserver");
         command.current_dir(self.dir.path()).args([
             &format!("--etcd-servers=http://{ETCD}"),
@@ -89,6 +91,7 @@ impl ApiServer {
             "--enable-priority-and-fairness=false",
             "--allow-privileged",
         ]);
+        command.args(flags);
         Process::spawn(command)
     }
 
@@ -100,8 +103,14 @@ impl ApiServer {
     /// Kills the API server if it runs, starts it, and waits until it is ready.
     #[track_caller]
     pub fn restart(&mut self) {
+        self.restart_with(&[]);
+    }
+
+    /// The same, with further flags. Their paths start at [`dir`](Self::dir).
+    #[track_caller]
+    pub fn restart_with(&mut self, flags: &[&str]) {
         self.stop();
-        let mut server = self.launch(Self::PORT, "lease");
+        let mut server = self.launch(Self::PORT, "lease", flags);
         let paths = ["/readyz", "/api/v1/namespaces/default/services/kubernetes"];
         server.wait_until("is ready", |_| paths.iter().all(|path| http::is_ok(&self.host, PLAIN, path)));
         self.server = Some(server);
@@ -127,7 +136,7 @@ impl ApiServer {
     /// A further API server on the same `etcd` and host, ready on another port.
     #[track_caller]
     pub fn replica(&self, port: u16) -> Process {
-        let mut replica = self.launch(port, "none");
+        let mut replica = self.launch(port, "none", &[]);
         let url = format!("https://127.0.0.1:{port}/readyz");
         replica.wait_until("is ready", |_| {
             let probe = self.host.command("curl").arg("--cacert").arg(self.ca_file()).args(["-sf", &url]).output();
@@ -143,6 +152,11 @@ impl ApiServer {
     /// Makes the server reachable on the loopback of another host, with no link between the two.
     pub fn access(&self, from: &Netns) -> Access {
         Access::open(self, from)
+    }
+
+    /// The server's own folder, which holds the authority's `ca.crt` and `ca.key`.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
     }
 
     pub fn ca_file(&self) -> PathBuf {

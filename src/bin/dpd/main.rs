@@ -38,13 +38,24 @@ fn run(cli: &Cli) -> anyhow::Result<()> {
     Ok(gateway::run(&cli.config, config)?)
 }
 
-/// Warnings about Services are shown, and fail nothing: the gateway would run with them.
+/// Warnings are shown, and fail nothing: the gateway would run with them, as it would through an API server's outage.
 fn check(cli: &Cli, config: &Config) -> anyhow::Result<()> {
-    let mut planner = plan::Planner::new(&Config { api: causeway_control::config::ApiAccess::None, ..config.clone() });
-    planner.apply(cluster::manifests::load(&config.manifests)?);
+    use causeway_control::config::ApiAccess;
+
+    let warn = |warning: &dyn std::fmt::Display| drop(writeln!(io::stderr(), "dpd: warning: {warning}"));
+    let mut planner = plan::Planner::new(&Config { api: ApiAccess::None, ..config.clone() });
+    let (objects, warnings) = cluster::manifests::review(config)?;
+    planner.apply(objects);
     let services = planner.take_changes().len();
-    for warning in planner.take_warnings() {
-        writeln!(io::stderr(), "dpd: warning: {warning}").ok();
+    warnings.iter().for_each(|warning| warn(warning));
+    planner.take_warnings().iter().for_each(|warning| warn(warning));
+    // A pod's service account is not there to be tried while its config is written.
+    if matches!(config.api, ApiAccess::Kubeconfig(_)) {
+        match cluster::try_access(&config.api) {
+            Err(error) if error.is_ours() => return Err(error.into()),
+            Err(error) => warn(&error),
+            Ok(()) => {}
+        }
     }
     let manifests = if config.manifests.is_empty() {
         String::new()

@@ -2,6 +2,9 @@
 
 mod capture;
 mod flows;
+mod kubeconfigs;
+mod manifests;
+mod readers;
 mod reasons;
 mod reporting;
 

@@ -23,5 +23,6 @@ mod flows;
 mod frontends;
 mod gateway;
 mod health;
+mod near_misses;
 mod refusals;
 mod sources;

@@ -1,5 +1,7 @@
 //! Objects as Kubernetes writes them. One shape holds the fields of all four kinds, and skips every other field.
 
+mod endpoints;
+mod salvage;
 mod service;
 mod slice;
 
@@ -14,8 +16,11 @@ use serde::Deserialize;
 
 use super::{Kind, NameId, Node, Object, Port, ServiceCidr};
 use crate::config::error::quoted;
+pub(super) use endpoints::Endpoints;
+pub(super) use salvage::{readable_part, resource_version};
 
-const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub(super) const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+pub(super) const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 
 /// A string that is borrowed from the input where it has no escapes.
 #[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,22 +58,6 @@ pub(super) struct Document<'a> {
     address_type: Option<Text<'a>>,
     endpoints: List<slice::WireEndpoint<'a>>,
     ports: List<WirePort<'a>>,
-}
-
-/// As much of an object as can be read when the rest cannot.
-#[derive(Deserialize)]
-#[serde(bound = "'de: 'a")]
-pub(super) struct Heading<'a> {
-    metadata: Identity<'a>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase", bound = "'de: 'a")]
-struct Identity<'a> {
-    name: Option<Text<'a>>,
-    namespace: Option<Text<'a>>,
-    uid: Option<Text<'a>>,
-    resource_version: Option<Text<'a>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -145,8 +134,10 @@ impl Metadata<'_> {
 }
 
 impl Document<'_> {
-    pub fn resource_version(&self) -> Option<&str> {
-        given(&self.metadata.resource_version)
+    /// The same object with nothing but its name.
+    pub fn emptied(self) -> Self {
+        let Metadata { name, namespace, .. } = self.metadata;
+        Self { metadata: Metadata { name, namespace, ..Metadata::default() }, ..Self::default() }
     }
 
     pub fn name(&self, kind: Kind) -> Option<Arc<ServiceName>> {
@@ -194,15 +185,6 @@ impl Document<'_> {
     }
 }
 
-impl<'a> Heading<'a> {
-    /// An object of the same name that serves nothing, since its older form may admit whom the new one refuses.
-    pub fn emptied(self) -> Document<'a> {
-        let Identity { name, namespace, uid, resource_version } = self.metadata;
-        let metadata = Metadata { name, namespace, uid, resource_version, ..Metadata::default() };
-        Document { metadata, ..Document::default() }
-    }
-}
-
 impl WirePort<'_> {
     fn read(&self) -> Result<Port, String> {
         let number = self.port.ok_or("a port has no `port` number and is left out")?;
@@ -234,6 +216,6 @@ pub(crate) fn parse_address(text: &str) -> Option<IpAddr> {
     text.parse().ok().map(|address: IpAddr| address.to_canonical()).or_else(padded)
 }
 
-fn parse_unicast(text: &str) -> Option<IpAddr> {
+pub(super) fn parse_unicast(text: &str) -> Option<IpAddr> {
     parse_address(text).filter(|ip| !ip.is_unspecified() && !ip.is_multicast() && *ip != Ipv4Addr::BROADCAST)
 }

@@ -8,7 +8,8 @@ use causeway_dataplane::spec::ServiceName;
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Document, List, OTHER_PROXY_LABEL, Spec, Text, given, items, parse_unicast, port_number};
+use super::{Document, List, Metadata, OTHER_PROXY_LABEL, Spec, Text, given, items, parse_unicast, port_number};
+use crate::cluster::annotations::{Key, REFUSED};
 use crate::cluster::{Port, Service, ServiceType};
 use crate::config::error::quoted;
 
@@ -86,11 +87,6 @@ pub(super) fn read(name: Arc<ServiceName>, document: &Document) -> Service {
     let ingress = document.status.iter().flat_map(|status| &status.load_balancer).flat_map(|lb| items(&lb.ingress));
     let (served, proxied): (Vec<_>, Vec<_>) =
         ingress.partition(|entry| given(&entry.ip).is_some() && given(&entry.ip_mode) != Some("Proxy"));
-    let annotations = metadata
-        .annotations
-        .iter()
-        .flatten()
-        .filter(|(key, _)| key.starts_with("causeway") || key.contains("load-balancer"));
 
     Service {
         name,
@@ -106,7 +102,7 @@ pub(super) fn read(name: Arc<ServiceName>, document: &Document) -> Service {
         proxied_ingress: proxied.iter().map(|entry| given(&entry.ip).and_then(parse_unicast)).collect(),
         ports: notes.ports(spec),
         source_ranges: items(&spec.load_balancer_source_ranges).iter().map(|text| text.to_string()).collect(),
-        annotations: annotations.map(|(k, v)| (k.to_string(), v.as_deref().unwrap_or_default().into())).collect(),
+        annotations: notes.annotations(metadata),
         internal_local: notes.choice("internalTrafficPolicy", &spec.internal_traffic_policy, &policies),
         external_local,
         affinity: notes.affinity(spec),
@@ -131,6 +127,23 @@ impl Notes {
             self.0.push(format!("`{field}` is {} and is taken as {default_word}; write {words}", quoted(text)));
             default
         })
+    }
+
+    /// Those that are read or nearly so. A rule that would be lost on the way leaves a refusal in its place.
+    fn annotations(&mut self, metadata: &Metadata) -> Vec<(String, String)> {
+        let mut kept = Vec::new();
+        for (place, entries) in [("annotation", &metadata.annotations), ("label", &metadata.labels)] {
+            for (key, value) in entries.iter().flatten() {
+                let value = value.as_deref().unwrap_or_default();
+                match Key::of(key, value) {
+                    Key::Foreign => {}
+                    _ if place == "annotation" && &**key != REFUSED => kept.push((key.to_string(), value.into())),
+                    rule @ (Key::Rule | Key::MissedRule(_)) => kept.push((REFUSED.into(), rule.complaint(place, key))),
+                    setting => self.0.push(setting.complaint(place, key)),
+                }
+            }
+        }
+        kept
     }
 
     fn addresses<'t>(&mut self, what: &str, texts: impl IntoIterator<Item = &'t str>) -> Vec<IpAddr> {

@@ -5,11 +5,9 @@ use std::sync::Arc;
 use causeway_dataplane::spec::ServiceName;
 use serde::Deserialize;
 
-use super::{Document, List, OTHER_PROXY_LABEL, Text, given, items, parse_unicast};
+use super::{Document, List, OTHER_PROXY_LABEL, SERVICE_LABEL, Text, given, items, parse_unicast};
 use crate::cluster::{Endpoint, Hints, NameId, Slice};
 use crate::config::error::quoted;
-
-const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", bound = "'de: 'a")]

@@ -3,6 +3,7 @@
 use causeway_dataplane::spec::{AccessSpec, Forwarding};
 
 use super::*;
+use crate::cluster::annotations;
 
 const BETA: &str = "service.beta.kubernetes.io";
 
@@ -19,6 +20,7 @@ fn source_ranges_fail_closed() {
         ("' 10.1.2.3/8 ', '2001:db8::1/32'", "", "Some([10.0.0.0/8, 2001:db8::/32])", ""),
         ("010.001.0.0/16, '::ffff:9.0.0.0/104'", "", "Some([9.0.0.0/8, 10.1.0.0/16])", ""),
         ("", " 10.0.0.0/8 , 11.0.0.0/8,", "Some([10.0.0.0/8, 11.0.0.0/8])", ""),
+        ("", "10.0.0.0/8 11.0.0.0/8", "Some([10.0.0.0/8, 11.0.0.0/8])", ""),
         ("12.0.0.0/8", "10.0.0.0/8", "Some([12.0.0.0/8])", ""),
         ("10.0.0.0/8, 10.0.0.0/33", "", "Some([10.0.0.0/8])", "invalid source ranges admit nobody (\"10.0.0.0/33\")"),
         ("everybody", "10.0.0.0/8", "Some([])", "no source range is valid"),
@@ -67,13 +69,57 @@ fn annotations_set_access_or_close_the_service() {
         ("causeway/forwarding: masquerade", open(), "is ignored"),
         ("causeway/health-check: \"http:/a\\r\\nX: y\"", open(), "is ignored"),
         ("causeway/health-check: 'http://a/b'", open(), "is ignored"),
-        ("causeway/zone: vpn", open(), "did you mean `causeway/zones`?"),
+        ("causeway/zones: \"vpn\\n office\"", AccessSpec { zones: zones(&["vpn", "office"]), ..open() }, ""),
+        ("causeway/zone: vpn", closed(), "admits nobody; did you mean `causeway/zones`?"),
+        ("causeway/forwardin: nat", closed(), "did you mean `causeway/forwarding`?"),
+        ("causeway/internal: 'true'", closed(), "admits nobody; ours are"),
+        ("causeway/refused: my own words", closed(), "annotation \"causeway/refused\" is unknown"),
+        ("causeway.io/zones: vpn", closed(), "did you mean `causeway/zones`?"),
+        ("causeway.io/allow: vpn", closed(), "admits nobody"),
+        ("gateway.causeway.dev/Scheme: internal", closed(), "did you mean `causeway/scheme`?"),
+        ("Causeway/zones: vpn", closed(), "admits nobody"),
+        ("causway/deny_source_ranges: 10.0.0.0/8", closed(), "did you mean `causeway/deny-source-ranges`?"),
+        ("causeway-zones: vpn", closed(), "admits nobody"),
+        ("\"\\u200bcauseway/zones\": vpn", closed(), "admits nobody"),
+        ("causeway.io/forwarding: nat", open(), "is ignored; did you mean `causeway/forwarding`?"),
+        ("BETA/aws-load-balancer-schema: internal", closed(), "aws-load-balancer-scheme`?"),
+        ("BETA/aws-loadbalancer-internal: 'yes'", closed(), "aws-load-balancer-internal`?"),
+        ("service.kubernetes.io/azure-load-balancer-internal: 'true'", closed(), "admits nobody"),
+        ("networking.gke.io/load-balancer: Internal", closed(), "admits nobody"),
+        ("BETA/gce-load-balancer-internal: 'true'", closed(), "admits nobody"),
+        ("loadBalancerSourceRanges: 10.0.0.0/8", closed(), "load-balancer-source-ranges`?"),
+        ("causeway.example.com/team: a, gateway/zone: b, topology.kubernetes.io/zone: c, causeway: d", open(), ""),
+        ("BETA/aws-load-balancer-type: nlb, BETA/aws-load-balancer-name: internal", open(), ""),
+        ("BETA/azure-load-balancer-internal-subnet: internal, oci.oraclecloud.com/load-balancer-type: nlb", open(), ""),
     ];
     for (annotations, access, warning) in cases {
         let (spec, warnings) = annotated("", &annotations.replace("BETA", BETA), "");
         assert_eq!((&spec.access, spec.forwarding), (access, None), "{annotations}");
         assert_warning(&warnings, warning);
     }
+}
+
+#[test]
+fn a_rule_that_is_written_as_a_label_closes_the_service() {
+    for (labels, closed, warning) in [
+        ("causeway/zones: vpn", true, "is a label, so the Service admits nobody; make it an annotation"),
+        ("causeway.io/zone: vpn", true, "label \"causeway.io/zone\" is unknown"),
+        ("cloud.google.com/load-balancer-type: Internal", true, "is a label"),
+        ("causeway/forwarding: nat", false, "is a label and is ignored"),
+        ("app.kubernetes.io/name: causeway, zone: vpn", false, ""),
+    ] {
+        let info = info(&planned("", &[service_with("s", 1, &format!("labels: {{{labels}}}"), "", "")]), "s");
+        assert_eq!(info.spec.unwrap().access.closed, closed, "{labels}");
+        assert_warning(&info.warnings, warning);
+    }
+}
+
+#[test]
+fn a_refusal_closes_the_service_and_is_its_warning() {
+    let Object::Service(mut service) = service("s", 1, "") else { panic!() };
+    Arc::make_mut(&mut service).annotations.push((settings::REFUSED.into(), "it is too large".into()));
+    let settings = settings::Settings::of(&service);
+    assert_eq!((settings.access.closed, settings.warnings), (true, vec!["it is too large".to_owned()]));
 }
 
 #[test]
@@ -117,8 +163,8 @@ fn a_flood_of_faults_gives_few_warnings_each_on_one_line() {
 #[test]
 fn the_manual_names_every_annotation_that_is_read() {
     let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/services.md")).unwrap();
-    let schemes = settings::SCHEMES.map(|(key, ..)| key);
-    for key in settings::OURS.iter().chain(&schemes).chain([&settings::OLD_SOURCE_RANGES]) {
+    let schemes = annotations::SCHEMES.map(|(key, ..)| key);
+    for key in annotations::OURS.iter().chain(&schemes).chain([&annotations::OLD_SOURCE_RANGES]) {
         assert!(manual.contains(&format!("`{key}")), "{key}");
     }
 }
