@@ -27,7 +27,7 @@ openssl ecparam -name secp521r1 -genkey -out p521.key
 openssl genpkey -algorithm ed25519 -out ed.key
 sign v1 $me ca ""
 for name in rsa p521 ed; do sign $name $me ca extendedKeyUsage=clientAuth; done
-sign expired $me ca extendedKeyUsage=clientAuth -1
+sign expired $me ca extendedKeyUsage=clientAuth 0
 sign middle /CN=middle ca basicConstraints=CA:TRUE
 sign below /CN=below middle subjectAltName=DNS:below
 sign pinned /CN=pinned ca subjectAltName=DNS:pinned
