@@ -10,6 +10,8 @@ tests:
       - {series: 'causeway_healthy{instance="good"}', values: 1x29 0}
       - {series: 'causeway_interfaces_failed{instance="bad"}', values: 1x30}
       - {series: 'causeway_interfaces_failed{instance="good"}', values: 0x30}
+      - {series: 'causeway_unapplied{instance="bad"}', values: 1x30}
+      - {series: 'causeway_unapplied{instance="good"}', values: 0x29 1}
       - {series: 'causeway_source_up{instance="bad", source="api-server"}', values: 0x30}
       - {series: 'causeway_source_up{instance="good", source="api-server"}', values: 1x27 0 0 0}
       - {series: 'causeway_config_reload_failed{instance="bad"}', values: 0x30}
@@ -35,6 +37,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="CausewayDown", instance="bad"}', value: 1}
           - {labels: '{alertname="CausewayUnhealthy", instance="bad"}', value: 1}
+          - {labels: '{alertname="CausewayChangeNotApplied", instance="bad"}', value: 1}
           - {labels: '{alertname="CausewayInterfaceFailed", instance="bad"}', value: 1}
           - {labels: '{alertname="CausewaySourceDown", instance="bad"}', value: 1}
           - {labels: '{alertname="CausewayConfigNotInForce", instance="bad"}', value: 1}

@@ -17,6 +17,13 @@ groups:
         annotations:
           summary: The dataplane on {{ $labels.instance }} has a fault.
           description: "`dpctl status` names it."
+      - alert: CausewayChangeNotApplied
+        expr: causeway_unapplied > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: dpd on {{ $labels.instance }} keeps failing to apply or store a change.
+          description: "`dpctl status` names it."
       - alert: CausewayInterfaceFailed
         expr: causeway_interfaces_failed > 0
         for: 2m

@@ -8,7 +8,7 @@ CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/causeway
 PATH=$PATH:/usr/sbin:/sbin
 
 # shellcheck disable=SC2034
-BUILD_PACKAGES=(build-essential clang pkg-config libelf-dev zlib1g-dev)
+BUILD_PACKAGES=(build-essential clang pkg-config libelf-dev libssl-dev zlib1g-dev)
 
 die() {
     echo "$0: $*" >&2

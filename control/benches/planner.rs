@@ -62,7 +62,8 @@ fn main() {
 
     let snapshot = timed("snapshot", || planner.snapshot());
     let encoded = timed("encode", || snapshot.encode());
-    let mut restored =
-        timed("restore", || Planner::restore(&config, Snapshot::decode(&encoded).expect("a sound snapshot")));
+    let mut restored = timed("restore", || {
+        Planner::restore(&config, Snapshot::decode(&encoded).expect("a sound snapshot"), Some(Default::default()))
+    });
     assert_eq!(timed("plan after a restore", || restored.take_changes()).len(), SERVICES as usize);
 }

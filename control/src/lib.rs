@@ -11,3 +11,5 @@ pub mod init;
 pub mod kernel;
 pub mod plan;
 pub mod replay;
+
+pub use config::error::printable;

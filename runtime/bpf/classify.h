@@ -6,6 +6,8 @@
 #define SECOND 1000000000ull
 // How long an inbound conversation other than TCP may be silent.
 #define INBOUND_TIMEOUT (180 * SECOND)
+// How long a packet may take from one link to the next, waiting for its neighbour.
+#define ARRIVAL_TIMEOUT (4 * SECOND)
 #define DATAGRAM_TIMEOUT (10 * SECOND)
 
 INLINE const struct settings *get_settings(void)
@@ -80,19 +82,26 @@ INLINE u32 find_range(u32 scope, const union address *address)
 }
 
 // `flags` are those of the destination, which is not an exclusive address.
-VERIFIED_ONCE int is_to_port_or_range(const struct packet *packet, u32 flags)
+VERIFIED_ONCE int is_to_port_or_range(const struct packet *packet, u32 flags, int after_routing)
 {
     if (!packet)
         return false;
+    u32 range = flags & ADDRESS_LOCAL ? RANGE_HOST : find_range(0, &packet->dst);
+    if (packet->body == BODY_HIDDEN)
+        return flags || range;
     if (packet->body == BODY_PORTS) {
         union address unspecified = {.words[2] = packet->v6 ? 0 : MAPPED_PREFIX};
         u16 port = packet->ports >> 16;
-        if (flags & ADDRESS_NODE_PORTS && find_frontend(&unspecified, port, packet->protocol))
+        // Another proxy may serve a node port on any address of the host, so strangers must not get at those either.
+        u32 node_port = flags & ADDRESS_NODE_PORTS               ? ADDRESS_SHARED
+                        : range == RANGE_HOST && !after_routing ? ADDRESS_EXCLUSIVE
+                                                                : 0;
+        if (node_port && find_frontend(&unspecified, port, packet->protocol) & node_port)
             return true;
         if (flags & ADDRESS_SHARED && find_frontend(&packet->dst, port, packet->protocol))
             return true;
     }
-    return !(flags & ADDRESS_LOCAL) && find_range(0, &packet->dst);
+    return range == RANGE_SERVICES;
 }
 
 VERIFIED_ONCE int is_to_frontend(const struct packet *packet)
@@ -100,7 +109,7 @@ VERIFIED_ONCE int is_to_frontend(const struct packet *packet)
     if (!packet)
         return false;
     u32 flags = find_frontend(&packet->dst, 0, 0);
-    return flags & ADDRESS_EXCLUSIVE || is_to_port_or_range(packet, flags);
+    return flags & ADDRESS_EXCLUSIVE || is_to_port_or_range(packet, flags, false);
 }
 
 INLINE bool is_ours(const struct settings *settings, const struct packet *packet, bool after_routing)
@@ -110,7 +119,8 @@ INLINE bool is_ours(const struct settings *settings, const struct packet *packet
     if (flags & ADDRESS_EXCLUSIVE)
         return true;
     int flow = packet->body == BODY_PORTS ? find_flow(hash_flow(settings, packet), settings->buckets) : NO_FLOW;
-    return flow == FLOW || (flow == FLOW_AFTER_ROUTING && after_routing) || is_to_port_or_range(packet, flags);
+    return flow == FLOW || (flow == FLOW_AFTER_ROUTING && after_routing) ||
+           is_to_port_or_range(packet, flags, after_routing);
 }
 
 INLINE bool matches_egress_rule(u32 ifindex, const struct packet *packet)
@@ -119,14 +129,37 @@ INLINE bool matches_egress_rule(u32 ifindex, const struct packet *packet)
     return rule && !find_range(rule, &packet->dst);
 }
 
-INLINE void note_inbound(u64 outbound_hash)
+INLINE void note(void *map, u64 outbound_hash)
 {
     u64 now = bpf_ktime_get_ns();
-    u64 *seen = bpf_map_lookup_elem(&inbound, &outbound_hash);
+    u64 *seen = bpf_map_lookup_elem(map, &outbound_hash);
     if (!seen)
-        bpf_map_update_elem(&inbound, &outbound_hash, &now, BPF_ANY);
+        bpf_map_update_elem(map, &outbound_hash, &now, BPF_ANY);
     else if (now - *seen > SECOND)
         *seen = now;
+}
+
+// Follows a packet that comes in against an egress rule. It opens a conversation only if it leaves again as it came:
+// the firewall may drop it, and a DNAT rule may turn it into another.
+VERIFIED_ONCE int follow_inbound(struct __sk_buff *skb, const struct packet *packet, int after_routing)
+{
+    const struct settings *settings = get_settings();
+    if (!settings || !packet || packet->body == BODY_ICMP_ERROR || !settings->has_egress_rules)
+        return 0;
+    struct packet answer = *packet;
+    reverse(&answer);
+    u64 hash = hash_flow(settings, &answer);
+    if (after_routing) {
+        const u64 *arrived = bpf_map_lookup_elem(&arrivals, &hash);
+        if (arrived && bpf_ktime_get_ns() - *arrived < ARRIVAL_TIMEOUT)
+            note(&inbound, hash);
+    } else if (find_range(skb->ifindex, &packet->dst)) {
+        if (find_frontend(&packet->dst, 0, 0) & ADDRESS_LOCAL)
+            note(&inbound, hash);
+        else
+            note(&arrivals, hash);
+    }
+    return 0;
 }
 
 // An egress rule also matches the replies to conversations that came in without us. Those must pass unchanged.
@@ -138,16 +171,22 @@ INLINE bool answers_inbound(u64 hash, u8 protocol, u8 tcp_flags)
         if (!seen || handshake == TCP_SYN || (protocol != IPPROTO_TCP && bpf_ktime_get_ns() - *seen > INBOUND_TIMEOUT))
             return false;
     }
-    note_inbound(hash);
+    note(&inbound, hash);
     return true;
 }
 
+// Where a packet is met. With `br_netfilter`, another proxy's rules act on a frame between a bridge's port and the bridge.
+enum place { BEFORE_ROUTING, AFTER_ROUTING, BEFORE_BRIDGING };
+
 // The verdict on a packet that has its transport header.
-VERIFIED_ONCE int wants_head(struct __sk_buff *skb, const struct packet *packet, int after_routing)
+VERIFIED_ONCE int wants_head(struct __sk_buff *skb, const struct packet *packet, enum place place)
 {
     const struct settings *settings = get_settings();
     if (!settings || !packet || packet->body == BODY_LINK_CONTROL)
         return false;
+    if (place == BEFORE_BRIDGING)
+        return is_to_frontend(packet);
+    bool after_routing = place == AFTER_ROUTING;
     // An ICMP error belongs to the flow of the packet that it quotes, and travels against it.
     struct packet flow = {.v6 = packet->v6};
     if (packet->body == BODY_ICMP_ERROR && parse(skb, packet->transport + ICMP_HEADER_LENGTH, &flow) &&
@@ -158,14 +197,8 @@ VERIFIED_ONCE int wants_head(struct __sk_buff *skb, const struct packet *packet,
     if (is_ours(settings, &flow, after_routing))
         return true;
 
-    if (!after_routing) {
-        if (packet->body != BODY_ICMP_ERROR && find_range(skb->ifindex, &packet->dst)) {
-            reverse(&flow);
-            note_inbound(hash_flow(settings, &flow));
-        }
-        return false;
-    }
-    if (!matches_egress_rule(skb->ifindex, packet))
+    follow_inbound(skb, packet, after_routing);
+    if (!after_routing || !matches_egress_rule(skb->ifindex, packet))
         return false;
     u8 tcp_flags = 0;
     if (packet->protocol == IPPROTO_TCP)
@@ -192,14 +225,15 @@ enum { DATAGRAM_FOREIGN, DATAGRAM_OURS, DATAGRAM_UNDECIDED, DATAGRAM_UNKNOWN };
 
 // Later fragments follow the first, so the fragments of others' traffic never depend on the daemon if they come in order.
 // One that overtakes the first is taken if it could be ours, and the first is then taken too, for the daemon to decide.
-VERIFIED_ONCE int wants_fragment(struct __sk_buff *skb, const struct packet *packet, int after_routing)
+VERIFIED_ONCE int wants_fragment(struct __sk_buff *skb, const struct packet *packet, enum place place)
 {
     const struct settings *settings = get_settings();
     if (!settings || !packet)
         return false;
+    bool after_routing = place == AFTER_ROUTING;
     u64 key = hash(settings, &packet->src, &packet->dst, packet->v6, packet->fragment_id);
     u32 queue_hash = key >> 32;
-    key += (u64)skb->ifindex << 1 | (after_routing & 1);
+    key += (u64)skb->ifindex << 1 | after_routing;
     u64 now = bpf_ktime_get_ns();
     const u64 *seen = bpf_map_lookup_elem(&datagrams, &key);
     u64 known = seen && now - (*seen & ~3ull) < DATAGRAM_TIMEOUT ? *seen & 3 : DATAGRAM_UNKNOWN;
@@ -207,7 +241,7 @@ VERIFIED_ONCE int wants_fragment(struct __sk_buff *skb, const struct packet *pac
     bool take;
     u64 state;
     if (packet->piece == FIRST_FRAGMENT) {
-        state = wants_head(skb, packet, after_routing) ? DATAGRAM_OURS : DATAGRAM_FOREIGN;
+        state = wants_head(skb, packet, place) ? DATAGRAM_OURS : DATAGRAM_FOREIGN;
         take = state == DATAGRAM_OURS || (known == DATAGRAM_UNDECIDED && daemon_is_up());
     } else if (known != DATAGRAM_UNKNOWN) {
         state = known;

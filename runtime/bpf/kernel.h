@@ -38,6 +38,7 @@ HELPER(void *, map_lookup_elem, void *map, const void *key);
 HELPER(long, map_update_elem, void *map, const void *key, const void *value, u64 flags);
 HELPER(long, for_each_map_elem, void *map, void *callback, void *context, u64 flags);
 HELPER(u64, ktime_get_ns, void);
+HELPER(long, loop, u32 times, void *callback, void *context, u64 flags);
 HELPER(long, redirect, u32 ifindex, u64 flags);
 HELPER(long, redirect_map, void *map, u64 key, u64 flags);
 HELPER(long, redirect_neigh, u32 ifindex, void *next_hop, int length, u64 flags);

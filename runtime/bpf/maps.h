@@ -13,6 +13,7 @@ struct settings {
     u64 key[8];
     u32 buckets;
     u32 host_port;
+    u64 has_egress_rules;
 };
 
 // One line of the dataplane's flow index; see `conntrack/index.rs`. The bitmap of direct repliers follows the buckets.
@@ -29,10 +30,13 @@ struct link {
     u16 header_length;
     // Where its queues start in `sockets`. The host port's start at zero.
     u32 first_socket;
+    // The link that its packets count as coming in on: itself, or the bridge that it is a port of.
+    u32 owner;
 };
 #define QUEUES_PER_LINK 256
 
-// With protocol and port zero, the entry is about the address itself. A node port has the unspecified address.
+// With protocol and port zero, the entry is about the address itself. A node port has the unspecified address, and is
+// exclusive if it is guarded on all of the host's addresses.
 struct frontend {
     union address address;
     u16 port;
@@ -44,24 +48,28 @@ struct frontend {
 #define ADDRESS_NODE_PORTS 4
 #define ADDRESS_LOCAL 8
 
-// The scope is zero for the service ranges, an interface index for the sources of its egress rules, or a rule's own
-// scope, which is the value of those entries, for the destinations that it leaves alone.
+// The scope is zero for the service ranges and the host's own, an interface index for the sources of its egress rules,
+// or a rule's own scope, which is the value of those entries, for the destinations that it leaves alone.
 struct range {
     u32 prefix_length;
     u32 scope;
     u32 address[4];
 };
+#define RANGE_SERVICES 1
+#define RANGE_HOST 2
 
 MAP(settings, BPF_MAP_TYPE_ARRAY, u32, struct settings, 1, 0);
 MAP(flow_index, BPF_MAP_TYPE_ARRAY, u32, struct bucket, 1, BPF_F_MMAPABLE);
 MAP(sockets, BPF_MAP_TYPE_XSKMAP, u32, u32, 256 * QUEUES_PER_LINK, 0);
-MAP(links, BPF_MAP_TYPE_HASH, u32, struct link, 4096, BPF_F_NO_PREALLOC);
+MAP(links, BPF_MAP_TYPE_HASH, u32, struct link, 16384, BPF_F_NO_PREALLOC);
 MAP(frontends, BPF_MAP_TYPE_HASH, struct frontend, u32, 262144, BPF_F_NO_PREALLOC);
 MAP(ranges, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 65536, BPF_F_NO_PREALLOC);
 // Packets of ours that were dropped here, by cause.
 enum loss { LOSS_NO_SOCKET, LOSS_NOT_CARRIED };
 MAP(losses, BPF_MAP_TYPE_ARRAY, u32, u64, 2, 0);
 
-// The programs' own memory, by hash: when each inbound conversation and each fragmented datagram was last seen.
+// The programs' own memory, by hash: when each was last seen. An arrival becomes an inbound conversation once the
+// firewall has let it through.
+MAP(arrivals, BPF_MAP_TYPE_LRU_HASH, u64, u64, 8192, 0);
 MAP(inbound, BPF_MAP_TYPE_LRU_HASH, u64, u64, 65536, 0);
 MAP(datagrams, BPF_MAP_TYPE_LRU_HASH, u64, u64, 8192, 0);

@@ -3,7 +3,8 @@
 
 #include "maps.h"
 
-#define MAX_EXTENSION_HEADERS 6
+// As many as fit into a packet.
+#define MAX_EXTENSION_HEADERS (65536 / 8)
 #define IPV4_MORE_FRAGMENTS 0x2000
 #define IPV4_OFFSET 0x1fff
 #define IPV6_MORE_FRAGMENTS 1
@@ -20,6 +21,8 @@ enum body {
     BODY_ICMP_ERROR,
     // Neighbour discovery, which is always the kernel's.
     BODY_LINK_CONTROL,
+    // The packet ends before its headers do, so it might have any ports.
+    BODY_HIDDEN,
 };
 
 enum piece { WHOLE, FIRST_FRAGMENT, LATER_FRAGMENT };
@@ -30,6 +33,8 @@ struct packet {
     u32 ports;
     u32 fragment_id;
     u32 transport;
+    // IPv6: where the packet ends, and the link's padding starts.
+    u32 end;
     u8 protocol;
     u8 v6;
     u8 body;
@@ -109,7 +114,13 @@ INLINE bool parse_ipv4(const struct __sk_buff *skb, u32 at, struct packet *packe
     return true;
 }
 
-// Steps over one extension header, and says whether there was one.
+INLINE bool is_extension(u8 protocol)
+{
+    return protocol == IPPROTO_HOPOPTS || protocol == IPPROTO_ROUTING || protocol == IPPROTO_DSTOPTS ||
+           protocol == IPPROTO_FRAGMENT || protocol == IPPROTO_AH;
+}
+
+// Steps over one extension header, and says whether there was one. These are the headers that netfilter steps over.
 VERIFIED_ONCE int skip_extension(struct __sk_buff *skb, struct packet *packet)
 {
     struct {
@@ -120,17 +131,30 @@ VERIFIED_ONCE int skip_extension(struct __sk_buff *skb, struct packet *packet)
     if (!packet || packet->piece == LATER_FRAGMENT)
         return false;
     u8 kind = packet->protocol;
-    if (kind != IPPROTO_HOPOPTS && kind != IPPROTO_ROUTING && kind != IPPROTO_DSTOPTS && kind != IPPROTO_FRAGMENT)
+    if (!is_extension(kind) || bpf_skb_load_bytes(skb, packet->transport, &header, sizeof header))
         return false;
-    if (bpf_skb_load_bytes(skb, packet->transport, &header, sizeof header))
-        return false;
-    packet->protocol = header.next;
-    packet->transport += kind == IPPROTO_FRAGMENT ? sizeof header : (header.length + 1) * 8;
     if (kind == IPPROTO_FRAGMENT && header.offset & BE16(IPV6_OFFSET | IPV6_MORE_FRAGMENTS)) {
+        // What a fragment within a fragment holds cannot be told.
+        if (packet->piece != WHOLE)
+            return false;
         packet->piece = header.offset & BE16(IPV6_OFFSET) ? LATER_FRAGMENT : FIRST_FRAGMENT;
         packet->fragment_id = header.id;
     }
+    packet->protocol = header.next;
+    packet->transport += kind == IPPROTO_FRAGMENT ? sizeof header
+                         : kind == IPPROTO_AH     ? (header.length + 2) * 4
+                                                  : (header.length + 1) * 8;
     return true;
+}
+
+struct walk {
+    struct __sk_buff *skb;
+    struct packet *packet;
+};
+
+static long walk_extensions(u32 seen, struct walk *walk)
+{
+    return !skip_extension(walk->skb, walk->packet);
 }
 
 INLINE bool parse_ipv6(struct __sk_buff *skb, u32 at, struct packet *packet)
@@ -140,10 +164,15 @@ INLINE bool parse_ipv6(struct __sk_buff *skb, u32 at, struct packet *packet)
         return false;
     __builtin_memcpy(&packet->src, &ip.saddr, sizeof packet->src);
     __builtin_memcpy(&packet->dst, &ip.daddr, sizeof packet->dst);
+    // The kernel accepts such a source, which must not pass for the IPv4 address that it is written like.
+    if (is_mapped(&packet->src))
+        packet->src = (union address){};
     packet->protocol = ip.nexthdr;
     packet->transport = at + sizeof ip;
-    for (int seen = 0; seen < MAX_EXTENSION_HEADERS && skip_extension(skb, packet); seen++) {}
-    return !is_mapped(&packet->src) && !is_mapped(&packet->dst);
+    packet->end = packet->transport + BE16(ip.payload_len);
+    if (is_extension(ip.nexthdr))
+        bpf_loop(MAX_EXTENSION_HEADERS, walk_extensions, &(struct walk){skb, packet}, 0);
+    return !is_mapped(&packet->dst);
 }
 
 INLINE void parse_icmp(const struct __sk_buff *skb, struct packet *packet)
@@ -173,7 +202,11 @@ VERIFIED_ONCE int parse(struct __sk_buff *skb, u32 at, struct packet *packet)
         return false;
     if (packet->piece == LATER_FRAGMENT)
         return true;
-    if (packet->protocol == (packet->v6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP))
+    // The kernel would join the next fragment at the end, and never read the padding that these offsets point into.
+    bool is_cut = packet->piece == FIRST_FRAGMENT && packet->transport + sizeof packet->ports > packet->end;
+    if (packet->v6 && (is_extension(packet->protocol) || is_cut))
+        packet->body = BODY_HIDDEN;
+    else if (packet->protocol == (packet->v6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP))
         parse_icmp(skb, packet);
     else if (has_ports(packet->protocol) && !bpf_skb_load_bytes(skb, packet->transport, &packet->ports, 4))
         packet->body = BODY_PORTS;

@@ -11,22 +11,31 @@ enum hook { HOOK_INGRESS = 1, HOOK_EGRESS, HOOK_LOOPBACK };
 enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND, ORDER_RECALL };
 #define LOOPBACK_IFINDEX 1
 #define VLAN_ID 0x0fff
+#define VLAN_TAG_LENGTH 4
+#define MAX_VLAN_TAGS (65536 / VLAN_TAG_LENGTH)
 
 struct __attribute__((packed)) label {
     u8 marker, kind;
     u32 ifindex;
 };
 
-// Tells the next hook that a packet comes from us. It is kept in `tc_index`, since replies would inherit a mark.
+// Tells the next hook that a packet comes from us. A pod can set `tc_index` too, but not a mark, which its veth clears.
 #define GUARD_INGRESS 0xca51
 #define GUARD_EGRESS 0xca52
+#define GUARD_MARK 0x0005
 
 // Clears either guard, so that it lets a packet past one hook only.
 INLINE bool is_guarded(struct __sk_buff *skb, u32 guard)
 {
     u32 found = skb->tc_index;
-    if (found == GUARD_INGRESS || found == GUARD_EGRESS)
-        skb->tc_index = 0;
+    if (found != GUARD_INGRESS && found != GUARD_EGRESS)
+        return false;
+    skb->tc_index = 0;
+    if (found == GUARD_INGRESS) {
+        if (skb->mark != GUARD_MARK)
+            return false;
+        skb->mark = 0;
+    }
     return found == guard;
 }
 
@@ -38,36 +47,72 @@ INLINE int lose(u32 cause, int action)
     return action;
 }
 
-INLINE bool is_ip(const struct __sk_buff *skb)
+INLINE bool is_ip(u32 protocol)
 {
-    return skb->protocol == BE16(ETH_P_IP) || skb->protocol == BE16(ETH_P_IPV6);
+    return protocol == BE16(ETH_P_IP) || protocol == BE16(ETH_P_IPV6);
 }
 
-INLINE bool write_label(struct __sk_buff *skb, enum hook hook)
+INLINE bool is_vlan(u32 protocol)
+{
+    return protocol == BE16(ETH_P_8021Q) || protocol == BE16(ETH_P_8021AD);
+}
+
+INLINE bool write_label(struct __sk_buff *skb, enum hook hook, u32 came_by)
 {
     struct __attribute__((packed)) {
         struct label exit, ingress;
         u16 protocol;
-    } header = {{LABEL, hook, skb->ifindex}, {LABEL, 0, skb->ingress_ifindex}, skb->protocol};
+    } header = {{LABEL, hook, skb->ifindex}, {LABEL, 0, came_by}, skb->protocol};
     return !bpf_skb_store_bytes(skb, 0, &header, sizeof header, 0);
+}
+
+// What a frame carries, and where. A tag with id zero is only a priority, and the kernel takes off any number of them.
+struct payload {
+    struct __sk_buff *skb;
+    u32 at, protocol;
+};
+
+static long skip_priority_tag(u32 seen, struct payload *payload)
+{
+    struct {
+        u16 control, protocol;
+    } tag;
+    if (bpf_skb_load_bytes(payload->skb, payload->at, &tag, sizeof tag) || tag.control & BE16(VLAN_ID))
+        return 1;
+    payload->at += sizeof tag;
+    payload->protocol = tag.protocol;
+    return !is_vlan(tag.protocol);
+}
+
+static long pop_tag(u32 seen, struct payload *payload)
+{
+    return bpf_skb_vlan_pop(payload->skb) || !payload->skb->vlan_present;
 }
 
 INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum hook hook)
 {
+    // A link that has been moved to another namespace takes its programs along, and is no longer among these.
     u32 ifindex = skb->ifindex;
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
-    struct packet packet = {.v6 = skb->protocol == BE16(ETH_P_IPV6)};
-    // A tagged frame belongs to its VLAN's own device. With id zero the tag is only a priority, and the frame is this link's.
-    bool is_tagged = skb->vlan_present;
-    if (!link || (is_tagged && skb->vlan_tci & VLAN_ID) || !is_ip(skb) || !parse(skb, link->header_length, &packet))
+    // A tagged frame belongs to its VLAN's own device, and one for another MAC to a macvlan or to nobody.
+    if (!link || (skb->vlan_present && skb->vlan_tci & VLAN_ID))
         return TC_ACT_UNSPEC;
-    bool after_routing = hook != HOOK_INGRESS;
-    if (!(packet.piece == WHOLE ? wants_head(skb, &packet, after_routing) : wants_fragment(skb, &packet, after_routing)))
+    enum place place = hook != HOOK_INGRESS ? AFTER_ROUTING : link->owner == ifindex ? BEFORE_ROUTING : BEFORE_BRIDGING;
+    if (place == BEFORE_ROUTING && skb->pkt_type == PACKET_OTHERHOST)
+        return TC_ACT_UNSPEC;
+    struct payload payload = {skb, link->header_length, skb->protocol};
+    if (is_vlan(payload.protocol))
+        bpf_loop(MAX_VLAN_TAGS, skip_priority_tag, &payload, 0);
+    struct packet packet = {.v6 = payload.protocol == BE16(ETH_P_IPV6)};
+    if (!is_ip(payload.protocol) || !parse(skb, payload.at, &packet))
+        return TC_ACT_UNSPEC;
+    if (!(packet.piece == WHOLE ? wants_head(skb, &packet, place) : wants_fragment(skb, &packet, place)))
         return TC_ACT_UNSPEC;
 
-    if (is_tagged && bpf_skb_vlan_pop(skb))
-        return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
-    if ((!link->header_length && bpf_skb_change_head(skb, ETH_HLEN, 0)) || !write_label(skb, hook))
+    if (skb->vlan_present || is_vlan(skb->protocol))
+        bpf_loop(MAX_VLAN_TAGS, pop_tag, &payload, 0);
+    if (skb->vlan_present || !is_ip(skb->protocol) || (!link->header_length && bpf_skb_change_head(skb, ETH_HLEN, 0)) ||
+        !write_label(skb, hook, hook == HOOK_INGRESS ? link->owner : skb->ingress_ifindex))
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     // Forget the queue that it came by, so that the packet's hash chooses the worker.
     skb->queue_mapping = 0;
@@ -78,7 +123,7 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum ho
 SECTION("tc") int causeway_in(struct __sk_buff *skb)
 {
     const struct settings *settings = get_settings();
-    if (is_guarded(skb, GUARD_INGRESS) || skb->pkt_type != PACKET_HOST || !settings)
+    if (is_guarded(skb, GUARD_INGRESS) || !settings)
         return TC_ACT_UNSPEC;
     return steer(skb, settings, HOOK_INGRESS);
 }
@@ -91,8 +136,8 @@ SECTION("tc") int causeway_out(struct __sk_buff *skb)
     // Whatever the kernel routes into the host port is for the service range; its multicast chatter is not.
     if (skb->ifindex == settings->host_port) {
         struct packet packet = {.v6 = skb->protocol == BE16(ETH_P_IPV6)};
-        bool routed = is_ip(skb) && parse(skb, ETH_HLEN, &packet) && is_to_frontend(&packet);
-        return routed && write_label(skb, HOOK_EGRESS) ? TC_ACT_OK : TC_ACT_SHOT;
+        bool routed = is_ip(skb->protocol) && parse(skb, ETH_HLEN, &packet) && is_to_frontend(&packet);
+        return routed && write_label(skb, HOOK_EGRESS, skb->ingress_ifindex) ? TC_ACT_OK : TC_ACT_SHOT;
     }
     return steer(skb, settings, skb->ifindex == LOOPBACK_IFINDEX ? HOOK_LOOPBACK : HOOK_EGRESS);
 }
@@ -110,8 +155,10 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
     if (order.kind == ORDER_INJECT && ifindex == skb->ifindex)
         return TC_ACT_OK;
     skb->tc_index = order.kind == ORDER_INJECT ? GUARD_INGRESS : GUARD_EGRESS;
-    if (order.kind == ORDER_INJECT)
+    if (order.kind == ORDER_INJECT) {
+        skb->mark = GUARD_MARK;
         return bpf_redirect(ifindex, BPF_F_INGRESS);
+    }
     if (order.kind == ORDER_OUT)
         return bpf_redirect_neigh(ifindex, 0, 0, 0);
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);

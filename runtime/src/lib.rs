@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `steering` | loads the programs in `bpf/`, which bring our traffic to the workers, and tells them what is ours |
+//! | `tcx` | the hooks that those programs hang on |
 //! | `xsk` | AF_XDP sockets, their rings and their frames |
 //! | `worker` | the pinned threads that take frames from the rings, through the pipeline, and back |
 //! | `state` | the state directory: what outlives the process |
@@ -15,6 +16,7 @@ mod mapping;
 mod rcu;
 pub mod state;
 pub mod steering;
+pub mod tcx;
 pub mod worker;
 mod xsk;
 

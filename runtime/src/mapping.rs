@@ -20,6 +20,28 @@ pub struct Mapping {
     len: usize,
 }
 
+/// Where a part of a file is mapped.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    start: usize,
+    len: usize,
+    offset: u64,
+}
+
+impl Place {
+    /// Maps the same part of `fd` there.
+    ///
+    /// # Safety
+    /// The range must belong to a live `Mapping`, whose content nobody relies on or `fd` has too.
+    pub unsafe fn map(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        let (start, offset) = (self.start as *mut _, self.offset.try_into().map_err(io::Error::other)?);
+        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: the caller vouches for the range.
+        let mapped = unsafe { libc::mmap(start, self.len, access, flags, fd.as_raw_fd(), offset) };
+        if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+}
+
 // SAFETY: a mapping is plain memory that belongs to no thread, and the only safe view of it is of atomics.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
@@ -42,17 +64,16 @@ impl Mapping {
 
     /// As `shared`, at an address at which the file's huge pages can be mapped whole.
     pub(crate) fn shared_in_step(fd: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
-        let room = Self::map(len + HUGE_PAGE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0)?;
-        let skipped = (offset as usize).wrapping_sub(room.start().addr()) % HUGE_PAGE;
-        let (start, offset) = (room.start().wrapping_add(skipped), offset.try_into().map_err(io::Error::other)?);
-        let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        let mut room =
+            Self::map(len + HUGE_PAGE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0)?;
+        (room.skipped, room.len) = ((offset as usize).wrapping_sub(room.start().addr()) % HUGE_PAGE, len);
         // SAFETY: the range lies within `room`, of which there is no borrow.
-        if unsafe { libc::mmap(start.cast(), len, access, flags, fd.as_raw_fd(), offset) } == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
-        let mut mapping = room;
-        (mapping.skipped, mapping.len) = (skipped, len);
-        Ok(mapping)
+        unsafe { room.place(offset).map(fd) }.map(|()| room)
+    }
+
+    /// `offset` is where the mapping starts in its file.
+    pub(crate) fn place(&self, offset: u64) -> Place {
+        Place { start: self.start().expose_provenance(), len: self.len, offset }
     }
 
     /// Moves a file on tmpfs to huge pages, where it stays for those who map it later.

@@ -62,11 +62,7 @@ check_traffic() {
 kernel_state() {
     ip -details link | grep -oE 'causeway[0-9]|prog/xdp' || true
     ip route show table all type unicast | grep -v fe80::
-    local link
-    for link in lo lan pods; do
-        tc filter show dev "$link" ingress
-        tc filter show dev "$link" egress
-    done
+    nft list tables
     echo "reserved: $(</proc/sys/net/ipv4/ip_local_reserved_ports)"
 }
 

@@ -1,7 +1,8 @@
 //! Traffic follows changes to the host's network, with no restart.
 
 use causeway_lab::{
-    Client, Dpd, Dual, Family, Netns, OpenVpn, SILENCE, Server, Service, Topology, Veth, eventually, plan,
+    Client, DEADLINE, Dpd, Dual, Family, Netns, OpenVpn, Outcome, SILENCE, Server, Service, Topology, Veth, eventually,
+    plan,
 };
 use serde_json::json;
 
@@ -100,7 +101,9 @@ fn a_backends_route_is_removed_added_and_moved() {
     net.gateway.ip("route del 0.0.0.0/0\nroute del ::/0");
     let homes = [("in-pods", &net.pods, plan::A), ("in-pod", &net.pod, plan::POD)];
     let dpd = start(&net, ROAMER);
-    Client::assert_all_silent(&Client::both(&net.lan), WEB.ports(80));
+    for to in WEB.ports(80) {
+        assert_eq!(Client::tcp(&net.lan).probe(to, DEADLINE), Outcome::Failed(std::io::ErrorKind::HostUnreachable));
+    }
     await_drop(&dpd, "no-route");
     let _servers = homes.map(|(name, host, router)| {
         host.add_address("lo", ROAMER);

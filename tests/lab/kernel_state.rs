@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use causeway_lab::{Netns, output_of};
+use causeway_runtime::tcx::{Line, Side};
 
 /// Links, addresses, routes, rules, fixed neighbours, programs, firewall and sysctls, a line for each.
 pub struct Snapshot(BTreeSet<String>);
@@ -23,7 +24,9 @@ impl Snapshot {
             nft list ruleset
             grep -rs '' /proc/sys/net | grep -v -e _count: -e fastopen_key: || true
         "#;
-        Self(host.sh(script).lines().map(str::to_owned).collect())
+        let links = host.sh("ls /sys/class/net");
+        let tcx = links.lines().map(|link| format!("{link} tcx {:?}", tcx_lines(host, link).map(|line| line.programs)));
+        Self(host.sh(script).lines().map(str::to_owned).chain(tcx).collect())
     }
 
     #[track_caller]
@@ -32,6 +35,19 @@ impl Snapshot {
         let (lost, gained): (Vec<_>, Vec<_>) =
             (self.0.difference(&now.0).collect(), now.0.difference(&self.0).collect());
         assert!(lost.is_empty() && gained.is_empty(), "lost {lost:#?}\ngained {gained:#?}");
+    }
+}
+
+pub fn tcx_lines(host: &Netns, interface: &str) -> [Line; 2] {
+    let index = host.index(interface);
+    host.enter(|| Side::BOTH.map(|side| Line::read(index, side).unwrap()))
+}
+
+/// Takes the first program off each of the interface's tcx hooks that has one.
+pub fn remove_tcx_programs(host: &Netns, interface: &str) {
+    for line in tcx_lines(host, interface).into_iter().filter(|line| !line.programs.is_empty()) {
+        // A running gateway may be putting the other one back, which changes nothing here.
+        host.enter(|| line.remove(0)).unwrap();
     }
 }
 

@@ -5,7 +5,8 @@ use std::process::Command;
 use causeway_lab::{Client, Dpd, Netns, Process, Service, Topology, built_program, output_of, plan};
 use serde_json::json;
 
-use crate::kernel_state::{Snapshot, attach_foreign_xdp};
+use crate::kernel_state::{Snapshot, attach_foreign_xdp, xdp_program};
+use crate::reports::{attachment, await_warning};
 
 /// Asserts that the command fails with one line that holds all the words, and changes nothing in the host.
 #[track_caller]
@@ -45,8 +46,8 @@ fn a_config_none_of_whose_interfaces_exists_is_refused() {
 }
 
 #[test]
-fn a_driver_that_refuses_xdp_is_quoted() {
-    // veth refuses a program when its peer has more queues. It comes last, after others have been attached to.
+fn a_driver_that_refuses_xdp_is_quoted_and_its_link_served_by_tc() {
+    // veth refuses a program when its peer has more queues.
     let net = Topology::new();
     net.gateway.ip("link add zz0 numrxqueues 1 numtxqueues 1 type veth peer name zz1 numrxqueues 4 numtxqueues 4");
     net.gateway.ip("link set zz0 addrgenmode none\nlink set zz1 addrgenmode none\nlink set zz0 up\nlink set zz1 up\nlink show zz0\nlink show zz1");
@@ -54,15 +55,20 @@ fn a_driver_that_refuses_xdp_is_quoted() {
     let mut config = dpd.config();
     config["interfaces"].as_array_mut().unwrap().push(json!({"name": "zz0", "scheme": "internal"}));
     dpd.set_config(&config);
-    assert_refused_cleanly(&net.gateway, dpd.command(), &["zz0", "rx queues", "attach: tc"]);
+    dpd.start();
+    await_warning(&dpd, &["zz0", "rx queues", "attach: tc"]);
+    assert_eq!(attachment(&dpd, "zz0").unwrap(), "tc");
 }
 
 #[test]
 fn another_xdp_program_is_never_replaced() {
     let net = Topology::new();
-    attach_foreign_xdp(&net.gateway, "pods");
-    let dpd = unstarted(&net);
-    assert_refused_cleanly(&net.gateway, dpd.command(), &["pods", "XDP", "attach: tc"]);
+    let (_servers, theirs) = (net.serve_backends(), attach_foreign_xdp(&net.gateway, "pods"));
+    let mut dpd = unstarted(&net);
+    dpd.start();
+    await_warning(&dpd, &["pods", "XDP", "attach: tc"]);
+    plan::cluster_ip(10).ports(80).into_iter().for_each(|frontend| drop(Client::tcp(&net.lan).ask(frontend)));
+    assert_eq!(xdp_program(&net.gateway, "pods"), Some(theirs));
 }
 
 #[test]

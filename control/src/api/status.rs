@@ -19,6 +19,8 @@ pub struct Status {
     pub announcer: Option<String>,
     /// What is wrong with the dataplane now, such as a stuck worker. Empty when it is healthy.
     pub faults: Vec<String>,
+    /// How many of the faults and warnings are about something that could not be done, and is being tried again.
+    pub unapplied: usize,
     /// Why the config file's present content is not in force.
     pub reload_error: Option<String>,
     /// Config keys whose new value takes effect only at the next start.

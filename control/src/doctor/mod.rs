@@ -15,6 +15,7 @@ use daemon::Daemon;
 
 use crate::config::Config;
 use crate::kernel::{Kernel, KernelError};
+use crate::printable;
 
 /// How many names a check lists before it only counts the rest.
 const MOST_NAMED: usize = 5;
@@ -128,12 +129,6 @@ impl Topic<'_> {
             self.add(CheckStatus::Ok, detail.as_ref(), None);
         }
     }
-}
-
-fn printable(text: &str) -> String {
-    text.chars()
-        .map(|letter| if letter.is_control() { letter.escape_default().collect() } else { String::from(letter) })
-        .collect()
 }
 
 /// `a, b, c`, or `a, b, c, d, e and 7 more`. `None` if there is nothing to name.

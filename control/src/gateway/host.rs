@@ -1,10 +1,6 @@
 //! Follows the kernel and the config into the tables, the steering maps and the hooks.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-
-use causeway_dataplane::spec::ServiceSpec;
-use causeway_runtime::worker;
+use std::time::Instant;
 
 use super::{Gateway, GatewayError, Topic};
 use crate::config::Config;
@@ -53,31 +49,37 @@ impl Gateway {
         let mut faults = Vec::new();
         let mut attempt = |step: Result<(), GatewayError>| faults.extend(step.err().map(|error| error.to_string()));
         attempt(self.links.ensure_host_port(&self.kernel));
-        let links_changed = self.kernel.refresh_links(&mut self.network).map_err(GatewayError::from);
-        let services: Vec<_> =
-            self.builder.services().filter(|_| !matches!(links_changed, Ok(false))).cloned().collect();
-        attempt(links_changed.map(drop));
+        attempt(self.kernel.refresh_links(&mut self.network).map(drop).map_err(Into::into));
         attempt(self.kernel.refresh_neighbours(&mut self.network).map(drop).map_err(Into::into));
         loop {
-            attempt(self.compile_host(&services));
+            self.compile_host();
             self.publish();
             if !self.links.reconcile(&self.kernel, &self.steering, &mut self.workers, &self.network) {
                 break;
             }
         }
-        faults.extend(self.links.faults().cloned());
+        self.retry_steering();
+        let [vital, lesser] = [true, false].map(|is_vital| self.links.failures(&self.config, &self.network, is_vital));
+        faults.extend(vital);
         self.notices.set(Topic::Hooks, faults);
-        let notes =
-            self.network.spec.links.iter().filter_map(|link| self.links.note(&self.config, &self.network, link));
+        self.notices.set(Topic::LesserHooks, lesser);
+        let served = self.network.spec.links.iter().filter(|link| !self.links.has_failed(link.index));
+        let notes = served.filter_map(|link| self.links.note(&self.config, &self.network, link));
         self.notices.set(Topic::Links, notes.collect::<Vec<_>>());
 
         let steps = [
             self.route_service_range(),
+            self.kernel.hold_back_resets(self.config.snat.ports.clone(), &self.links.attached()),
             self.kernel.reserve_ports(self.config.snat.ports.clone(), self.state.path()),
             self.kernel.refresh_stale(&self.links.wiring().direct).map(drop),
         ];
         self.notices
             .set(Topic::Kernel, steps.into_iter().filter_map(Result::err).filter(|error| !error.is_link_gone()));
+        self.facts = HostFacts {
+            listening: std::mem::take(&mut self.facts.listening),
+            vacant: std::mem::take(&mut self.facts.vacant),
+            ..HostFacts::new(&self.config, &self.network.spec)
+        };
         self.tell_planner_about_host();
         let addresses = &self.policy.node_ports.addresses;
         self.health_checks
@@ -86,49 +88,30 @@ impl Gateway {
         self.fleet.is_stale = true;
     }
 
-    /// Puts the network and the policy into the steering maps and the next tables, serving the links towards `services`.
-    pub(super) fn compile_host(&mut self, services: &[Arc<ServiceSpec>]) -> Result<(), GatewayError> {
+    /// Puts the network and the policy into the steering maps and the next tables.
+    pub(super) fn compile_host(&mut self) {
+        self.network.spec.lost_routes = self.lost_routes.follow(&self.config, &self.network, Instant::now());
         (self.policy, self.policy_warnings) = plan::policy(&self.config, &self.network.spec, &self.planner);
         self.planner.take_policy_changed();
-        loop {
-            self.links.plan(&self.config, &self.network);
-            self.builder.set_host(&self.network.spec, &self.policy, &self.links.wiring());
-            if !self.leads_to_unserved_link(services) && !self.open_flows_need_unserved_link() {
-                break;
-            }
-        }
+        self.links.plan(&self.config, &self.network);
+        self.builder.set_host(&self.network.spec, &self.policy, &self.links.wiring());
         if self.policy.egress.iter().flat_map(|rule| &rule.from).any(|from| from.addr().is_ipv6()) {
             self.make_room_for_ipv6();
         }
-        let wiring = self.links.wiring();
-        self.steering.set_host_port(self.links.host_port.kernel_end)?;
-        Ok(self.steering.set_host(&self.network.spec, &self.policy, &wiring.hooked, &wiring.direct)?)
+        let (hooked, host_port) = (self.links.hooked(), self.links.host_port.kernel_end);
+        self.steering.set_host(&self.network.spec, &self.policy, &hooked, host_port);
     }
 
-    /// Whether replies from one of these Services' backends would come in by a link that has no hooks yet.
-    pub(super) fn leads_to_unserved_link(&mut self, services: &[Arc<ServiceSpec>]) -> bool {
-        let backends = services.iter().flat_map(|service| &service.ports).flat_map(|port| &port.backends);
-        let tables = self.builder.tables();
-        self.links.lead_to_backends(backends.flat_map(|backend| tables.links_towards(backend.address.ip())))
-    }
-
-    /// Whether a link that is about to lose its hooks still brings the replies of a flow, whose backend may be long gone.
-    pub(super) fn open_flows_need_unserved_link(&mut self) -> bool {
-        let (table, tables, mut needed) = (self.flows.table(), self.builder.tables(), BTreeSet::new());
-        if self.links.would_let_go(&self.network) {
-            table.visit(0..table.layout().records, worker::now(), tables, |flow| {
-                needed.extend(tables.links_towards(flow.backend.ip()));
-                false
-            });
-        }
-        self.links.lead_to_backends(needed.into_iter())
+    pub(super) fn retry_steering(&mut self) {
+        let lines = self.steering.retry().map(|(count, error)| format!("{error} ({count} entries wait to be written)"));
+        self.notices.set(Topic::Steering, lines);
     }
 
     pub(super) fn make_room_for_ipv6(&mut self) {
         self.notices.set(Topic::Ipv6, self.flows.make_room_for_ipv6().err());
     }
 
-    /// Lets the host, and pods on links that are not served, reach ClusterIPs with no default route.
+    /// Lets the host reach ClusterIPs with no default route.
     fn route_service_range(&mut self) -> Result<(), KernelError> {
         let listed = self.policy.interfaces.iter().filter_map(|interface| self.network.link(interface.link));
         let mtu = listed.map(|link| link.mtu).max().unwrap_or(USUAL_MTU).max(LEAST_MTU);
@@ -152,11 +135,7 @@ impl Gateway {
     }
 
     pub(super) fn tell_planner_about_host(&mut self) {
-        self.facts = HostFacts {
-            listening: std::mem::take(&mut self.facts.listening),
-            api_servers: self.sources.status().api.map(|api| api.addresses).unwrap_or_default(),
-            ..HostFacts::new(&self.config, &self.network.spec)
-        };
+        self.facts.api_servers = self.sources.status().api.map(|api| api.addresses).unwrap_or_default();
         self.planner.set_host(self.facts.clone());
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use causeway_dataplane::Wiring;
 use causeway_dataplane::spec::{LinkKind, LinkSpec};
-use causeway_runtime::steering::{Sockets, Steering};
+use causeway_runtime::steering::{Hooked, Sockets, Steering};
 use causeway_runtime::worker::{Queues, WorkerError, Workers};
 
 use super::GatewayError;
@@ -13,6 +13,10 @@ use crate::config::{Attach, Config};
 use crate::kernel::{self, HostNetwork, HostPort, Kernel, KernelError, Programs};
 
 const REPAIRS_SHOWN: usize = 16;
+/// Every socket holds frames of its worker's, so further links are served by tc.
+const MOST_BY_XDP: usize = 16;
+/// How long one reconciliation may spend on attaching. Some kernels wait for a grace period at each new hook.
+const ATTACHING_TURN: Duration = Duration::from_millis(200);
 const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
 const QUEUE_RETRY: Duration = Duration::from_millis(2);
 
@@ -21,6 +25,8 @@ const QUEUE_RETRY: Duration = Duration::from_millis(2);
 pub(super) enum Role {
     Xdp,
     Tc,
+    /// A port of this bridge, where only what goes to a frontend is taken.
+    Port(u32),
     Loopback,
     KernelEnd,
     WorkerEnd,
@@ -32,6 +38,7 @@ impl Role {
         let (xdp, ingress, egress) = match self {
             Self::Xdp => (Some(&all.xdp), Some(&all.ingress), Some(&all.egress)),
             Self::Tc => (None, Some(&all.ingress), Some(&all.egress)),
+            Self::Port(_) => (None, Some(&all.ingress), None),
             Self::Loopback => (None, None, Some(&all.egress)),
             Self::KernelEnd => (None, Some(&all.orders), Some(&all.egress)),
             Self::WorkerEnd => return worker_end_programs(&steering.sockets),
@@ -51,8 +58,6 @@ struct Refused {
     message: String,
     /// Another MTU is worth another try.
     mtu: u32,
-    /// It had our program, and has lost it.
-    is_loss: bool,
 }
 
 /// Whether a link is listed, asks for XDP, and is of a kind that can have it.
@@ -89,11 +94,9 @@ pub(super) struct Links {
     attached: BTreeMap<u32, Role>,
     /// Links on which an earlier run left programs that have not been replaced or removed yet.
     inherited: BTreeSet<u32>,
-    /// Links that backends are reached by. One stays for as long as it exists, since flows outlive backends.
-    towards_backends: BTreeSet<u32>,
     refused: BTreeMap<u32, Refused>,
     failures: BTreeMap<u32, String>,
-    /// A queue was still busy, so the sockets need another try soon.
+    /// A queue was still busy, or a link has not had its turn, so another try is needed soon.
     pub is_unsettled: bool,
     pub repairs: VecDeque<(Instant, String)>,
     pub repairs_total: u64,
@@ -108,7 +111,6 @@ impl Links {
             wanted: BTreeMap::new(),
             attached: BTreeMap::new(),
             inherited: hooked.into_iter().collect(),
-            towards_backends: BTreeSet::new(),
             refused: BTreeMap::new(),
             failures: BTreeMap::new(),
             is_unsettled: false,
@@ -133,34 +135,32 @@ impl Links {
         Ok(())
     }
 
-    /// Notes links that lead to backends, and says whether one of them is not served yet.
-    pub fn lead_to_backends(&mut self, links: impl Iterator<Item = u32>) -> bool {
-        links.filter(|&link| self.towards_backends.insert(link) && !self.wanted.contains_key(&link)).count() > 0
-    }
-
-    /// Whether a link that has our hooks, and still exists, is no longer wanted.
-    pub fn would_let_go(&self, network: &HostNetwork) -> bool {
-        let mut hooked = self.inherited.iter().chain(self.attached.keys());
-        hooked.any(|link| !self.wanted.contains_key(link) && network.link(*link).is_some())
-    }
-
-    /// Decides each link's role. An unlisted link is served if replies or local pods' packets come in by it.
+    /// Decides each link's role. Whatever a link is, the kernel would take a frontend's packets from it, so all have one.
     pub fn plan(&mut self, config: &Config, network: &HostNetwork) {
-        self.towards_backends.retain(|&link| network.link(link).is_some());
         self.refused.retain(|&link, refused| network.link(link).is_some_and(|link| link.mtu == refused.mtu));
-        let to_pods = (network.spec.routes.iter())
-            .filter(|route| config.cluster_cidrs.iter().any(|range| range.contains(&route.destination)))
-            .flat_map(|route| route.next_hops.iter().map(|next| next.link));
-        let implied: BTreeSet<u32> = to_pods.chain(self.towards_backends.iter().copied()).collect();
-        let role = |link: &LinkSpec| match () {
-            () if link.index == self.host_port.kernel_end => Some(Role::KernelEnd),
-            () if link.index == self.host_port.worker_end => Some(Role::WorkerEnd),
-            () if link.kind == LinkKind::Loopback => Some(Role::Loopback),
-            () if kernel::is_own_link(&link.name) || is_port(network, link) => None,
-            () if wants_xdp(config, network, link) && !self.refused.contains_key(&link.index) => Some(Role::Xdp),
-            () => (config.interface(&link.name).is_some() || implied.contains(&link.index)).then_some(Role::Tc),
+        // A plugin makes a pod's end of a veth here and moves it while it is down, and our programs would go along.
+        let stays = |link: &&LinkSpec| {
+            is_named(config, link)
+                || network.details[&link.index].is_enabled
+                || self.wanted.contains_key(&link.index)
+                || self.inherited.contains(&link.index)
+                || link.kind == LinkKind::Loopback
         };
-        self.wanted = network.spec.links.iter().filter_map(|link| Some((link.index, role(link)?))).collect();
+        let links = || network.spec.links.iter().filter(stays);
+        let mut by_xdp: Vec<_> = links()
+            .filter(|link| wants_xdp(config, network, link) && !self.refused.contains_key(&link.index))
+            .collect();
+        by_xdp.sort_by_key(|link| (!is_named(config, link), self.wanted.get(&link.index) != Some(&Role::Xdp)));
+        by_xdp.truncate(MOST_BY_XDP);
+        let role = |link: &LinkSpec| match network.details[&link.index].master {
+            _ if link.index == self.host_port.kernel_end => Some(Role::KernelEnd),
+            _ if link.index == self.host_port.worker_end => Some(Role::WorkerEnd),
+            _ if link.kind == LinkKind::Loopback => Some(Role::Loopback),
+            _ if kernel::is_own_link(&link.name) => None,
+            Some(master) => role_under(network, master),
+            None => Some(if by_xdp.iter().any(|it| it.index == link.index) { Role::Xdp } else { Role::Tc }),
+        };
+        self.wanted = links().filter_map(|link| Some((link.index, role(link)?))).collect();
     }
 
     /// Gives links that refused XDP another try.
@@ -179,6 +179,18 @@ impl Links {
         }
     }
 
+    /// What the steering programs must know of the links that they are on.
+    pub fn hooked(&self) -> Vec<Hooked> {
+        let hooked = |(&link, &role): (&u32, &Role)| match role {
+            Role::Xdp | Role::Tc | Role::Loopback => {
+                Some(Hooked { link, bridge: None, has_sockets: role == Role::Xdp })
+            }
+            Role::Port(bridge) => Some(Hooked { link, bridge: Some(bridge), has_sockets: false }),
+            Role::KernelEnd | Role::WorkerEnd => None,
+        };
+        self.wanted.iter().filter_map(hooked).collect()
+    }
+
     /// The host port first: until its program is there, what the others send to it would reach the kernel.
     fn in_order(&self) -> Vec<(u32, Role)> {
         let mut links: Vec<_> = self.wanted.iter().map(|(&link, &role)| (link, role)).collect();
@@ -195,7 +207,7 @@ impl Links {
         self.inherited.contains(&self.host_port.kernel_end)
     }
 
-    /// At the start: attaches every link whose role is `chosen`, or fails.
+    /// At the start: attaches every link whose role is `chosen`. Only the host port fails it; `reconcile` tells of others.
     pub fn attach_all(
         &mut self,
         kernel: &Kernel,
@@ -204,14 +216,15 @@ impl Links {
     ) -> Result<(), KernelError> {
         for (link, role) in self.in_order().into_iter().filter(|&(_, role)| chosen(role)) {
             match kernel.attach(link, role.programs(steering)) {
-                Err(error) if !error.is_link_gone() => return Err(error),
-                _ => self.attached.insert(link, role),
-            };
+                Ok(()) => _ = self.attached.insert(link, role),
+                Err(error) if matches!(role, Role::KernelEnd | Role::WorkerEnd) => return Err(error),
+                Err(_) => {}
+            }
         }
         Ok(())
     }
 
-    /// At the start: gives every queue its socket, or fails.
+    /// At the start: gives the queues their sockets. Only the host port's fail it, or make it wait for long.
     pub fn open_all_sockets(
         &self,
         kernel: &Kernel,
@@ -219,9 +232,20 @@ impl Links {
         workers: &mut Workers,
         network: &HostNetwork,
     ) -> Result<(), GatewayError> {
-        self.in_order()
-            .into_iter()
-            .try_for_each(|(link, role)| open_sockets(link, role, kernel, &steering.sockets, workers, network))
+        let mut open = |link, role| open_sockets(link, role, kernel, &steering.sockets, workers, network);
+        when_free(|| open(self.host_port.worker_end, Role::WorkerEnd))?;
+        let is_waiting = |opened: &Result<(), GatewayError>| opened.as_ref().is_err_and(is_busy);
+        let mut all =
+            || self.attached.iter().map(|(&link, &role)| open(link, role)).filter(is_waiting).reduce(Result::and);
+        when_free(|| all().unwrap_or(Ok(()))).ok();
+        Ok(())
+    }
+
+    /// Whether every link still has its programs. The kernel announces no change of a tcx hook.
+    pub fn are_attached(&self, kernel: &Kernel, steering: &Steering) -> bool {
+        self.attached.iter().all(|(&link, role)| {
+            self.failures.contains_key(&link) || kernel.is_attached(link, role.programs(steering)).unwrap_or(true)
+        })
     }
 
     /// Attaches what is missing and removes what is no longer wanted. Says whether a link must fall back to tc.
@@ -237,9 +261,12 @@ impl Links {
             workers.release(&steering.sockets, link);
         }
         (self.failures, self.is_unsettled) = (BTreeMap::new(), false);
-        let refusals = self.refused.len();
+        let (refusals, started) = (self.refused.len(), Instant::now());
         for (link, role) in self.in_order() {
-            let was_served = self.attached.get(&link) == Some(&role);
+            if !self.attached.contains_key(&link) && started.elapsed() > ATTACHING_TURN {
+                self.is_unsettled = true;
+                continue;
+            }
             let served = self.ensure_attached(link, role, kernel, steering, network).map_err(GatewayError::from);
             match served.and_then(|()| open_sockets(link, role, kernel, &steering.sockets, workers, network)) {
                 Ok(()) => {}
@@ -248,7 +275,7 @@ impl Links {
                 Err(error) if is_busy(&error) && role == Role::Xdp => self.is_unsettled = true,
                 Err(error) if role == Role::Xdp => {
                     let mtu = network.link(link).map_or(0, |link| link.mtu);
-                    self.refused.insert(link, Refused { message: error.to_string(), mtu, is_loss: was_served });
+                    self.refused.insert(link, Refused { message: error.to_string(), mtu });
                 }
                 Err(error) => {
                     self.is_unsettled |= is_busy(&error);
@@ -289,16 +316,26 @@ impl Links {
         Ok(())
     }
 
+    pub fn attached(&self) -> Vec<u32> {
+        self.attached.keys().copied().collect()
+    }
+
+    pub fn has_failed(&self, link: u32) -> bool {
+        self.failures.contains_key(&link)
+    }
+
     /// The link's role, if its programs are in place.
     pub fn role(&self, link: u32) -> Option<Role> {
         self.attached.get(&link).copied().filter(|_| !self.failures.contains_key(&link))
     }
 
-    /// What makes the gateway unhealthy: a link with no hooks, or one whose XDP program has been taken from it.
-    pub fn faults(&self) -> impl Iterator<Item = &String> {
-        self.failures
-            .values()
-            .chain(self.refused.values().filter(|refused| refused.is_loss).map(|refused| &refused.message))
+    /// Why links lack their programs: those that the gateway cannot do without if `is_vital`, else the others.
+    pub fn failures(&self, config: &Config, network: &HostNetwork, is_vital: bool) -> Vec<String> {
+        let is_needed = |link: &u32| {
+            matches!(self.wanted.get(link), Some(Role::KernelEnd | Role::WorkerEnd))
+                || network.link(*link).is_some_and(|link| is_named(config, link))
+        };
+        self.failures.iter().filter(|(link, _)| is_needed(link) == is_vital).map(|(_, why)| why.clone()).collect()
     }
 
     /// Why a link is not served, or not in the way that was asked for.
@@ -320,14 +357,29 @@ impl Links {
                 name_of(network, master)
             ));
         }
+        if !interface.is_pattern() && wants_xdp(config, network, link) && self.role(link.index) == Some(Role::Tc) {
+            return Some(format!(
+                "{name:?} is served by tc, as {MOST_BY_XDP} interfaces have XDP; set `attach: tc` to say so"
+            ));
+        }
         (details.has_vlans && interface.attach == Attach::Xdp && link.kind == LinkKind::Ethernet)
             .then(|| format!("{name:?} carries VLANs, which XDP may not tell apart, so it is served by tc; set `attach: tc` to say so"))
     }
 }
 
-/// A port of a bridge or a bond. Its traffic is its master's.
-fn is_port(network: &HostNetwork, link: &LinkSpec) -> bool {
-    network.details.get(&link.index).is_some_and(|details| details.master.is_some())
+/// Whether `interfaces` lists the link by its own name, and not by a pattern.
+pub(super) fn is_named(config: &Config, link: &LinkSpec) -> bool {
+    config.interface(&link.name).is_some_and(|interface| !interface.is_pattern())
+}
+
+/// The role of a link that has a master. A bond's or a switch's ports need none, as their traffic becomes another link's.
+fn role_under(network: &HostNetwork, master: u32) -> Option<Role> {
+    let details = network.details.get(&master)?;
+    match details.kind.as_deref()? {
+        "bridge" if !details.filters_vlans => Some(Role::Port(master)),
+        "vrf" => Some(Role::Tc),
+        _ => None,
+    }
 }
 
 pub(super) fn open_sockets(

@@ -2,21 +2,24 @@
 //!
 //! `start` brings it up, and `resume` first gets the last run's flows moving. Then news of Services goes through
 //! `services`, and news of the kernel or the config through `host`, which has `links` attach the programs and sockets.
-//! `upkeep` is what time alone calls for, `fleet` what is shared with other gateways, and `report` and `streams` answer
-//! `dpctl`.
+//! `upkeep` is what time alone calls for, `saving` what the next start needs, `fleet` what is shared with other gateways,
+//! and `report` and `streams` answer `dpctl`.
 
 mod error;
 mod fleet;
 mod host;
 mod links;
+mod lost_routes;
+mod notices;
 mod report;
 mod resume;
+mod saving;
 mod services;
 mod start;
 mod streams;
 mod upkeep;
+mod vacancies;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -36,8 +39,12 @@ use tokio::time::{Interval, MissedTickBehavior};
 pub use self::error::GatewayError;
 use self::fleet::Fleet;
 use self::links::Links;
+use self::lost_routes::LostRoutes;
+use self::notices::{Notices, Topic};
+use self::saving::Saving;
 use self::streams::Taps;
 use self::upkeep::Upkeep;
+use self::vacancies::Vacancies;
 use crate::api::{self, Call};
 use crate::cluster::{FileWatcher, Object, Sources, Update};
 use crate::config::Config;
@@ -51,6 +58,7 @@ const TICK: Duration = Duration::from_millis(250);
 /// Runs the gateway until SIGTERM or SIGINT. Its programs and its state stay, for the next start.
 pub fn run(config_path: &Path, config: Config) -> Result<(), GatewayError> {
     heap::share_between_threads();
+    FlowStore::explain_bus_errors(&config.state_dir);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(GatewayError::Runtime)?;
     let outcome = LocalSet::new().block_on(&runtime, async {
         let (mut gateway, mut inputs) = start::start(config_path, config)?;
@@ -82,49 +90,6 @@ fn joined<T>(outcome: std::thread::Result<T>) -> T {
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// What is wrong or worth a warning now, by where it comes from. Each line is logged when it first appears.
-#[derive(Default)]
-struct Notices(BTreeMap<Topic, Vec<String>>);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Topic {
-    // These make the gateway unhealthy.
-    Workers,
-    Hooks,
-    Steering,
-    HostPolicy,
-    // These are warnings.
-    Links,
-    Kernel,
-    Policy,
-    State,
-    SetAside,
-    Ipv6,
-    Capacity,
-    Fleet,
-}
-
-impl Topic {
-    fn is_fault(self) -> bool {
-        self <= Self::HostPolicy
-    }
-}
-
-impl Notices {
-    fn set(&mut self, topic: Topic, lines: impl IntoIterator<Item = impl ToString>) {
-        let lines: Vec<String> = lines.into_iter().map(|line| line.to_string()).collect();
-        let known = self.0.entry(topic).or_default();
-        for line in lines.iter().filter(|line| !known.contains(line)) {
-            if topic.is_fault() { tracing::error!("{line}") } else { tracing::warn!("{line}") }
-        }
-        *known = lines;
-    }
-
-    fn lines(&self, faults: bool) -> impl Iterator<Item = &String> {
-        self.0.iter().filter(move |(topic, _)| topic.is_fault() == faults).flat_map(|(_, lines)| lines)
-    }
-}
-
 struct Gateway {
     config_path: PathBuf,
     config: Config,
@@ -137,6 +102,8 @@ struct Gateway {
     kernel: Kernel,
     network: HostNetwork,
     links: Links,
+    lost_routes: LostRoutes,
+    vacancies: Vacancies,
     facts: HostFacts,
     policy: PolicySpec,
     /// What `policy` drew, until a reconciliation reports it.
@@ -164,6 +131,7 @@ struct Gateway {
     fleet: Fleet,
     taps: Taps,
     upkeep: Upkeep,
+    saving: Saving,
     tasks: JoinSet<()>,
     state: Arc<StateDir>,
     _alone: NamespaceLock,

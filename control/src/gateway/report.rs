@@ -8,8 +8,8 @@ use causeway_dataplane::{DropReason, LinkId, Tally, Traffic};
 use causeway_runtime::state::Document;
 use causeway_runtime::worker::{self, WorkerReport};
 
-use super::Gateway;
 use super::links::Role;
+use super::{Gateway, Topic};
 use crate::api::{self, Attachment, Call, Reply, Request};
 use crate::config::name_matches;
 use crate::kernel;
@@ -26,7 +26,7 @@ fn by_reason(drops: &[u64]) -> BTreeMap<String, u64> {
 }
 
 fn probe_result(info: &ServiceInfo, address: SocketAddr) -> Option<api::Probe> {
-    let (_, failure) = info.probes.iter().find(|(probe, _)| probe.address == address)?;
+    let (_, failure) = &info.probes[info.probes.binary_search_by_key(&address, |(probe, _)| probe.address).ok()?];
     Some(api::Probe { healthy: failure.is_none(), error: failure.clone() })
 }
 
@@ -66,7 +66,10 @@ impl Gateway {
     }
 
     fn status(&self) -> api::Status {
-        let general = self.notices.lines(false).map(|line| api::Warning { service: None, message: line.clone() });
+        let general = self
+            .notices
+            .lines(|topic| !topic.is_fault())
+            .map(|line| api::Warning { service: None, message: line.clone() });
         let of_services = self.planner.services().into_iter().flat_map(|info| {
             info.warnings.into_iter().map(move |message| api::Warning { service: Some(info.name.clone()), message })
         });
@@ -85,7 +88,8 @@ impl Gateway {
             ready: self.is_ready(),
             draining: self.draining,
             announcer: self.fleet.announcer(&self.config.node_name),
-            faults: self.notices.lines(true).cloned().collect(),
+            faults: self.notices.lines(Topic::is_fault).cloned().collect(),
+            unapplied: self.notices.lines(Topic::is_unapplied).count(),
             reload_error: self.reload_error.clone(),
             restart_needed: self.restart_needed.iter().map(|&key| key.to_owned()).collect(),
             sources: self.source_statuses(),
@@ -118,7 +122,8 @@ impl Gateway {
     /// The listed links, and the unlisted ones that are served.
     fn shown_links(&self) -> impl Iterator<Item = &LinkSpec> {
         let is_shown = |link: &&LinkSpec| {
-            self.config.interface(&link.name).is_some() || self.links.role(link.index) == Some(Role::Tc)
+            let is_served = self.links.role(link.index) == Some(Role::Tc) || self.links.has_failed(link.index);
+            self.config.interface(&link.name).is_some() || is_served && !kernel::is_own_link(&link.name)
         };
         self.network.spec.links.iter().filter(is_shown)
     }
@@ -132,8 +137,8 @@ impl Gateway {
                 attachment: match self.links.role(link.index) {
                     Some(Role::Xdp) if sockets.is_zero_copy => Attachment::XdpZeroCopy,
                     Some(Role::Xdp) => Attachment::XdpCopy,
+                    Some(Role::Port(_)) | None => Attachment::Failed,
                     Some(_) => Attachment::Tc,
-                    None => Attachment::Failed,
                 },
                 up: link.up,
                 queues: sockets.queues,
@@ -214,7 +219,8 @@ impl Gateway {
     /// The host's own traffic, and the losses of the host port, stand under the host port's name.
     fn interface_stats(&self, reports: &[WorkerReport]) -> Vec<api::InterfaceStats> {
         let ids: BTreeMap<u32, LinkId> = self.builder.tables().links().map(|(id, _, index)| (index, id)).collect();
-        let served = self.shown_links().filter(|link| self.links.role(link.index).is_some());
+        let served =
+            self.shown_links().filter(|link| matches!(self.links.role(link.index), Some(Role::Xdp | Role::Tc)));
         let links = served.filter_map(|link| Some((link.name.as_str(), *ids.get(&link.index)?, link.index, [0; 2])));
         let host = (
             kernel::KERNEL_END,

@@ -15,7 +15,7 @@ use super::links::{self, Links, Role};
 use super::{GatewayError, joined};
 use crate::config::Config;
 use crate::kernel::{HostNetwork, Kernel};
-use crate::plan::{self, HostFacts, Planner, Snapshot};
+use crate::plan::{self, Amendments, HostFacts, Planner, Snapshot};
 
 /// Workers on the last run's flows, and tables that hold only the access rules.
 pub(super) struct Resumed {
@@ -28,6 +28,8 @@ pub(super) struct Resumed {
     pub tables: Publisher<Tables>,
     /// The last good Services, encoded.
     pub services: Option<Vec<u8>>,
+    /// What had changed since; `None` if that is lost.
+    pub amendments: Option<Amendments>,
     pub set_aside: Vec<SetAside>,
 }
 
@@ -41,13 +43,15 @@ pub(super) fn resume(
     let (file, rejected_flows) = state.flows(config.conntrack.max_flows as usize)?;
     let mut tables = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
     let facts = HostFacts::new(config, &network.spec);
-    thread::scope(|scope| {
+    let amendments = stored_amendments(state);
+    let resumed = thread::scope(|scope| {
         let allocating = scope.spawn(|| Frames::near(cores));
         let reading = scope.spawn(|| {
-            let (mut guards, services, rejected) = match stored_services(state) {
-                Ok(Some((guards, encoded))) => (Planner::restore(config, guards), Some(encoded), None),
-                missing => (Planner::new(config), None, missing.err()),
+            let (guards, services, rejected) = match stored_services(state) {
+                Ok(Some((guards, encoded))) => (guards, Some(encoded), None),
+                missing => (Snapshot::default(), None, missing.err()),
             };
+            let mut guards = Planner::restore(config, guards, amendments.as_ref().ok().cloned());
             guards.set_host(facts);
             (guards.take_changes(), guards, services, rejected)
         });
@@ -77,14 +81,29 @@ pub(super) fn resume(
         }
         let recovery = joined(adopting.join())?;
         report(&recovery);
-        if let Some(port) = port {
+        // Without the amendments any Service may have become a guard.
+        if let Some(port) = port.filter(|_| amendments.is_ok()) {
             links::when_free(|| links::open_sockets(port, Role::WorkerEnd, kernel, &sockets, &mut workers, network))?;
             tracing::debug!("open flows are moving");
         }
         let (flows_restored, set_aside) =
             (recovery.adopted, rejected_flows.into_iter().chain(rejected_services).collect());
-        Ok(Resumed { flows, flows_restored, index, sockets, workers, builder, tables, services, set_aside })
+        let amendments = amendments.as_ref().ok().cloned();
+        Ok(Resumed { flows, flows_restored, index, sockets, workers, builder, tables, services, amendments, set_aside })
+    });
+    resumed.map(|mut resumed| {
+        resumed.set_aside.extend(amendments.err());
+        resumed
     })
+}
+
+fn stored_amendments(state: &StateDir) -> Result<Amendments, SetAside> {
+    let decode = |encoded: Vec<u8>| {
+        Amendments::decode(&encoded).map_err(|error| state.reject(Document::Amendments, error.to_string()))
+    };
+    let read = state.read(Document::Amendments).and_then(|found| found.map_or(Ok(Amendments::default()), decode));
+    // Their loss must outlast another kill.
+    read.inspect_err(|_| drop(state.spoil(Document::Amendments)))
 }
 
 /// The guards among the last good Services, and all of them still encoded.

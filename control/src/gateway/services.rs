@@ -5,11 +5,12 @@ use std::sync::Arc;
 use causeway_dataplane::Readiness;
 use causeway_dataplane::spec::{Forwarding, ServiceName, ServiceSpec};
 
-use super::{Gateway, Topic};
+use super::Gateway;
 use crate::http::HealthCheck;
 
 impl Gateway {
     pub(super) fn follow_planner(&mut self) {
+        self.store_amendments();
         let changes = self.planner.take_changes();
         if self.planner.take_policy_changed() {
             self.reconcile();
@@ -45,14 +46,11 @@ impl Gateway {
         if new.iter().flat_map(|service| &service.ports).any(|port| port.ipv6) {
             self.make_room_for_ipv6();
         }
-        if self.leads_to_unserved_link(&new) {
-            self.reconcile();
-        }
-        let mut errors: Vec<_> = new.iter().filter_map(|service| self.steering.add_service(service).err()).collect();
+        self.steering.add_services(&new);
         self.builder.set_services(changes);
         self.publish();
-        errors.extend(old.iter().filter_map(|service| self.steering.remove_service(service).err()));
-        self.notices.set(Topic::Steering, errors.first());
+        old.iter().for_each(|service| self.steering.remove_service(service));
+        self.retry_steering();
         self.resolve_direct_neighbours(&new);
         self.fleet.services_changed = true;
     }

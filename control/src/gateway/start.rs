@@ -17,7 +17,10 @@ use tokio::task::JoinSet;
 
 use super::links::Role;
 use super::resume::{Resumed, resume};
-use super::{Fleet, Gateway, GatewayError, Inputs, Links, Notices, Senders, Taps, Topic, Upkeep, joined, links};
+use super::{
+    Fleet, Gateway, GatewayError, Inputs, Links, LostRoutes, Notices, Saving, Senders, Taps, Topic, Upkeep, Vacancies,
+    joined, links, saving,
+};
 use crate::api::Server;
 use crate::cluster::{self, Sources};
 use crate::config::Config;
@@ -87,20 +90,33 @@ fn assemble(
     if let Some(address) = config.metrics_bind_address {
         tasks.spawn_local(http::serve_metrics(listen("metricsBindAddress", address)?, senders.calls.clone()));
     }
-    tasks.spawn_local(Server::bind(state.path())?.run(senders.calls));
+    tasks.spawn_local(saving::serve_control_socket(Server::bind(state.path())?, state.path().into(), senders.calls));
     tasks.spawn_local(http::serve_health_checks(health_checks.subscribe(), health.subscribe(), failures));
 
     let cores = cores(&config, &kernel, &network);
+    kernel.pin_programs_for(state.path());
     let mut links = Links::new(cores.len() as u32, kernel.hooked_links()?);
-    let Resumed { flows, flows_restored, index, sockets, workers, builder, tables, services, mut set_aside } =
-        resume(&config, (&kernel, &mut network, &mut links), &state, &cores)?;
-    let (steering, restored) = thread::scope(|scope| {
+    let Resumed {
+        mut flows,
+        flows_restored,
+        index,
+        sockets,
+        workers,
+        builder,
+        tables,
+        services,
+        amendments,
+        mut set_aside,
+    } = resume(&config, (&kernel, &mut network, &mut links), &state, &cores)?;
+    let (steering, restored, planner) = thread::scope(|scope| {
         let loading = scope.spawn(|| Steering::load(&index, flows.table().key(), sockets));
-        let restored = services.map(|encoded| Snapshot::decode(&encoded).map(|all| Planner::restore(&config, all)));
-        (joined(loading.join()), restored)
+        let decoded = services.map(|encoded| Snapshot::decode(&encoded)).transpose();
+        let reject = |error: SnapshotError| set_aside.push(state.reject(Document::Services, error.to_string()));
+        let snapshot = decoded.map_err(reject).ok().flatten();
+        let restored = snapshot.is_some();
+        let planner = Planner::restore(&config, snapshot.unwrap_or_default(), amendments);
+        (joined(loading.join()), restored, planner)
     });
-    let reject = |error: SnapshotError| set_aside.push(state.reject(Document::Services, error.to_string()));
-    let restored = restored.and_then(|restored| restored.map_err(reject).ok());
     if config.cluster_cidrs.iter().chain(&config.service_cidrs).any(|range| range.addr().is_ipv6()) {
         flows.make_room_for_ipv6()?;
     }
@@ -118,19 +134,22 @@ fn assemble(
         notices,
         draining,
         links,
-        facts: HostFacts::default(),
+        lost_routes: LostRoutes::default(),
+        vacancies: Vacancies::default(),
+        facts: HostFacts::new(&config, &network.spec),
         policy: PolicySpec::default(),
         policy_warnings: Vec::new(),
         service_routes: None,
-        restored: restored.is_some(),
+        restored,
         manifests_read: config.manifests.is_empty(),
-        planner: restored.unwrap_or_else(|| Planner::new(&config)),
+        planner,
         prober: Prober::new(config.probes, senders.probes),
         builder,
         flows_restored,
         fleet: Fleet::new(was_leading),
         taps: Taps::default(),
         upkeep: Upkeep::default(),
+        saving: Saving::default(),
         _alone: alone,
         config,
         kernel,
@@ -178,10 +197,11 @@ impl Gateway {
         self.links.ensure_host_port(&self.kernel)?;
         self.kernel.refresh_links(&mut self.network)?;
         self.read_host_sockets()?;
+        self.store_amendments();
         let mut changes = self.planner.take_changes();
-        let services: Vec<_> = changes.iter().filter_map(|(_, service)| service.clone()).collect();
-        services.iter().try_for_each(|service| self.steering.add_service(service))?;
-        self.compile_host(&services)?;
+        // The host's entries come first, in case the maps are full.
+        self.compile_host();
+        self.steering.add_services(changes.iter().flat_map(|(_, service)| service));
         // Planned among all the others, a Service may lose what it had among the few.
         let lost = self.builder.services().filter(|guard| self.planner.spec(&guard.name).is_none());
         changes.extend(lost.map(|guard| (guard.name.clone(), None)));
@@ -190,11 +210,11 @@ impl Gateway {
         self.builder.set_readiness(Readiness::Starting);
         self.publish();
         let _predecessor = self.replace_programs()?;
-        links::when_free(|| {
-            self.links.open_all_sockets(&self.kernel, &self.steering, &mut self.workers, &self.network)
-        })?;
+        self.links.open_all_sockets(&self.kernel, &self.steering, &mut self.workers, &self.network)?;
         self.builder.set_readiness(Readiness::Restored);
         self.reconcile();
+        // The last run's programs are on no link now, and this lets go of them.
+        self.kernel.hooked_links().ok();
         Ok(())
     }
 

@@ -1,13 +1,10 @@
-//! What time alone calls for: expiring flows, saving state, watching the workers and telling the supervisor.
+//! What time alone calls for: expiring flows, trying again, watching the workers and telling the supervisor.
 
 use std::time::{Duration, Instant};
 
 use causeway_dataplane::DropReason;
-use causeway_runtime::state::{Document, StateError};
-use causeway_runtime::{heap, worker};
-use futures::FutureExt;
+use causeway_runtime::worker;
 use sd_notify::NotifyState;
-use tokio::task::JoinHandle;
 
 use super::{Gateway, TICK, Topic};
 use crate::http::Health;
@@ -22,21 +19,18 @@ const RECONCILE_TICKS: u64 = 10 * TICKS_PER_SECOND;
 const STUCK_AFTER: Duration = Duration::from_secs(3);
 /// Restored Services make the gateway ready once the API server has failed, or has had this long to answer.
 const API_PATIENCE: Duration = Duration::from_secs(5);
-/// Saving the Services takes at most one part in this many of one core.
-const SAVE_DUTY: u32 = 20;
+/// How often the log repeats what could not be applied.
+const REMINDER_TICKS: u64 = 60 * TICKS_PER_SECOND;
 /// A warning about capacity stands until this long after the last such drop.
 const CAPACITY_MEMORY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct Upkeep {
     ticks: u64,
-    saved_revision: Option<u64>,
-    saving: Option<JoinHandle<(Result<(), StateError>, Instant)>>,
-    next_save: Option<Instant>,
     /// The drops that call for more capacity: their last totals, and when one last rose.
     shortages: [u64; 2],
     short_at: Option<Instant>,
-    announced_ready: bool,
+    pub announced_ready: bool,
 }
 
 impl Gateway {
@@ -56,17 +50,30 @@ impl Gateway {
         let stuck = self.workers.silences().enumerate().filter(|&(_, silence)| silence > STUCK_AFTER);
         let stuck: Vec<_> =
             stuck.map(|(id, _)| format!("worker {id} is stuck; give its core to it alone, or restart dpd")).collect();
-        if stuck.is_empty() {
+        self.notices.set(Topic::Workers, stuck);
+        if self.notices.lines(Topic::needs_restart).next().is_none() {
             sd_notify::notify(&[NotifyState::Watchdog]).ok();
         }
-        self.notices.set(Topic::Workers, stuck);
 
+        let is_due = ticks.is_multiple_of(TICKS_PER_SECOND);
+        // A reconciliation would write into a directory that is not there.
+        if is_due {
+            self.mend_state_dir();
+        }
         if ticks.is_multiple_of(RECONCILE_TICKS) {
             self.follow_kernel(Changes::ALL);
-        } else if self.links.is_unsettled {
+        } else if self.links.is_unsettled || is_due && !self.links.are_attached(&self.kernel, &self.steering) {
             self.reconcile();
         }
-        if ticks.is_multiple_of(TICKS_PER_SECOND) {
+        if ticks.is_multiple_of(REMINDER_TICKS) {
+            self.notices.remind();
+        }
+        if is_due {
+            self.retry_steering();
+            if self.notices.lines(|topic| topic == Topic::Ipv6).next().is_some() {
+                self.make_room_for_ipv6();
+            }
+            self.look_for_vacancies();
             // The last reading stands if this one fails.
             self.read_host_sockets().ok();
             self.resolve_direct_neighbours(self.builder.services());
@@ -84,55 +91,18 @@ impl Gateway {
 
     pub(super) fn update_health(&mut self) {
         let health = Health {
-            fault: self.notices.lines(true).next().cloned(),
+            fault: self.notices.lines(Topic::makes_unfit).next().cloned(),
+            needs_restart: self.notices.lines(Topic::needs_restart).next().is_some(),
             ready: self.is_ready(),
             draining: self.draining,
             node_leaving: self.planner.node_is_leaving(),
         };
         if health.ready && !std::mem::replace(&mut self.upkeep.announced_ready, true) {
             // A gateway that says it is ready must have something to restart from.
-            let saved = self.state.write(Document::Services, &self.planner.snapshot().encode());
-            self.notices.set(Topic::State, saved.err());
+            self.save_services_now();
             sd_notify::notify(&[NotifyState::Ready]).ok();
         }
         self.fleet.is_stale |= self.health.send_if_modified(|old| std::mem::replace(old, health.clone()) != health);
-    }
-
-    fn save_services(&mut self) {
-        if let Some(saving) = &mut self.upkeep.saving {
-            let Some(finished) = saving.now_or_never() else { return };
-            self.upkeep.saving = None;
-            if let Ok((saved, next)) = finished {
-                self.upkeep.next_save = Some(next);
-                self.upkeep.saved_revision.take_if(|_| saved.is_err());
-                self.notices.set(Topic::State, saved.err());
-            }
-        }
-        let (revision, upkeep) = (Some(self.planner.revision()), &mut self.upkeep);
-        if upkeep.announced_ready
-            && upkeep.saved_revision != revision
-            && upkeep.next_save.is_none_or(|next| next <= Instant::now())
-        {
-            upkeep.saved_revision = revision;
-            let (snapshot, state) = (self.planner.snapshot(), self.state.clone());
-            upkeep.saving = Some(tokio::task::spawn_blocking(move || {
-                let started = Instant::now();
-                let saved = state.write(Document::Services, &snapshot.encode());
-                // Every change of Services ends here, and leaves the most behind.
-                heap::trim();
-                (saved, started + started.elapsed() * SAVE_DUTY)
-            }));
-        }
-    }
-
-    pub(super) async fn save_before_exit(&mut self) {
-        if let Some(saving) = self.upkeep.saving.take() {
-            saving.await.ok();
-        }
-        if self.upkeep.announced_ready {
-            let saved = self.state.write(Document::Services, &self.planner.snapshot().encode());
-            self.notices.set(Topic::State, saved.err());
-        }
     }
 
     /// Warns when flows are refused for want of SNAT ports or of room in the table.

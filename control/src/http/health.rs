@@ -10,8 +10,10 @@ use super::listener::{Listener, Response, not_found, verdict};
 /// The facts that the health endpoints rest on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Health {
-    /// What is wrong with the dataplane, such as a stuck worker or a detached program. Fails all three.
+    /// What keeps all traffic from being served, such as an uplink with no programs. Fails `/healthz` and `/readyz`.
     pub fault: Option<String>,
+    /// A restart would cure the fault, as with a stuck worker. Fails `/livez` too.
+    pub needs_restart: bool,
     /// State is restored and the Services are loaded. Until then only `/livez` passes.
     pub ready: bool,
     /// Fails `/healthz`, `/readyz` and every `healthCheckNodePort`.
@@ -29,7 +31,7 @@ impl Health {
 
     fn respond(&self, path: &str) -> Response {
         let problem = match path {
-            "/livez" => self.fault.as_deref(),
+            "/livez" => self.fault.as_deref().filter(|_| self.needs_restart),
             "/readyz" => self.why_not_ready(),
             "/healthz" => self.why_not_ready().or(self.node_leaving.then_some("the Node is being removed")),
             _ => return not_found("/healthz, /livez and /readyz"),

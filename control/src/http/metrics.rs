@@ -15,6 +15,7 @@ use tokio::time::timeout;
 
 use super::listener::{Listener, Response, not_found, response};
 use crate::api::{Attachment, BackendStats, Call, InterfaceStats, Reply, Request, ServiceStats, Stats, Status};
+use crate::printable;
 
 /// Only the busiest of each get series, so that a large cluster cannot flood Prometheus.
 const MAX_INTERFACES: usize = 256;
@@ -78,7 +79,7 @@ impl Collector for Snapshot {
 type Labels = Vec<(&'static str, String)>;
 
 fn label(name: &'static str, value: impl ToString) -> Labels {
-    vec![(name, value.to_string())]
+    vec![(name, printable(&value.to_string()))]
 }
 
 struct Families<'a>(DescriptorEncoder<'a>);
@@ -121,6 +122,7 @@ fn condition(out: &mut Families, status: &Status) -> fmt::Result {
     out.gauge("services", "Services in force.", status.services as u64)?;
     out.gauge("backends", "Backends in force.", status.backends as u64)?;
     out.gauge("warnings", "Warnings that `dpctl status` lists.", status.warnings.len() as u64)?;
+    out.gauge("unapplied", "Things that could not be done, and are being tried again.", status.unapplied as u64)?;
     out.counter("repairs", "Things of ours that were removed from the kernel and put back.", status.repairs_total)?;
     let failed = status.interfaces.iter().filter(|interface| interface.attachment == Attachment::Failed);
     out.gauge("interfaces_failed", "Interfaces that exist but could not be attached to.", failed.count() as u64)?;

@@ -47,7 +47,8 @@ async fn each_health_endpoint_fails_for_its_own_causes() {
         (Health::default(), [200, 503, 503]),
         (Health { draining: true, ..ready() }, [200, 503, 503]),
         (Health { node_leaving: true, ..ready() }, [200, 200, 503]),
-        (Health { fault: Some("worker 0 is stuck".into()), ..ready() }, [503, 503, 503]),
+        (Health { fault: Some("the uplink has no programs".into()), ..ready() }, [200, 503, 503]),
+        (Health { fault: Some("worker 0 is stuck".into()), needs_restart: true, ..ready() }, [503, 503, 503]),
     ] {
         health.send_replace(state.clone());
         for (path, expected) in ["/livez", "/readyz", "/healthz?verbose"].into_iter().zip(expected) {

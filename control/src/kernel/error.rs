@@ -23,8 +23,6 @@ pub enum KernelError {
          set `attach: tc` for this interface, or remove that program"
     )]
     ForeignXdp { link: String, id: u32 },
-    #[error("an XDP program on {link:?} needs a tc program beside it, whose name records that it is ours")]
-    XdpWithoutFilter { link: String },
     #[error(
         "{link:?} has an {kind:?} qdisc, which has no egress hook; \
          replace it with a clsact qdisc, which takes the same filters"

@@ -1,14 +1,15 @@
-//! tc filters on a link's clsact qdisc: reading everyone's, and the requests that change ours.
+//! Classic tc filters, for a kernel without tcx: reading everyone's, and changing ours.
 
-use std::fmt;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use causeway_runtime::tcx::Side;
 use netlink_packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcHeader, TcMessage, TcOption};
 
-use super::Kernel;
-use super::error::{Context, Result};
+use super::error::{Context, KernelError, Result, tolerate};
+use super::links::Link;
 use super::netlink::{Request, attribute, number, text};
+use super::{Kernel, Programs};
 
 const NAME: &str = "causeway";
 /// Tells our filter from others at the same priority, which mostly use handle 1.
@@ -18,65 +19,29 @@ const TCA_CHAIN: u16 = 11;
 const TCA_BPF_NAME: u16 = 7;
 const TCA_BPF_ID: u16 = 11;
 
-/// One of a clsact qdisc's two hooks.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Side {
-    Ingress,
-    Egress,
-}
+/// The word in our filters' name that says that we made their qdisc, as in `causeway:clsact`.
+const CLSACT: &str = "clsact";
 
-impl Side {
-    fn parent(self) -> TcHandle {
-        let minor = if self == Self::Ingress { TcHandle::MIN_INGRESS } else { TcHandle::MIN_EGRESS };
-        TcHandle { major: u16::MAX, minor }
-    }
-}
-
-/// What else on a link is ours. It is kept as our filters' name, such as `causeway:clsact:xdp=41:xdp=57`.
-///
-/// Asking the kernel about a program by its id takes `CAP_SYS_ADMIN`, and a file could disagree with the kernel.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Claim {
-    pub qdisc: bool,
-    pub xdp: Vec<u32>,
-}
-
-impl Claim {
-    fn parse(name: &str) -> Option<Self> {
-        let mut words = name.split(':');
-        (words.next()? == NAME).then(|| Self {
-            qdisc: words.clone().any(|word| word == "clsact"),
-            xdp: words.filter_map(|word| word.strip_prefix("xdp=")?.parse().ok()).collect(),
-        })
-    }
-
-    pub fn merge(mut self, other: &Self) -> Self {
-        self.qdisc |= other.qdisc;
-        self.xdp.extend(&other.xdp);
-        self
-    }
-}
-
-impl fmt::Display for Claim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{NAME}{}", if self.qdisc { ":clsact" } else { "" })?;
-        self.xdp.iter().try_for_each(|id| write!(f, ":xdp={id}"))
+fn parent(side: Side) -> TcHandle {
+    TcHandle {
+        major: u16::MAX,
+        minor: if side == Side::Ingress { TcHandle::MIN_INGRESS } else { TcHandle::MIN_EGRESS },
     }
 }
 
 /// Our filter on one side of a link.
-pub(super) struct OwnFilter {
-    pub priority: u16,
-    pub program: u32,
-    pub claim: Claim,
+struct OwnFilter {
+    priority: u16,
+    program: u32,
+    name: String,
 }
 
 /// The filters on one side of a link.
 pub(super) struct Filters {
     link: u32,
     side: Side,
-    pub own: Option<OwnFilter>,
-    pub has_foreign: bool,
+    own: Option<OwnFilter>,
+    has_foreign: bool,
     /// Priorities that hold another classifier or protocol, which the kernel does not let ours share.
     taken: Vec<u16>,
 }
@@ -91,27 +56,35 @@ enum Entry {
 }
 
 impl Filters {
+    fn words(&self) -> impl Iterator<Item = &str> {
+        self.own.iter().flat_map(|own| own.name.split(':'))
+    }
+
+    /// The XDP programs that the name of a first release's filter says are ours, as in `causeway:xdp=41`.
+    pub fn named_xdp(&self) -> impl Iterator<Item = u32> {
+        self.words().filter_map(|word| word.strip_prefix("xdp=")?.parse().ok())
+    }
+
     /// Replaces ours in place, or adds it at the first usable priority, where it runs before those already there.
-    pub fn put(&self, program: BorrowedFd<'_>, claim: &Claim) -> Request {
+    fn put(&self, program: BorrowedFd<'_>, owns_qdisc: bool) -> Request {
         let mut message = self.message();
         let options = [
             TcFilterBpfOption::ProgFd(program.as_raw_fd() as u32),
-            TcFilterBpfOption::ProgName(claim.to_string()),
+            TcFilterBpfOption::ProgName(if owns_qdisc { format!("{NAME}:{CLSACT}") } else { NAME.into() }),
             TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
         ];
         message.attributes.push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
         Request::new(libc::RTM_NEWTFILTER, NLM_F_CREATE | NLM_F_REPLACE, &message)
     }
 
-    /// Removes ours, be it the one that was read or the one that `put` has added since.
-    pub fn remove(&self) -> Request {
+    fn remove(&self) -> Request {
         Request::new(libc::RTM_DELTFILTER, 0, &self.message())
     }
 
     fn message(&self) -> TcMessage {
         let first_usable = || (1..u16::MAX).find(|priority| !self.taken.contains(priority)).unwrap_or(u16::MAX);
         let priority = self.own.as_ref().map_or_else(first_usable, |own| own.priority);
-        let mut message = tc_message(self.link, self.side.parent());
+        let mut message = tc_message(self.link, parent(self.side));
         message.header.handle = HANDLE.into();
         message.header.info = u32::from(priority) << 16 | u32::from(EVERY_PROTOCOL);
         message.attributes.push(TcAttribute::Kind("bpf".into()));
@@ -119,14 +92,82 @@ impl Filters {
     }
 }
 
+fn owns_qdisc(filters: &[Filters; 2]) -> bool {
+    filters.iter().flat_map(Filters::words).any(|word| word == CLSACT)
+}
+
 impl Kernel {
+    /// Makes the tc programs among `programs` our only filters on the link, which now has `filters`.
+    pub(super) fn set_filters(&self, link: &Link, filters: [Filters; 2], programs: Programs<'_>) -> Result<()> {
+        if programs.tc().iter().all(Option::is_none) {
+            return self.remove_filters(link, &filters);
+        }
+        match self.put_filters(link, filters, programs) {
+            // A network plugin hooks a new link at the same moment as we do, and may add the qdisc first.
+            Err(error) if error.is(libc::EEXIST) => self.put_filters(link, self.filters(link.spec.index)?, programs),
+            other => other,
+        }
+    }
+
+    fn put_filters(&self, link: &Link, filters: [Filters; 2], programs: Programs<'_>) -> Result<()> {
+        let (index, name) = (link.spec.index, &link.spec.name);
+        let qdisc = self.hook_qdiscs()?.into_iter().find(|(other, _)| *other == index).map(|(_, kind)| kind);
+        let (is_new, one_sided) = (qdisc.is_none(), qdisc.filter(|kind| kind != CLSACT));
+        let change = |(side, program): (&Filters, Option<super::Program<'_>>)| match program {
+            Some((program, _)) => Some(side.put(program, is_new || owns_qdisc(&filters))),
+            None => side.own.is_some().then(|| side.remove()),
+        };
+        // The older `ingress` qdisc would accept our egress filter, and run it on ingress.
+        let sides = filters.iter().zip(programs.tc()).take(if one_sided.is_some() { 1 } else { 2 });
+        let requests: Vec<_> = is_new.then(|| add_qdisc(index)).into_iter().chain(sides.filter_map(change)).collect();
+        if !requests.is_empty() {
+            self.route.change_together(&requests).context(|| format!("attach tc programs to {name:?}"))?;
+        }
+        // Nothing that is on its way into a pod's veth needs the egress hook.
+        let is_missed = programs.egress.is_some() && link.details.kind.as_deref() != Some("veth");
+        one_sided
+            .filter(|_| is_missed)
+            .map_or(Ok(()), |kind| Err(KernelError::ForeignQdisc { link: name.clone(), kind }))
+    }
+
+    pub(super) fn has_filters(&self, link: u32, programs: Programs<'_>) -> Result<bool> {
+        let running = self.filters(link)?.map(|side| side.own.map(|own| own.program));
+        let wanted = programs.tc().map(|program| program.map(|(_, id)| id));
+        // An `ingress` qdisc shows its filters for either side.
+        Ok(running == wanted || wanted[0].is_some() && running == [wanted[0]; 2])
+    }
+
+    /// Removes our filters, and their qdisc if we made it and nobody else uses it.
+    pub(super) fn remove_filters(&self, link: &Link, filters: &[Filters; 2]) -> Result<()> {
+        let requests = if owns_qdisc(filters) && !filters.iter().any(|side| side.has_foreign) {
+            vec![remove_qdisc(link.spec.index)]
+        } else {
+            filters.iter().filter(|side| side.own.is_some()).map(Filters::remove).collect()
+        };
+        requests.into_iter().try_for_each(|request| {
+            tolerate(self.route.change(request), &[libc::ENOENT])
+                .context(|| format!("remove the tc programs from {:?}", link.spec.name))
+        })
+    }
+
+    /// Notes the XDP programs that our filters name, and returns the links that have such filters.
+    pub(super) fn learn_from_filters(&self) -> Result<Vec<u32>> {
+        let mut links = Vec::new();
+        for (link, _) in self.hook_qdiscs()? {
+            let filters = self.filters(link)?;
+            self.own().ids.extend(filters.iter().flat_map(Filters::named_xdp));
+            links.extend(filters.iter().any(|side| side.own.is_some()).then_some(link));
+        }
+        Ok(links)
+    }
+
     /// The ingress and the egress filters. A link without the qdisc, or one that is gone, has none.
     pub(super) fn filters(&self, link: u32) -> Result<[Filters; 2]> {
         Ok([self.filters_on(link, Side::Ingress)?, self.filters_on(link, Side::Egress)?])
     }
 
     fn filters_on(&self, link: u32, side: Side) -> Result<Filters> {
-        let request = Request::new(libc::RTM_GETTFILTER, 0, &tc_message(link, side.parent()));
+        let request = Request::new(libc::RTM_GETTFILTER, 0, &tc_message(link, parent(side)));
         let entries =
             self.route.dump(request, parse_filter).context(|| format!("list the tc filters of interface {link}"))?;
         let mut filters = Filters { link, side, own: None, has_foreign: false, taken: Vec::new() };
@@ -144,7 +185,7 @@ impl Kernel {
     }
 
     /// Each link that has a qdisc in clsact's place, with that qdisc's kind.
-    pub(super) fn hook_qdiscs(&self) -> Result<Vec<(u32, String)>> {
+    fn hook_qdiscs(&self) -> Result<Vec<(u32, String)>> {
         let parse = |payload: &[u8]| {
             let header = TcHeader::parse(payload).ok().filter(|header| header.parent == TcHandle::CLSACT)?;
             Some((header.index as u32, text(attribute(&payload[header.buffer_len()..], libc::TCA_KIND)?)))
@@ -153,18 +194,18 @@ impl Kernel {
     }
 }
 
-pub(super) fn add_qdisc(link: u32) -> Request {
+fn add_qdisc(link: u32) -> Request {
     Request::new(libc::RTM_NEWQDISC, NLM_F_CREATE | NLM_F_EXCL, &qdisc_message(link))
 }
 
-pub(super) fn remove_qdisc(link: u32) -> Request {
+fn remove_qdisc(link: u32) -> Request {
     Request::new(libc::RTM_DELQDISC, 0, &qdisc_message(link))
 }
 
 fn qdisc_message(link: u32) -> TcMessage {
     let mut message = tc_message(link, TcHandle::CLSACT);
     message.header.handle = TcHandle { major: u16::MAX, minor: 0 };
-    message.attributes.push(TcAttribute::Kind("clsact".into()));
+    message.attributes.push(TcAttribute::Kind(CLSACT.into()));
     message
 }
 
@@ -187,8 +228,8 @@ fn parse_filter(payload: &[u8]) -> Option<Entry> {
     }
     let option = |kind| attribute(get(libc::TCA_OPTIONS)?, kind);
     let own = || {
-        let claim = Claim::parse(&text(option(TCA_BPF_NAME)?))?;
-        Some(OwnFilter { priority, program: number(option(TCA_BPF_ID)?)?, claim })
+        let name = option(TCA_BPF_NAME).map(text).filter(|name| name.split(':').next() == Some(NAME))?;
+        Some(OwnFilter { priority, program: number(option(TCA_BPF_ID)?)?, name })
     };
     Some(match u32::from(header.handle) {
         0 => Entry::Heading,

@@ -56,6 +56,7 @@ impl Kernel {
             Some(ends) => ends,
             None => {
                 self.route.change(create_pair()).context(|| "create the host port's veth pair")?;
+                self.record_programs()?;
                 self.host_port_ends()?
                     .ok_or(io::Error::from_raw_os_error(libc::ENODEV))
                     .context(|| "find the host port")?

@@ -13,6 +13,7 @@ use super::Kernel;
 use super::error::{Context, Result};
 use super::netlink::{FAMILIES, Request, address, attribute, number, text};
 
+const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
 const IFLA_XDP_HW_PROG_ID: u16 = 7;
@@ -27,6 +28,10 @@ pub struct LinkDetails {
     /// The bridge or bond that it is a port of.
     pub master: Option<u32>,
     pub has_vlans: bool,
+    /// A bridge that gives its ports' untagged frames a VLAN.
+    pub filters_vlans: bool,
+    /// It has been set up, with or without a carrier.
+    pub is_enabled: bool,
     pub xdp: Option<AttachedXdp>,
 }
 
@@ -50,6 +55,7 @@ pub(super) struct Link {
     pub spec: LinkSpec,
     pub details: LinkDetails,
     pub flags: LinkFlags,
+    pub alias: Option<String>,
     /// The device beneath it, or a veth's peer, if that is in this namespace.
     pub lower: Option<u32>,
 }
@@ -108,7 +114,8 @@ fn query(index: u32, name: Option<&str>) -> Request {
 fn parse_link(payload: &[u8]) -> Option<Link> {
     let header = LinkHeader::parse(payload).ok()?;
     let get = |kind| attribute(&payload[header.buffer_len()..], kind);
-    let device = get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_KIND)).map(text);
+    let info = |kind| attribute(get(libc::IFLA_LINKINFO)?, kind);
+    let device = info(libc::IFLA_INFO_KIND).map(text);
     let kind = match (header.link_layer_type, device.as_deref()) {
         (LinkLayerType::Loopback, _) => LinkKind::Loopback,
         (LinkLayerType::Ether, None | Some("veth")) => LinkKind::Ethernet,
@@ -131,10 +138,13 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         kind: device,
         master: get(libc::IFLA_MASTER).and_then(number),
         has_vlans: false,
+        filters_vlans: kind == LinkKind::Bridge
+            && info(libc::IFLA_INFO_DATA).and_then(|data| attribute(data, IFLA_BR_VLAN_FILTERING)) == Some(&[1]),
+        is_enabled: header.flags.contains(LinkFlags::Up),
         xdp: get(libc::IFLA_XDP).and_then(parse_xdp),
     };
     let lower = get(libc::IFLA_LINK).and_then(number).filter(|_| get(libc::IFLA_LINK_NETNSID).is_none());
-    Some(Link { spec, details, flags: header.flags, lower })
+    Some(Link { spec, details, flags: header.flags, alias: get(libc::IFLA_IFALIAS).map(text), lower })
 }
 
 fn parse_xdp(nested: &[u8]) -> Option<AttachedXdp> {

@@ -2,9 +2,9 @@
 //!
 //! | Reads | Writes |
 //! |---|---|
-//! | `links`, `routes`, `neighbours`: the network | `hooks`, over `filters`: our XDP and tc programs |
+//! | `links`, `routes`, `neighbours`: the network | `hooks`, `filters`, `own_programs`: our XDP and tc programs |
 //! | `monitor`: when any of it changes | `host_port`, `own_routes`: the veth pair and what is routed into it |
-//! | `sockets`: the host's own ports | `reserved_ports`: the SNAT ports, kept from the kernel |
+//! | `sockets`: the host's own ports | `reserved_ports`, `resets`: the SNAT ports, kept from the kernel |
 //! | `policy`, `requirements`: what would stop us | `export`: the routes that BIRD announces |
 //!
 //! `netlink` and `ethtool` carry the requests. Calls are synchronous, and none needs `CAP_SYS_ADMIN`. Nothing reads
@@ -20,20 +20,23 @@ mod links;
 mod monitor;
 mod neighbours;
 mod netlink;
+mod own_programs;
 mod own_routes;
 mod policy;
 mod requirements;
 mod reserved_ports;
+mod resets;
 mod routes;
 mod sockets;
 pub(crate) mod sysctl;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use causeway_dataplane::spec::{LinkSpec, NetworkSpec};
+use causeway_runtime::tcx::{Line, Side};
 use netlink_sys::protocols::{NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_XFRM};
 
 pub use error::{KernelError, Refusal};
@@ -49,6 +52,9 @@ pub(crate) use requirements::{check_capabilities, check_kernel};
 
 use error::{Context, Result};
 use netlink::Netlink;
+use own_programs::OwnPrograms;
+
+const LOOPBACK_INDEX: u32 = 1;
 
 /// The network namespace of the thread that opened it, which is also where it must be used.
 pub struct Kernel {
@@ -56,8 +62,11 @@ pub struct Kernel {
     diag: Netlink,
     /// Absent on a kernel built without IPsec.
     xfrm: Option<Netlink>,
-    /// What we wrote into each link's filters, for when someone deletes them.
-    claims: Mutex<HashMap<u32, filters::Claim>>,
+    has_tcx: bool,
+    own: Mutex<OwnPrograms>,
+    /// The ports that this process last reserved.
+    reserved: Mutex<Option<reserved_ports::Ports>>,
+    resets: Mutex<resets::Resets>,
     /// Made when the first route is exported.
     export: Mutex<Option<export::Export>>,
 }
@@ -65,6 +74,7 @@ pub struct Kernel {
 /// The host's network, with what the dataplane has no need to know about each link.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HostNetwork {
+    /// Its links are sorted by index.
     pub spec: NetworkSpec,
     /// By interface index, for each of `spec.links`.
     pub details: BTreeMap<u32, LinkDetails>,
@@ -72,7 +82,7 @@ pub struct HostNetwork {
 
 impl HostNetwork {
     pub fn link(&self, index: u32) -> Option<&LinkSpec> {
-        self.spec.links.iter().find(|link| link.index == index)
+        self.spec.links.get(self.spec.links.binary_search_by_key(&index, |link| link.index).ok()?)
     }
 
     pub fn link_named(&self, name: &str) -> Option<&LinkSpec> {
@@ -89,9 +99,22 @@ impl Kernel {
                 other => Some(other?),
             };
             let (route, diag) = (Netlink::open(NETLINK_ROUTE)?, Netlink::open(NETLINK_SOCK_DIAG)?);
-            Ok(Self { route, diag, xfrm, claims: Mutex::default(), export: Mutex::default() })
+            let has_tcx = Line::read(LOOPBACK_INDEX, Side::Ingress).is_ok();
+            let (own, reserved, resets, export) = Default::default();
+            Ok(Self { route, diag, xfrm, has_tcx, own, reserved, resets, export })
         };
-        open().context(|| "open a netlink socket")
+        let kernel = open().context(|| "open a netlink socket")?;
+        kernel.recall_programs()?;
+        Ok(kernel)
+    }
+
+    /// Attaches classic filters, as on a kernel without tcx.
+    pub fn without_tcx(self) -> Self {
+        Self { has_tcx: false, ..self }
+    }
+
+    fn own(&self) -> MutexGuard<'_, OwnPrograms> {
+        self.own.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Reads links, addresses, routes and neighbours. Open a [`Monitor`] first, so that no change is missed.
@@ -105,9 +128,10 @@ impl Kernel {
     /// Reads links, addresses and routes again, and says whether they differ. A failure leaves `network` as it was.
     pub fn refresh_links(&self, network: &mut HostNetwork) -> Result<bool> {
         let (links, details) = self.links_with_addresses()?;
-        let routes = self.best_routes()?;
-        let changed = links != network.spec.links || routes != network.spec.routes || details != network.details;
-        (network.spec.links, network.spec.routes, network.details) = (links, routes, details);
+        let (routes, local_ranges, spec) = (self.best_routes()?, self.local_ranges()?, &mut network.spec);
+        let changed = (&links, &routes, &local_ranges) != (&spec.links, &spec.routes, &spec.local_ranges)
+            || details != network.details;
+        (spec.links, spec.routes, spec.local_ranges, network.details) = (links, routes, local_ranges, details);
         Ok(changed)
     }
 
@@ -123,11 +147,14 @@ impl Kernel {
     ///
     /// Every route of ours, in whichever table, leads into a link of ours and goes with it.
     pub fn cleanup(&self, state_dir: &Path) -> Result<()> {
+        self.pin_programs_for(state_dir);
         let mut steps = match self.hooked_links() {
             Ok(links) => links.into_iter().map(|link| self.detach(link)).collect(),
             Err(error) => vec![Err(error)],
         };
+        steps.push(self.keep_programs(BTreeSet::new()));
         self.stop_exporting();
+        steps.push(self.allow_resets());
         steps.push(self.remove_host_port());
         steps.push(self.release_ports(state_dir));
         steps.into_iter().collect()

@@ -78,6 +78,17 @@ impl Netlink {
         self.converse(requests, NLM_F_ACK, &mut |_| ()).map(drop)
     }
 
+    /// Makes changes to a netfilter subsystem, all or none.
+    pub fn transact(&self, subsystem: u16, changes: Vec<Request>) -> Result<(), Refusal> {
+        let bound = |kind: i32| Request::raw(kind as u16, 0, [[0; 2], subsystem.to_be_bytes()].concat());
+        let mut requests = vec![bound(libc::NFNL_MSG_BATCH_BEGIN)];
+        requests.extend(changes);
+        // Answers come in order, so the first is either this one or a refusal.
+        requests.last_mut().into_iter().for_each(|last| last.flags |= NLM_F_ACK);
+        requests.push(bound(libc::NFNL_MSG_BATCH_END));
+        self.converse(&requests, 0, &mut |_| ()).map(drop)
+    }
+
     /// Asks for one object.
     pub fn get<T>(&self, request: Request, parse: impl Fn(&[u8]) -> Option<T>) -> Result<T, Refusal> {
         let mut found = None;
@@ -107,7 +118,8 @@ impl Netlink {
         }
         self.socket.send(&datagram, 0)?;
 
-        let (mut unanswered, mut consistent, mut refused) = (requests.len(), true, None);
+        // With no flag that asks for an answer, the requests are one batch. Those to spare are skipped by their number.
+        let (mut unanswered, mut consistent, mut refused) = (if flags == 0 { 1 } else { requests.len() }, true, None);
         while unanswered > 0 {
             datagram.clear();
             match self.socket.recv(&mut datagram, libc::MSG_TRUNC) {
@@ -121,7 +133,7 @@ impl Netlink {
             for message in messages(&datagram).filter(|message| message.sequence_number() == *sequence) {
                 consistent &= message.flags() & NLM_F_DUMP_INTR == 0;
                 if matches!(message.message_type(), NLMSG_DONE | NLMSG_ERROR) {
-                    unanswered -= 1;
+                    unanswered = unanswered.saturating_sub(1);
                     refused = refused.or_else(|| refusal(&message));
                 } else {
                     reply(message.payload());

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::PoisonError;
 use std::{fmt, fs, io};
 
 use super::error::{KernelError, Result};
@@ -23,7 +24,9 @@ impl Kernel {
     pub fn reserve_ports(&self, range: RangeInclusive<u16>, state_dir: &Path) -> Result<()> {
         let current = Ports::parse(&read(RESERVED)?);
         let recorded = read_record(state_dir)?;
-        let others = current.without(&recorded);
+        // The record may have been deleted since this process wrote it.
+        let mut remembered = self.reserved.lock().unwrap_or_else(PoisonError::into_inner);
+        let others = current.without(&recorded).without(remembered.get_or_insert_with(Ports::none));
         let ours = Ports::of(range).without(&others);
         let wanted = others.with(&ours);
         if wanted != current {
@@ -32,7 +35,8 @@ impl Kernel {
             write_record(state_dir, &recorded.with(&ours))?;
             write_reserved(&wanted)?;
         }
-        if wanted == current && ours == recorded { Ok(()) } else { write_record(state_dir, &ours) }
+        let ours = remembered.insert(ours);
+        if wanted == current && *ours == recorded { Ok(()) } else { write_record(state_dir, ours) }
     }
 
     /// Whether the host would have outgoing ports left, were `range` reserved as well. Changes nothing.
@@ -118,7 +122,7 @@ fn record_error(action: &'static str, path: &Path, cause: io::Error) -> KernelEr
 
 /// A set of ports, a bit for each, written as the kernel does: `80,49152-65535`.
 #[derive(PartialEq, Eq)]
-struct Ports(Vec<u64>);
+pub(super) struct Ports(Vec<u64>);
 
 impl Ports {
     fn none() -> Self {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use causeway_dataplane::spec::{NextHopSpec, RouteSpec};
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv6Net};
 use netlink_packet_core::Emitable;
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
@@ -14,6 +14,7 @@ use super::error::{Context, Result};
 use super::netlink::{FAMILIES, Request, address, attribute, number};
 
 pub(super) const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
+const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 const RTA_VIA: u16 = 18;
 const RTA_PREF: u16 = 20;
 const RTA_ENCAP: u16 = 22;
@@ -34,6 +35,7 @@ pub(super) struct Route {
     preference: i8,
     /// It forwards the packet as it is, rather than refusing, delivering or encapsulating it.
     plain: bool,
+    is_local: bool,
 }
 
 pub(super) struct Hop {
@@ -64,6 +66,16 @@ impl Kernel {
             }
         }
         Ok(routes)
+    }
+
+    /// All that the kernel delivers to the host: its addresses, the loopback range, and whatever has a `local` route.
+    pub(super) fn local_ranges(&self) -> Result<Vec<IpNet>> {
+        let routes = [self.routes(LOCAL_TABLE)?, self.routes(MAIN_TABLE)?].into_iter().flatten();
+        // An address counts from when it is in use, and not only from when we hear of it.
+        let link_local = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10).into();
+        let ranges: Vec<_> =
+            routes.filter(|route| route.is_local).map(|route| route.destination).chain([link_local]).collect();
+        Ok(IpNet::aggregate(&ranges))
     }
 
     /// A prefix whose every route is down keeps one with no next hop, lest its traffic leave by the default route.
@@ -109,6 +121,7 @@ fn parse_route(payload: &[u8], family: AddressFamily) -> Option<Route> {
             _ => 0,
         },
         plain: header.kind == RouteType::Unicast && !hops.iter().any(|hop| hop.encapsulates),
+        is_local: header.kind == RouteType::Local,
         hops,
     })
 }

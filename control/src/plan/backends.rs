@@ -1,9 +1,10 @@
 //! Chooses the backends of one port from its slices, as kube-proxy does.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 
-use causeway_dataplane::spec::BackendSpec;
+use causeway_dataplane::spec::{BackendSpec, Protocol};
 
 use crate::cluster::{Endpoint, Hints, NameId, Port, Slice};
 
@@ -20,18 +21,56 @@ pub(super) struct Candidate<'a> {
     pub local: bool,
 }
 
+/// The ports of a Service's slices, sorted so that each of the Service's finds its own at once.
+#[derive(Default)]
+pub(super) struct Targets<'a> {
+    ports: Vec<(&'a Port, &'a Slice)>,
+    /// For each place in `ports` and for the end: the endpoints before it, in each family.
+    before: Vec<[usize; 2]>,
+}
+
+pub(super) fn identity(port: &Port) -> (&str, Protocol) {
+    (&port.name, port.protocol)
+}
+
+impl<'a> Targets<'a> {
+    pub fn new(slices: &'a [Arc<Slice>]) -> Self {
+        let mut counted = Vec::new();
+        for slice in slices {
+            let ipv6 = slice.endpoints.iter().filter(|endpoint| endpoint.address.is_ipv6()).count();
+            counted.extend(slice.ports.iter().map(|port| ((port, &**slice), [slice.endpoints.len() - ipv6, ipv6])));
+        }
+        counted.sort_by_key(|&((port, _), _)| identity(port));
+        let mut before = vec![[0; 2]];
+        counted
+            .iter()
+            .for_each(|(_, more)| before.push([0, 1].map(|family| before[before.len() - 1][family] + more[family])));
+        Self { ports: counted.into_iter().map(|(port, _)| port).collect(), before }
+    }
+
+    fn of(&self, port: &Port) -> Range<usize> {
+        let start = self.ports.partition_point(|(target, _)| identity(target) < identity(port));
+        start..self.ports.partition_point(|(target, _)| identity(target) <= identity(port))
+    }
+
+    /// How many endpoints `port` has in one family, ready or not.
+    pub fn count(&self, port: &Port, ipv6: bool) -> usize {
+        let (places, at) =
+            (self.of(port), |place| self.before.get(place).map_or(0, |it: &[_; 2]| it[usize::from(ipv6)]));
+        at(places.end) - at(places.start)
+    }
+}
+
 /// The ready or serving endpoints of `port` in one family, sorted by address. Of duplicates the local one wins, and
 /// then the healthier, so that the order of slices never matters.
-pub(super) fn candidates<'a>(slices: &'a [Arc<Slice>], port: &Port, ipv6: bool, here: Here) -> Vec<Candidate<'a>> {
-    let mut found = Vec::with_capacity(slices.iter().map(|slice| slice.endpoints.len()).sum());
-    for slice in slices {
-        for target in slice.ports.iter().filter(|target| target.name == port.name && target.protocol == port.protocol) {
-            found.extend(slice.endpoints.iter().filter(|e| e.address.is_ipv6() == ipv6).map(|endpoint| Candidate {
-                address: SocketAddr::new(endpoint.address, target.port),
-                endpoint,
-                local: endpoint.node == Some(here.node),
-            }));
-        }
+pub(super) fn candidates<'a>(targets: &Targets<'a>, port: &Port, ipv6: bool, here: Here) -> Vec<Candidate<'a>> {
+    let mut found = Vec::with_capacity(targets.count(port, ipv6));
+    for (target, slice) in &targets.ports[targets.of(port)] {
+        found.extend(slice.endpoints.iter().filter(|e| e.address.is_ipv6() == ipv6).map(|endpoint| Candidate {
+            address: SocketAddr::new(endpoint.address, target.port),
+            endpoint,
+            local: endpoint.node == Some(here.node),
+        }));
     }
     let rank = |c: &Candidate| (!c.local, !c.endpoint.ready, !c.endpoint.serving, !c.endpoint.terminating);
     found.sort_by(|a, b| a.address.cmp(&b.address).then_with(|| rank(a).cmp(&rank(b))));

@@ -2,11 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use causeway_dataplane::spec::{NetworkSpec, Protocol};
+use ahash::AHashMap;
+use causeway_dataplane::spec::{LinkKind, LinkSpec, NetworkSpec, Protocol};
+use ipnet::IpNet;
 
 use super::policy::node_port_addresses;
-use crate::config::Config;
+use crate::config::{Config, name_matches};
+use crate::kernel::is_own_link;
 
 /// The host's own addresses and ports, which no Service may capture.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,16 +22,49 @@ pub struct HostFacts {
     pub listening: BTreeSet<(Protocol, SocketAddr)>,
     /// Where the gateway reaches the API server. The backends of `default/kubernetes` count without being listed.
     pub api_servers: Vec<SocketAddr>,
+    /// Where routes lead to the host or to other machines, and nobody can be asked whether an address is in use.
+    pub inhabited: Ranges,
+    /// Where neighbours live, and the addresses there for which none has answered.
+    pub subnets: Ranges,
+    pub vacant: BTreeSet<IpAddr>,
+}
+
+/// Sorted, and none overlaps another.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ranges(Arc<[IpNet]>);
+
+impl Ranges {
+    fn new(ranges: Vec<IpNet>) -> Self {
+        let mut ranges = IpNet::aggregate(&ranges);
+        ranges.sort_unstable();
+        Self(ranges.into())
+    }
+
+    fn contain(&self, address: IpAddr) -> bool {
+        let after = self.0.partition_point(|range| range.network() <= address);
+        self.0[..after].last().is_some_and(|range| range.contains(&address))
+    }
 }
 
 impl HostFacts {
     /// The addresses in `network`, with nothing listening and no API server.
     pub fn new(config: &Config, network: &NetworkSpec) -> Self {
+        let (inhabited, subnets) = inhabited_and_subnets(config, network);
         Self {
             addresses: network.links.iter().flat_map(|link| &link.addresses).map(|net| net.addr()).collect(),
             node_port_addresses: node_port_addresses(config, network),
+            inhabited,
+            subnets,
             ..Self::default()
         }
+    }
+
+    pub fn is_in_subnet(&self, address: IpAddr) -> bool {
+        self.subnets.contain(address) && !self.inhabited.contain(address)
+    }
+
+    pub(super) fn may_be_in_use(&self, address: IpAddr) -> bool {
+        self.inhabited.contain(address) || self.subnets.contain(address) && !self.vacant.contains(&address)
     }
 
     pub(super) fn listens_on(&self, protocol: Protocol, address: SocketAddr) -> bool {
@@ -36,4 +73,24 @@ impl HostFacts {
         let wildcard = bound([0u16; 8].into()) || (address.is_ipv4() && bound([0u8; 4].into()));
         bound(address.ip()) || (wildcard && self.addresses.contains(&address.ip()))
     }
+}
+
+/// A route of its own leads to somebody, unless it leads into a link of ours, or onto one where we answer for frontends.
+fn inhabited_and_subnets(config: &Config, network: &NetworkSpec) -> (Ranges, Ranges) {
+    let announced = config.fleet.announce.iter().flat_map(|announce| &announce.interfaces);
+    let is_ours = |link: &LinkSpec| is_own_link(&link.name) || announced.clone().any(|it| name_matches(it, &link.name));
+    let links: AHashMap<u32, &LinkSpec> = network.links.iter().map(|link| (link.index, link)).collect();
+    let (mut inhabited, mut subnets) = ([&network.local_ranges[..], &network.lost_routes].concat(), Vec::new());
+    for route in &network.routes {
+        for (next, link) in route.next_hops.iter().filter_map(|next| Some((next, *links.get(&next.link)?))) {
+            inhabited.extend(next.gateway.map(IpNet::from));
+            match next.gateway {
+                _ if route.destination.prefix_len() == 0 => {}
+                None if is_ours(link) => {}
+                None if link.kind != LinkKind::Tunnel => subnets.push(route.destination),
+                _ => inhabited.push(route.destination),
+            }
+        }
+    }
+    (Ranges::new(inhabited), Ranges::new(subnets))
 }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
-use causeway_dataplane::spec::{Forwarding, ServiceName};
+use causeway_dataplane::spec::{Forwarding, Protocol, ServiceName};
 use ipnet::IpNet;
 
 use super::backends::Here;
@@ -124,6 +124,12 @@ impl Index {
 
     pub fn touch_address(&mut self, address: IpAddr) {
         self.stale.extend(self.claims.on_address(address).map(|claim| claim.owner.clone()));
+    }
+
+    pub fn touch_node_port(&mut self, port: u16, protocol: Protocol) {
+        for any in [IpAddr::from([0u8; 4]), IpAddr::from([0u16; 8])] {
+            self.stale.extend(self.claims.on((any, port, protocol)).iter().map(|claim| claim.owner.clone()));
+        }
     }
 
     pub fn apply(&mut self, changes: Vec<Change>, node_port_addresses: &[IpAddr]) {

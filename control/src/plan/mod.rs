@@ -3,10 +3,12 @@
 //! [`policy`] gives the gateway's own rules. The [`Planner`] gives the Services: `store` says which objects count,
 //! `index` what they imply for each other, and `service` puts one together from `settings`, `claims` and `backends`.
 
+mod amendments;
 mod backends;
 mod claims;
 mod host;
 mod index;
+mod limits;
 mod offline;
 mod planner;
 mod policy;
@@ -15,6 +17,7 @@ pub(crate) mod settings;
 mod snapshot;
 mod store;
 
+pub use amendments::Amendments;
 pub use host::HostFacts;
 pub use offline::{Offline, OfflineError, offline, offline_network};
 pub use planner::{HealthCheckPort, Planner, ServiceInfo};

@@ -32,7 +32,8 @@ pub struct Offline {
 pub fn offline(config: &Config, manifests: Update) -> Result<Offline, OfflineError> {
     let network = offline_network(config)?;
     let mut planner = Planner::new(&Config { api: ApiAccess::None, ..config.clone() });
-    planner.set_host(HostFacts::new(config, &network));
+    // No neighbour is there to answer for an address.
+    planner.set_host(HostFacts { subnets: Default::default(), ..HostFacts::new(config, &network) });
     planner.apply(manifests);
     let mut services: Vec<_> = planner.take_changes().into_iter().filter_map(|(_, spec)| spec).collect();
     services.sort_by(|a, b| a.name.cmp(&b.name));
@@ -84,5 +85,5 @@ pub fn offline_network(config: &Config) -> Result<NetworkSpec, OfflineError> {
         addresses: link.addresses.clone(),
         is_virtual: true,
     });
-    Ok(NetworkSpec { links: links.collect(), routes: routes.collect(), neighbours: Vec::new() })
+    Ok(NetworkSpec { links: links.collect(), routes: routes.collect(), ..NetworkSpec::default() })
 }

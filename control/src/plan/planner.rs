@@ -10,9 +10,9 @@ use ipnet::IpNet;
 
 use super::index::{Index, Names};
 use super::service::{Context, INVALID, Plan};
-use super::store::{Change, Store};
-use super::{HostFacts, Probe, Snapshot};
-use crate::cluster::{Kind, ServiceType, Update, Warning};
+use super::store::{Change, Key, Store, key_of};
+use super::{Amendments, HostFacts, Probe, Snapshot};
+use crate::cluster::{Kind, Object, ServiceType, Update, Warning};
 use crate::config::{ApiAccess, Config};
 
 /// What is known of a Service besides its spec.
@@ -24,7 +24,7 @@ pub struct ServiceInfo {
     /// `None` if nothing of it is served.
     pub spec: Option<Arc<ServiceSpec>>,
     pub warnings: Vec<String>,
-    /// Each probed backend, and why it fails if it does.
+    /// Each probed backend, sorted, and why it fails if it does.
     pub probes: Vec<(Probe, Option<String>)>,
     /// The backends that a probe keeps out of the spec, each with its place in the spec's ports.
     pub left_out: Vec<(usize, SocketAddr)>,
@@ -55,6 +55,11 @@ pub struct Planner {
     failing: AHashMap<Probe, String>,
     warnings: Vec<Warning>,
     revision: u64,
+    /// The objects other than slices that the saved snapshot may lack, each with the revision that brought it.
+    unsaved: AHashMap<Key, (u64, Object)>,
+    amended: bool,
+    /// The restored objects may have been narrowed since, so they stay closed until their source is read.
+    is_doubted: bool,
     policy_changed: bool,
     health_changed: bool,
     probes_changed: bool,
@@ -74,6 +79,9 @@ impl Planner {
             failing: AHashMap::new(),
             warnings: Vec::new(),
             revision: 0,
+            unsaved: AHashMap::new(),
+            amended: false,
+            is_doubted: false,
             policy_changed: false,
             health_changed: false,
             probes_changed: false,
@@ -82,13 +90,34 @@ impl Planner {
         planner
     }
 
-    /// Starts from a snapshot. Its objects stand until their source has been fully listed again.
-    pub fn restore(config: &Config, Snapshot { api, files, failing }: Snapshot) -> Self {
-        let mut planner = Self::new(config);
+    /// Starts from a snapshot and its amendments, which are `None` if they have been lost. The objects stand until
+    /// their source has been fully listed again.
+    pub fn restore(config: &Config, mut snapshot: Snapshot, amendments: Option<Amendments>) -> Self {
+        let mut planner = Self { is_doubted: amendments.is_none(), ..Self::new(config) };
+        let amendments = amendments.unwrap_or_default();
+        amendments.apply_to(&mut snapshot);
+        planner.unsaved.extend(amendments.0.into_iter().map(|(object, _)| (key_of(&object), (0, object))));
+        let Snapshot { api, files, failing } = snapshot;
         planner.failing.extend(failing.into_iter().map(|probe| (probe, "it failed before the restart".into())));
         let changes = planner.store.restore(api, files);
         planner.absorb(changes);
         planner
+    }
+
+    /// What a restore needs besides the last snapshot that was saved; `None` while that is not known.
+    pub fn amendments(&self) -> Option<Amendments> {
+        (!self.is_doubted).then(|| self.store.amendments(self.unsaved.iter().map(|(key, (_, object))| (key, object))))
+    }
+
+    /// Whether the amendments have changed since the last call.
+    pub fn take_amended(&mut self) -> bool {
+        std::mem::take(&mut self.amended)
+    }
+
+    /// The snapshot of this revision has been saved.
+    pub fn note_saved(&mut self, revision: u64) {
+        self.amended |= self.unsaved.extract_if(|_, (since, _)| *since <= revision).count() > 0;
+        self.unsaved.shrink_to_fit();
     }
 
     /// Shares the objects rather than copying them.
@@ -107,7 +136,16 @@ impl Planner {
     pub fn apply(&mut self, update: Update) {
         let was_synced = self.is_synced();
         let changes = self.store.apply(update);
+        let changed = changes.iter().filter_map(|(old, new)| new.as_ref().or(old.as_ref()));
+        for object in changed.filter(|object| object.kind() != Kind::Slice) {
+            self.unsaved.insert(key_of(object), (self.revision + 1, object.clone()));
+            self.amended = true;
+        }
         self.absorb(changes);
+        if self.is_doubted {
+            (self.is_doubted, self.amended) = (!self.is_synced(), true);
+            self.index.touch_all();
+        }
         self.policy_changed |= was_synced != self.is_synced();
     }
 
@@ -145,6 +183,9 @@ impl Planner {
         if host != self.host {
             for &address in host.addresses.symmetric_difference(&self.host.addresses) {
                 self.index.touch_address(address);
+            }
+            for &(protocol, address) in host.listening.symmetric_difference(&self.host.listening) {
+                self.index.touch_node_port(address.port(), protocol);
             }
             self.index.touch_claimants();
             self.host = host;
@@ -200,6 +241,11 @@ impl Planner {
         let (service, settings) = group.service.as_ref()?;
         let Self { config, host, index, service_cidrs, failing, .. } = self;
         let mut plan = Context { config, host, index, service_cidrs, failing }.plan(service, settings, &group.slices);
+        if self.is_doubted && !self.store.is_current(&(Kind::Service, name.clone())) {
+            plan.close(
+                "its latest change could not be stored, so it admits nobody until it has been read again".into(),
+            );
+        }
         let objects = group.slices.iter().map(|slice| (Kind::Slice, slice.name.clone()));
         for (kind, name) in objects.chain([(Kind::Service, name.clone())]).filter(|key| self.store.is_repeated(key)) {
             plan.warn(

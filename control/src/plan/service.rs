@@ -3,17 +3,17 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use ahash::AHashMap;
+use ahash::{AHashMap, AHashSet};
 use causeway_dataplane::spec::{
     AccessSpec, BackendSpec, Forwarding, FrontendKind, FrontendSpec, PortSpec, Protocol, ServiceSpec,
 };
 use ipnet::IpNet;
 
-use super::backends::{Candidate, candidates, choose};
+use super::backends::{Candidate, Targets, candidates, choose, identity};
 use super::claims::{Frontend, node_port_address, wanted};
 use super::index::Index;
 use super::settings::Settings;
-use super::{HostFacts, Probe};
+use super::{HostFacts, Probe, limits};
 use crate::cluster::{Port, Service, Slice};
 use crate::config::error::quoted;
 use crate::config::{Config, ZoneConfig, name_matches};
@@ -50,6 +50,14 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    /// Has the Service admit nobody, for this reason.
+    pub fn close(&mut self, message: String) {
+        if let Some(spec) = &mut self.spec {
+            Arc::make_mut(spec).access.closed = true;
+            self.warnings.insert(0, (INVALID, message));
+        }
+    }
+
     pub fn warn(&mut self, reason: &'static str, message: String) {
         if self.warnings.len() < MAX_WARNINGS && !self.warnings.iter().any(|(_, known)| *known == message) {
             self.warnings.push((reason, message));
@@ -81,10 +89,15 @@ impl Context<'_> {
         }
         let mut ports = Vec::with_capacity(service.ports.len() * service.cluster_ips.len());
         let mut local_endpoints = 0;
+        let targets = Targets::new(slices);
+        let counts =
+            |ip: &IpAddr| service.ports.iter().map(|port| targets.count(port, ip.is_ipv6())).collect::<Vec<_>>();
+        let refusal = limits::check_backends(service.cluster_ips.iter().flat_map(counts)).err();
+        let targets = if refusal.is_some() { Targets::default() } else { targets };
         for &cluster_ip in &service.cluster_ips {
             let (ipv6, mut local) = (cluster_ip.is_ipv6(), Vec::new());
             for port in &service.ports {
-                let mut candidates = candidates(slices, port, ipv6, self.index.here);
+                let mut candidates = candidates(&targets, port, ipv6, self.index.here);
                 self.apply_probes(settings, ports.len(), &mut candidates, &mut plan);
                 if service.health_check_port.is_some() {
                     local.extend(candidates.iter().filter(|c| c.local && c.endpoint.ready).map(|c| c.address.ip()));
@@ -120,6 +133,7 @@ impl Context<'_> {
             affinity: service.affinity,
             forwarding: settings.forwarding,
         }));
+        refusal.into_iter().for_each(|message| plan.close(message));
         plan
     }
 
@@ -164,7 +178,7 @@ impl Context<'_> {
             if let Some(cause) = self.refusal(kind, frontend) {
                 plan.warn(REFUSED, format!("{} {ip} is refused: {cause}", noun(kind)));
             } else if winner.owner == service.name {
-                frontends.push(FrontendSpec { kind, address, exclusive: self.is_exclusive(kind, ip) });
+                frontends.push(FrontendSpec { kind, address, exclusive: self.is_exclusive(kind, frontend) });
             } else {
                 let place = if ip.is_unspecified() { number.to_string() } else { address.to_string() };
                 let (ours, theirs, owner) = (noun(kind), noun(winner.kind), quoted(&winner.owner.to_string()));
@@ -213,13 +227,29 @@ impl Context<'_> {
         }
     }
 
-    /// Whether nothing else lives on the address, so that its other ports may be rejected.
-    fn is_exclusive(&self, kind: FrontendKind, ip: IpAddr) -> bool {
+    /// Whether nothing else lives on the address, so that its other ports may be rejected; or on a node port's number.
+    fn is_exclusive(&self, kind: FrontendKind, (ip, port, protocol): Frontend) -> bool {
         let is_machine = || self.host.addresses.contains(&ip) || self.index.node_addresses.contains(ip);
+        let is_pooled =
+            || self.config.fleet.pools.iter().flat_map(|pool| &pool.addresses).any(|range| range.contains(&ip));
         match kind {
             FrontendKind::ClusterIp => !is_machine(),
-            FrontendKind::IngressIp => !is_machine() && !self.index.backend_addresses.contains(ip),
-            FrontendKind::NodePort | FrontendKind::ExternalIp => false,
+            FrontendKind::IngressIp => {
+                !is_machine()
+                    && !self.index.backend_addresses.contains(ip)
+                    && self.api_servers().all(|server| server.ip() != ip)
+                    && (!self.host.may_be_in_use(ip) || is_pooled())
+            }
+            // Who keeps an address from node ports may well have a server of the host's there.
+            FrontendKind::NodePort => {
+                self.config.node_ports.addresses.is_none()
+                    || !self
+                        .host
+                        .listening
+                        .iter()
+                        .any(|(theirs, address)| (*theirs, address.port()) == (protocol, port))
+            }
+            FrontendKind::ExternalIp => false,
         }
     }
 
@@ -285,13 +315,12 @@ fn check_families(service: &Service, access: &AccessSpec, ports: &[PortSpec], pl
 }
 
 fn check_slices(service: &Service, slices: &[Arc<Slice>], plan: &mut Plan) {
+    let wanted: AHashSet<_> = service.ports.iter().map(identity).collect();
     for slice in slices {
         let mut warn =
             |problem: &str| plan.warn(INVALID, format!("EndpointSlice {}: {problem}", quoted(&slice.name.name)));
         slice.problems.iter().for_each(|problem| warn(problem));
-        let is_used =
-            |target: &Port| service.ports.iter().any(|p| p.name == target.name && p.protocol == target.protocol);
-        if !slice.endpoints.is_empty() && !slice.ports.iter().any(is_used) {
+        if !slice.endpoints.is_empty() && !slice.ports.iter().any(|target| wanted.contains(&identity(target))) {
             warn("none of its ports has the name and protocol of one of the Service's; make them the same");
         }
     }

@@ -9,13 +9,10 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::annotations::{
-    self, DENY, FORWARDING, HEALTH_CHECK, Key, OLD_SOURCE_RANGES, SCHEME, SCHEMES, ZONES, items,
+    DENY, FORWARDING, HEALTH_CHECK, Key, OLD_SOURCE_RANGES, REFUSED, SCHEME, SCHEMES, ZONES, items,
 };
 use crate::cluster::{Service, parse_address};
 use crate::config::error::{printable, quoted};
-
-/// An annotation that closes its Service, and whose value is the warning. No user's annotation arrives under it.
-pub(super) const REFUSED: &str = annotations::REFUSED;
 
 /// How a backend is asked whether it is well.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

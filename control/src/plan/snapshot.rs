@@ -36,6 +36,7 @@ pub enum SnapshotError {
 }
 
 /// What a planner knows of its sources. Plans are not stored: they follow from this and the config of the day.
+#[derive(Default)]
 pub struct Snapshot {
     pub(super) api: Vec<Object>,
     pub(super) files: Vec<File>,

@@ -1,11 +1,14 @@
 //! Which objects count: a source's only once it is fully listed, and a manifest's before the API server's.
 
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
 use causeway_dataplane::spec::ServiceName;
 
+use super::amendments::{Amendments, Origin};
+use super::limits::stand_in;
 use crate::cluster::{Kind, Manifest, Object, Update};
 
 pub(super) type Key = (Kind, Arc<ServiceName>);
@@ -14,8 +17,12 @@ pub(super) type File = (PathBuf, Arc<[Object]>);
 /// What counted under one key before, and what counts now.
 pub(super) type Change = (Option<Object>, Option<Object>);
 
+pub(super) fn key_of(object: &Object) -> Key {
+    (object.kind(), object.name().clone())
+}
+
 fn keyed(object: Object) -> (Key, Object) {
-    ((object.kind(), object.name().clone()), object)
+    (key_of(&object), object)
 }
 
 pub(super) struct Store {
@@ -54,6 +61,31 @@ impl Store {
 
     pub fn is_from_file(&self, key: &Key) -> bool {
         self.from_files.contains_key(key)
+    }
+
+    /// Whether the object's source has been read since the start.
+    pub fn is_current(&self, key: &Key) -> bool {
+        if self.is_from_file(key) { !self.awaiting_files } else { self.staged.is_none() }
+    }
+
+    fn counting(&self, key: &Key) -> Option<Object> {
+        self.from_files.get(key).or_else(|| self.api.get(key)).cloned()
+    }
+
+    /// Says where each of these objects, which are the latest under their names, comes from.
+    pub fn amendments<'a>(&self, objects: impl Iterator<Item = (&'a Key, &'a Object)>) -> Amendments {
+        let paths = std::cell::LazyCell::new(|| {
+            let all = self.files.iter().flat_map(|(path, objects)| objects.iter().map(move |it| (it, path)));
+            all.filter(|(it, _)| it.kind() != Kind::Slice)
+                .map(|(it, path)| (key_of(it), path))
+                .collect::<AHashMap<_, _>>()
+        });
+        let origin = |key: &Key| match () {
+            () if self.is_from_file(key) => Origin::File(paths[key].as_os_str().as_bytes().into()),
+            () if self.api.contains_key(key) => Origin::Api,
+            () => Origin::Gone,
+        };
+        Amendments(objects.map(|(key, object)| (object.clone(), origin(key))).collect())
     }
 
     pub fn is_repeated(&self, key: &Key) -> bool {
@@ -111,7 +143,8 @@ impl Store {
     }
 
     fn put(&mut self, object: Object, changes: &mut Vec<Change>) {
-        let (key, object) = keyed(object);
+        let key = key_of(&object);
+        let object = stand_in(&object, || self.api.get(&key).cloned()).unwrap_or(object);
         if self.api.get(&key) == Some(&object) {
             return;
         }
@@ -145,7 +178,14 @@ impl Store {
         files
     }
 
-    fn replace_files(&mut self, files: Vec<File>, changes: &mut Vec<Change>) {
+    fn replace_files(&mut self, mut files: Vec<File>, changes: &mut Vec<Change>) {
+        for (_, objects) in &mut files {
+            for at in 0..objects.len() {
+                if let Some(closed) = stand_in(&objects[at], || self.counting(&key_of(&objects[at]))) {
+                    Arc::make_mut(objects)[at] = closed;
+                }
+            }
+        }
         let mut before = std::mem::take(&mut self.from_files);
         let repeated_before = std::mem::take(&mut self.repeated);
         self.from_files.reserve(files.iter().map(|(_, objects)| objects.len()).sum());

@@ -48,7 +48,7 @@ pub(super) fn network() -> NetworkSpec {
     NetworkSpec {
         links: vec![link(CLIENT_LINK, "clients"), link(BACKEND_LINK, "backends")],
         routes: routes.map(|(link, ipv6, length)| route(link, ipv6, length)).into(),
-        neighbours: Vec::new(),
+        ..NetworkSpec::default()
     }
 }
 

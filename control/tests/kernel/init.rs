@@ -17,8 +17,8 @@ fn load(text: &str) -> Config {
 #[test]
 fn only_links_that_the_internet_cannot_reach_are_internal() {
     in_host(|host, kernel| {
-        kernel.ensure_host_port(1).unwrap();
         attach_foreign_xdp(host, "wan");
+        kernel.ensure_host_port(1).unwrap();
         host.sh("ip addr add 10.0.0.7/24 dev wan; ip route add default via 10.0.0.1
                  ip addr add 192.168.50.1/24 dev lan
                  ip link add name no type bridge; ip addr add 203.0.113.1/24 dev no

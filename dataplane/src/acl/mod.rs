@@ -2,6 +2,8 @@
 
 mod prefix;
 
+use std::sync::Arc;
+
 use ipnet::IpNet;
 
 pub(crate) use prefix::{PrefixMap, PrefixSet};
@@ -61,11 +63,12 @@ impl Gate {
     }
 }
 
-/// One Service's access rules.
+/// One Service's access rules. Each of its ports has a clone, at the cost of a few reference counts.
+#[derive(Clone)]
 pub(crate) struct Access {
     allow: Option<PrefixSet>,
-    deny: Option<Box<PrefixSet>>,
-    zones: Option<Box<[String]>>,
+    deny: Option<Arc<PrefixSet>>,
+    zones: Option<Arc<[String]>>,
     internal_only: bool,
     closed: bool,
 }
@@ -74,8 +77,8 @@ impl Access {
     pub fn new(spec: &AccessSpec) -> Self {
         Self {
             allow: spec.allow.as_deref().map(PrefixSet::new),
-            deny: (!spec.deny.is_empty()).then(|| Box::new(PrefixSet::new(&spec.deny))),
-            zones: spec.zones.as_deref().map(Box::from),
+            deny: (!spec.deny.is_empty()).then(|| Arc::new(PrefixSet::new(&spec.deny))),
+            zones: spec.zones.as_deref().map(Arc::from),
             internal_only: spec.internal_only,
             closed: spec.closed,
         }

@@ -1,5 +1,7 @@
 //! Longest-prefix match, flattened into sorted boundaries so that a lookup reads two or three cache lines.
 
+use std::sync::Arc;
+
 use ipnet::IpNet;
 
 use crate::address::Addr;
@@ -51,14 +53,14 @@ impl Key for u128 {
 /// Sorted keys, cut into blocks. In front of several blocks stands a summary: the first key of each but the first.
 #[derive(Clone, Debug)]
 struct Sorted<K> {
-    blocks: Box<[Block<K>]>,
+    blocks: Arc<[Block<K>]>,
     summary_blocks: u32,
     len: u32,
 }
 
 impl<K> Default for Sorted<K> {
     fn default() -> Self {
-        Self { blocks: Box::default(), summary_blocks: 0, len: 0 }
+        Self { blocks: Arc::default(), summary_blocks: 0, len: 0 }
     }
 }
 
@@ -168,7 +170,7 @@ fn flatten(prefixes: impl Iterator<Item = IpNet>, v6: bool) -> Vec<(u128, Option
     steps
 }
 
-/// A set of addresses. Its boundaries lead alternately in and out.
+/// A set of addresses. Its boundaries lead alternately in and out, and its clones share them.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PrefixSet(Boundaries);
 

@@ -23,7 +23,7 @@ pub(crate) use index::Slot;
 pub use key::HashKey;
 pub(crate) use meta::{Direction, Flags, Meta};
 pub use phase::Phase;
-pub(crate) use phase::{Lifetimes, Signal, advance_seq};
+pub(crate) use phase::{Lifetimes, Signal, advance_seq, catch_up};
 pub(crate) use record::{Flow, Shortcut};
 pub use recovery::Recovery;
 pub use storage::{FlowTable, Layout, Memory, Storage};

@@ -27,6 +27,8 @@ pub enum Phase {
     /// Replied to, and the client has said nothing since.
     Exchange = 10,
     Stream = 11,
+    /// An operator has ended the connection. It is remembered so that its next packet does not pick it up again.
+    Deleted = 12,
 }
 
 impl Phase {
@@ -44,6 +46,7 @@ impl Phase {
             9 => Self::OneWay,
             10 => Self::Exchange,
             11 => Self::Stream,
+            12 => Self::Deleted,
             _ => Self::Closed,
         }
     }
@@ -63,6 +66,7 @@ impl Phase {
             Self::OneWay => "one-way",
             Self::Exchange => "exchange",
             Self::Stream => "stream",
+            Self::Deleted => "deleted",
         }
     }
 
@@ -73,13 +77,13 @@ impl Phase {
             Self::Established | Self::ClientClosed | Self::BackendClosed | Self::Closed | Self::Stream => [true, true],
             Self::MidStream | Self::OneWay => [true, false],
             Self::Exchange => [false, true],
-            Self::Opening | Self::Accepted | Self::ClientReset | Self::BackendReset => [false, false],
+            Self::Opening | Self::Accepted | Self::ClientReset | Self::BackendReset | Self::Deleted => [false, false],
         }
     }
 
     #[inline(always)]
     pub(crate) fn is_over(self) -> bool {
-        matches!(self, Self::Closed | Self::ClientReset | Self::BackendReset)
+        matches!(self, Self::Closed | Self::ClientReset | Self::BackendReset | Self::Deleted)
     }
 
     /// Whether a sender with a forged address could have brought the flow this far.
@@ -125,8 +129,8 @@ fn seconds(meta: Meta, timeouts: &Timeouts) -> u32 {
     match (meta.phase(), meta.protocol()) {
         (_, Protocol::Icmp) => timeouts.icmp,
         (Phase::Opening | Phase::Accepted | Phase::MidStream, _) => timeouts.tcp_opening,
-        (Phase::Established, Protocol::Sctp) => timeouts.sctp,
-        (Phase::Established, _) => timeouts.tcp_established,
+        (Phase::Established | Phase::Deleted, Protocol::Sctp) => timeouts.sctp,
+        (Phase::Established | Phase::Deleted, _) => timeouts.tcp_established,
         (Phase::ClientClosed | Phase::BackendClosed, _) => timeouts.tcp_half_closed,
         (Phase::Closed, _) => timeouts.tcp_closed,
         (Phase::ClientReset | Phase::BackendReset, _) => timeouts.tcp_reset,
@@ -138,7 +142,7 @@ fn seconds(meta: Meta, timeouts: &Timeouts) -> u32 {
 
 /// A side's sequence number is stored anew once it has moved this far.
 const SEQ_STEP: i32 = 1 << 14;
-/// A larger jump is a stray packet. Real gaps are retransmitted, so the real sequence always passes by.
+/// A larger jump may be a stray packet, and waits for the other side to acknowledge it.
 const SEQ_JUMP: i32 = 1 << 20;
 /// How far from the stored number a FIN, a reset or a first acknowledgement is believed.
 const SEQ_WINDOW: i32 = 1 << 16;
@@ -149,6 +153,17 @@ pub(crate) fn advance_seq(stored: u32, seq: u32) -> Option<u32> {
     (SEQ_STEP..=SEQ_JUMP).contains(&seq.wrapping_sub(stored).cast_signed()).then_some(seq)
 }
 
+/// The number to store for a side that was at `stored`, if its peer's segment shows that this has fallen behind.
+///
+/// After a loss the sequence jumps over all that got through. `peer` is the peer's own stored number and its segment's,
+/// whose agreement shows that the acknowledgement is not a blind guess.
+#[inline(always)]
+pub(crate) fn catch_up(stored: u32, ack: u32, peer: impl FnOnce() -> [u32; 2]) -> Option<u32> {
+    let is_genuine = |[stored, seq]: [u32; 2]| is_near(stored, seq);
+    (ack.wrapping_sub(stored).cast_signed() > SEQ_WINDOW && is_genuine(peer())).then_some(ack)
+}
+
+#[inline(always)]
 fn is_near(stored: u32, seq: u32) -> bool {
     (-SEQ_WINDOW..=SEQ_WINDOW + SEQ_STEP).contains(&seq.wrapping_sub(stored).cast_signed())
 }
@@ -283,6 +298,11 @@ impl Progress {
         }
         let was_near = is_near(*mark, tcp.seq);
         *mark = advance_seq(*mark, tcp.seq).unwrap_or(*mark);
+        let (own, other) = (*mark, &mut self.marks[direction.opposite() as usize]);
+        // Until the handshake is over, the other side's number is what an acknowledgement is checked against.
+        if !phase.is_unproven() {
+            *other = catch_up(*other, tcp.ack, || [own, tcp.seq]).unwrap_or(*other);
+        }
         let closes = tcp.is_fin() && was_near;
         let phase = match (phase, direction) {
             (Phase::Opening | Phase::MidStream, Direction::Forward) if direct => Phase::Established,

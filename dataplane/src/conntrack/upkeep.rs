@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::meta::{Direction, Flags, Life};
-use super::phase::Phase;
+use super::phase::{Phase, Progress};
 use super::record::{Flow, Shortcut};
 use super::storage::FlowTable;
 use super::table::Flows;
@@ -90,13 +90,14 @@ impl FlowTable {
         }
     }
 
-    /// Shows each unexpired flow among `records` to `visit`, and deletes those for which it returns `true`.
+    /// Shows each unexpired flow among `records` to `visit`, and ends those for which it returns `true`.
     pub fn visit(&self, records: Range<usize>, now: Tick, tables: &Tables, mut visit: impl FnMut(&FlowInfo) -> bool) {
         let flows = self.flows();
         for flow in flows.used(records).filter_map(|id| flows.get(id)) {
-            if !tables.lifetimes().is_expired(flow.meta, now) && visit(&FlowInfo::new(&flow, now)) {
+            let is_gone = flow.meta.phase() == Phase::Deleted || tables.lifetimes().is_expired(flow.meta, now);
+            if !is_gone && visit(&FlowInfo::new(&flow, now)) {
                 let mut current = Some(flow);
-                while current.is_some_and(|current| !flows.remove(&current)) {
+                while current.is_some_and(|current| !flows.delete(&current, now)) {
                     current = flows.get(flow.id).filter(|later| flow.meta.continues_as(later.meta));
                 }
             }
@@ -110,6 +111,14 @@ impl FlowTable {
 }
 
 impl Flows<'_> {
+    /// `false` if the flow changed since it was read.
+    fn delete(&self, flow: &Flow, now: Tick) -> bool {
+        if matches!(flow.meta.protocol(), Protocol::Udp | Protocol::Icmp) || flow.meta.phase().is_over() {
+            return self.remove(flow);
+        }
+        self.advance(flow, Progress { meta: flow.meta.with_phase(Phase::Deleted).seen_at(now), marks: flow.marks })
+    }
+
     fn used(&self, records: Range<usize>) -> impl Iterator<Item = u32> + use<> {
         let clip = |bound: usize| u32::try_from(bound).unwrap_or(u32::MAX);
         let (from, to) = (clip(records.start), clip(records.end));

@@ -4,6 +4,8 @@
 
 use std::sync::Arc;
 
+use ahash::HashMap;
+
 use crate::address::{Tuple, mix, spread};
 
 const SEED: u64 = 0x6d61_676c_6576_0001;
@@ -25,8 +27,7 @@ impl Maglev {
         if members.len() < 2 {
             return Self(members.iter().map(|&(position, _)| position).collect());
         }
-        let step = STEPS.iter().find(|&&(most, _)| !fixed_size && members.len() <= most);
-        let size = step.map_or(LARGEST, |&(_, size)| size);
+        let size = Self::size(members.len(), fixed_size);
 
         const FREE: u16 = u16::MAX;
         let mut table = vec![FREE; size];
@@ -45,6 +46,11 @@ impl Maglev {
         Self(table.into())
     }
 
+    fn size(members: usize, fixed_size: bool) -> usize {
+        let step = STEPS.iter().find(|&&(most, _)| !fixed_size && members <= most);
+        if members < 2 { members } else { step.map_or(LARGEST, |&(_, size)| size) }
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -53,6 +59,25 @@ impl Maglev {
     #[inline(always)]
     pub fn slot(&self, hash: u64) -> Option<&u16> {
         self.0.get(spread(hash, self.0.len()))
+    }
+}
+
+/// The tables of one Service, which its ports share where they have the same members.
+#[derive(Default)]
+pub(crate) struct Maglevs(HashMap<Vec<(u16, u64)>, Maglev>);
+
+impl Maglevs {
+    /// Past this many different tables, 32 MiB of them, the size follows the count after all.
+    const MOST_FIXED: usize = 256;
+
+    /// `earlier` is a table that was made for the same members.
+    pub fn get(&mut self, members: Vec<(u16, u64)>, fixed_size: bool, earlier: Option<&Maglev>) -> Maglev {
+        let fixed_size = fixed_size && self.0.len() < Self::MOST_FIXED;
+        let make = |members: &Vec<_>| {
+            let fitting = earlier.filter(|table| table.0.len() == Maglev::size(members.len(), fixed_size));
+            fitting.cloned().unwrap_or_else(|| Maglev::new(members.iter().copied(), fixed_size))
+        };
+        self.0.entry(members).or_insert_with_key(make).clone()
     }
 }
 

@@ -4,7 +4,7 @@ mod affinity;
 mod maglev;
 
 pub(crate) use affinity::Affinity;
-pub(crate) use maglev::{Maglev, client_hash, flow_hash};
+pub(crate) use maglev::{Maglev, Maglevs, client_hash, flow_hash};
 
 use crate::address::Addr;
 use crate::counters::Meter;

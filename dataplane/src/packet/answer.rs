@@ -4,7 +4,7 @@ use super::checksum;
 use super::layout::*;
 use super::parse::{Packet, Tcp};
 use super::rewrite::{pseudo_sum, set_addresses};
-use crate::address::Addr;
+use crate::address::{Addr, Tuple};
 use crate::spec::Protocol;
 
 const TTL: u8 = 64;
@@ -19,6 +19,7 @@ pub(crate) const MAX_ANSWER: usize = ETHERNET_LEN + MAX_ERROR_V6;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IcmpError {
     PortUnreachable,
+    HostUnreachable,
     TimeExceeded,
     TooBig { mtu: u16 },
 }
@@ -46,21 +47,29 @@ fn start(frame: &mut [u8], src: Addr, dst: Addr, protocol: Protocol, payload_len
     ETHERNET_LEN + header
 }
 
-/// Builds the reset that RFC 9293 section 3.10.7.1 gives for `segment`, and returns the frame's length.
-pub(crate) fn reset(frame: &mut [u8], ip: &[u8], packet: &Packet, segment: Tcp) -> usize {
-    let at = start(frame, packet.dst, packet.src, Protocol::Tcp, tcp::LEN);
-    let pseudo = pseudo_sum(part(frame, ETHERNET_LEN, at), packet.v6, number::TCP, tcp::LEN);
+/// Builds the reset that RFC 9293 section 3.10.7.1 gives for a segment with this tuple, and returns the frame's length.
+pub(crate) fn reset(frame: &mut [u8], tuple: &Tuple, segment: Tcp) -> usize {
+    if segment.is_ack() {
+        return write_reset(frame, &tuple.reversed(), segment.ack, None);
+    }
+    let consumed = segment.data_len + u32::from(segment.is_syn()) + u32::from(segment.is_fin());
+    write_reset(frame, &tuple.reversed(), 0, Some(segment.seq.wrapping_add(consumed)))
+}
+
+/// Builds a reset to send in the place of `segment`, whose receiver knows the connection by this tuple.
+pub(crate) fn reset_in_place_of(frame: &mut [u8], tuple: &Tuple, segment: Tcp) -> usize {
+    write_reset(frame, tuple, segment.seq, Some(segment.ack).filter(|_| segment.is_ack()))
+}
+
+fn write_reset(frame: &mut [u8], tuple: &Tuple, seq: u32, ack: Option<u32>) -> usize {
+    let at = start(frame, tuple.src, tuple.dst, Protocol::Tcp, tcp::LEN);
+    let pseudo = pseudo_sum(part(frame, ETHERNET_LEN, at), tuple.src.is_v6(), number::TCP, tcp::LEN);
     let header = part_mut(frame, at, at + tcp::LEN);
-    put16(header, SRC_PORT, get16(ip, packet.transport + DST_PORT));
-    put16(header, DST_PORT, get16(ip, packet.transport + SRC_PORT));
-    let flags = if segment.is_ack() {
-        put(header, tcp::SEQ, segment.ack.to_be_bytes());
-        tcp::FLAG_RST
-    } else {
-        let consumed = segment.data_len + u32::from(segment.is_syn()) + u32::from(segment.is_fin());
-        put(header, tcp::ACK, segment.seq.wrapping_add(consumed).to_be_bytes());
-        tcp::FLAG_RST | tcp::FLAG_ACK
-    };
+    put16(header, SRC_PORT, tuple.src_port);
+    put16(header, DST_PORT, tuple.dst_port);
+    put(header, tcp::SEQ, seq.to_be_bytes());
+    put(header, tcp::ACK, ack.unwrap_or(0).to_be_bytes());
+    let flags = tcp::FLAG_RST | if ack.is_some() { tcp::FLAG_ACK } else { 0 };
     put(header, tcp::DATA_OFFSET, [(tcp::LEN as u8 / 4) << 4, flags]);
     checksum::fill(header, tcp::CHECKSUM, pseudo);
     at + tcp::LEN
@@ -77,6 +86,8 @@ pub(crate) fn error(frame: &mut [u8], ip: &[u8], packet: &Packet, src: Addr, err
     let (kind, code) = match (error, packet.v6) {
         (IcmpError::PortUnreachable, false) => (3, 3),
         (IcmpError::PortUnreachable, true) => (1, 4),
+        (IcmpError::HostUnreachable, false) => (3, 1),
+        (IcmpError::HostUnreachable, true) => (1, 3),
         (IcmpError::TimeExceeded, false) => (11, 0),
         (IcmpError::TimeExceeded, true) => (3, 0),
         (IcmpError::TooBig { .. }, false) => (3, 4),

@@ -39,6 +39,7 @@ pub mod v6 {
     pub const HOP_BY_HOP: u8 = 0;
     pub const ROUTING: u8 = 43;
     pub const FRAGMENT: u8 = 44;
+    pub const AUTHENTICATION: u8 = 51;
     pub const DESTINATION: u8 = 60;
     pub const SEGMENTS_LEFT: usize = 3;
     pub const FRAGMENT_LEN: usize = 8;

@@ -4,9 +4,6 @@ use super::layout::*;
 use crate::address::{Addr, Tuple};
 use crate::spec::Protocol;
 
-/// More than RFC 8200 allows in one packet. The steering program stops at the same number.
-const MAX_EXTENSION_HEADERS: usize = 6;
-
 /// What follows the IP headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Body {
@@ -123,12 +120,13 @@ impl Packet {
     fn parse_v6(ip: &[u8]) -> Option<Self> {
         let src = Addr(u128::from_be_bytes(get(ip, v6::SRC)));
         let dst = Addr(u128::from_be_bytes(get(ip, v6::DST)));
-        if ip.len() < v6::LEN || get8(ip, 0) >> 4 != 6 || !src.is_v6() || !dst.is_v6() {
+        if ip.len() < v6::LEN || get8(ip, 0) >> 4 != 6 || !dst.is_v6() {
             return None;
         }
         let total = v6::LEN + usize::from(get16(ip, v6::PAYLOAD_LEN));
         let mut packet = Self {
-            src,
+            // The kernel accepts a mapped source, which must not pass for the IPv4 address that it is written like.
+            src: if src.is_v6() { src } else { Addr(0) },
             dst,
             v6: true,
             ttl: get8(ip, v6::HOP_LIMIT),
@@ -145,26 +143,27 @@ impl Packet {
         Some(packet)
     }
 
+    /// Steps over the headers that netfilter steps over, however many there are.
     fn skip_extensions(&mut self, ip: &[u8]) {
         let mut named_at = v6::NEXT_HEADER;
-        for seen in 0.. {
+        loop {
             let at = self.transport;
             let len = match self.protocol {
                 v6::HOP_BY_HOP | v6::ROUTING | v6::DESTINATION => (usize::from(get8(ip, at + 1)) + 1) * 8,
+                v6::AUTHENTICATION => (usize::from(get8(ip, at + 1)) + 2) * 4,
                 v6::FRAGMENT => v6::FRAGMENT_LEN,
                 _ => return,
             };
-            if seen == MAX_EXTENSION_HEADERS || at + len > self.len {
+            let bits = if self.protocol == v6::FRAGMENT { get16(ip, at + v6::FRAGMENT_OFFSET) } else { 0 };
+            let (offset, more) = (bits & !7, bits & 1 != 0);
+            if at + len > self.len || (offset != 0 || more) && self.fragment.is_some() {
                 self.malformed = true;
                 return;
             }
             self.source_routed |= self.protocol == v6::ROUTING && get8(ip, at + v6::SEGMENTS_LEFT) != 0;
-            let bits = if self.protocol == v6::FRAGMENT { get16(ip, at + v6::FRAGMENT_OFFSET) } else { 0 };
-            let (offset, more) = (bits & !7, bits & 1 != 0);
             (self.protocol, self.transport) = (get8(ip, at), at + len);
             // A fragment header with no offset and nothing to follow is just a header (RFC 6946).
             if offset != 0 || more {
-                self.malformed |= self.fragment.is_some();
                 let id = get32(ip, at + v6::FRAGMENT_ID);
                 self.fragment = Some(Fragment { id, offset, more, data: (at + len) as u16, named_at: named_at as u16 });
                 if offset != 0 {

@@ -212,6 +212,11 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
         get32(Self::head(frame), Self::TRANSPORT + tcp::SEQ)
     }
 
+    #[inline(always)]
+    pub fn ack(frame: &[u8]) -> u32 {
+        get32(Self::head(frame), Self::TRANSPORT + tcp::ACK)
+    }
+
     /// Whether the sender of a frame with this tuple left the checksum to its NIC.
     #[inline(always)]
     pub fn is_unfinished(frame: &[u8], tuple: &WireTuple) -> bool {

@@ -43,6 +43,12 @@ impl Courier<'_> {
             Action::Forward(forward) => self.forward(datagram, &forward),
             Action::Reject => self.answer(datagram, None),
             Action::Error { error, from } => self.answer(datagram, Some((error, from))),
+            Action::Unreachable => {
+                // The sender is told if it can be, and the packet counts as dropped either way.
+                self.answer(datagram, Some((IcmpError::HostUnreachable, datagram.packet.dst))).ok();
+                Err(DropReason::NoRoute)
+            }
+            Action::Sever(onward) => self.sever(datagram, &onward),
             Action::Echo => self.way_back(datagram, datagram.packet.dst).and_then(|exit| {
                 answer::echo(rewrite::ip_of(datagram.frame), &datagram.packet);
                 self.send(datagram, exit, Verdict::Answered, 0, Some((datagram.packet.dst, datagram.packet.src)))
@@ -195,11 +201,27 @@ impl Courier<'_> {
         })
     }
 
+    /// Resets both ends of a segment's connection. One that takes its reset for stray says so, and gets a better one.
+    fn sever(&mut self, datagram: &mut Datagram<'_>, onward: &Forward) -> Result<Fate, DropReason> {
+        let segment = datagram.packet.tcp(rewrite::ip_of(datagram.frame)).ok_or(DropReason::NoFlow)?;
+        if segment.is_rst() {
+            return self.forward(datagram, onward);
+        }
+        let fate = self.answer(datagram, None)?;
+        let build = |frame: &mut [u8]| {
+            let len = answer::reset_in_place_of(frame, &onward.to, segment);
+            rewrite::set_macs(frame, onward.exit.hop.macs);
+            len
+        };
+        self.outbox.push(self.position, onward.exit.hop.outlet, MAX_ANSWER, build).ok_or(DropReason::RingFull)?;
+        Ok(fate)
+    }
+
     /// Sends an ICMP error from the given address; with none, a rejection from the address that the packet was for.
     fn answer(&mut self, datagram: &Datagram<'_>, error: Option<(IcmpError, Addr)>) -> Result<Fate, DropReason> {
         let (packet, context) = (&datagram.packet, self.context);
         let ip = datagram.frame.get(ETHERNET_LEN..).unwrap_or_default();
-        let reset = packet.tcp(ip).filter(|_| error.is_none());
+        let reset = packet.tuple().zip(packet.tcp(ip)).filter(|_| error.is_none());
         let (error, from) = error.unwrap_or((IcmpError::PortUnreachable, packet.dst));
         let exit = self.way_back(datagram, from)?;
         let kind = if matches!(error, IcmpError::TooBig { .. }) { Kind::TooBig } else { Kind::Refusal };
@@ -208,7 +230,7 @@ impl Courier<'_> {
         }
         let build = |frame: &mut [u8]| {
             let len = match reset {
-                Some(segment) => answer::reset(frame, ip, packet, segment),
+                Some((tuple, segment)) => answer::reset(frame, &tuple, segment),
                 None => answer::error(frame, ip, packet, from, error),
             };
             rewrite::set_macs(frame, exit.hop.macs);

@@ -235,7 +235,7 @@ impl Narrator<'_> {
                 (Verdict::Forwarded, "forwarded".to_owned())
             }
             Action::Echo => (Verdict::Answered, "answered with an echo reply".to_owned()),
-            Action::Reject | Action::Error { .. } => {
+            Action::Reject | Action::Sever(_) | Action::Error { .. } => {
                 if self.told.remedy.is_none() {
                     self.say("backend", "the Service has no ready backend on this port".into());
                     self.told.remedy = Some(DropReason::NoBackend.remedy().into());
@@ -248,6 +248,7 @@ impl Narrator<'_> {
                     Some("If this should be a Service, check its address and port in `dpctl services`.".into());
                 (Verdict::Passed, "left to the kernel: it goes to no frontend, and no egress rule matches".to_owned())
             }
+            Action::Unreachable => return self.conclude(Action::Drop(DropReason::NoRoute)),
             Action::Drop(reason) => {
                 self.told.remedy.get_or_insert_with(|| reason.remedy().into());
                 (Verdict::Dropped(reason), format!("dropped as {}. {}", reason.name(), reason.meaning()))

@@ -5,7 +5,7 @@
 use super::lookahead::Lookahead;
 use super::{Context, Fate, Frame, MAX_BATCH};
 use crate::clock::Tick;
-use crate::conntrack::{Direction, Flows, Lifetimes, advance_seq};
+use crate::conntrack::{Direction, Flows, Lifetimes, advance_seq, catch_up};
 use crate::counters::Counters;
 use crate::cpu::Cpu;
 use crate::hint::usually;
@@ -118,6 +118,10 @@ impl<'a> Fast<'a> {
         Plain::<V6, TCP>::translate(bytes, hop.macs, &other.reversed(V6), deltas);
         if TCP && let Some(seq) = advance_seq(record.mark(direction), Plain::<V6, TCP>::seq(bytes)) {
             record.set_mark(direction, seq);
+        }
+        let own = || [record.mark(direction), Plain::<V6, TCP>::seq(bytes)];
+        if TCP && let Some(ack) = catch_up(record.mark(direction.opposite()), Plain::<V6, TCP>::ack(bytes), own) {
+            record.set_mark(direction.opposite(), ack);
         }
         Some(())
     }

@@ -18,8 +18,8 @@ use crate::verdict::{DropReason, Verdict};
 const DATAGRAMS: usize = 256;
 const MAX_PIECES: usize = 128;
 const TIMEOUT: u32 = Tick::span(10);
-/// Room before the data for the Ethernet header and the stem.
-const HEAD: usize = 512;
+/// Room before the data for the Ethernet header and the stem, which fits a jumbo frame.
+const HEAD: usize = 9216;
 const MAX_DATA: usize = 65535;
 const BUFFER: usize = HEAD + MAX_DATA + 1;
 

@@ -45,11 +45,36 @@ struct Host<'a> {
     spec: &'a NetworkSpec,
     policy: &'a PolicySpec,
     local: HashSet<IpAddr>,
+    interfaces: HashMap<u32, &'a InterfaceSpec>,
 }
 
 impl Host<'_> {
     fn interface(&self, index: u32) -> Option<&InterfaceSpec> {
-        self.policy.interfaces.iter().find(|interface| interface.link == index)
+        self.interfaces.get(&index).copied()
+    }
+
+    /// The prefixes that lie inside, and now have only a default route that leads outside.
+    ///
+    /// Pods do lie that way if the link has them among its internal sources, unless they have just been elsewhere.
+    fn stranded(&self) -> impl Iterator<Item = IpNet> {
+        let routes = PrefixMap::new(self.spec.routes.iter().map(|route| (route.destination, route)).collect());
+        let lost = self.spec.lost_routes.iter().map(|&prefix| (prefix, true));
+        let prefixes = lost.chain(self.policy.cluster_cidrs.iter().map(|&prefix| (prefix, false)));
+        prefixes.filter_map(move |(prefix, is_lost)| {
+            let covers = |route: &&RouteSpec| route.destination.contains(&prefix);
+            // The route of its first address may be a narrower one.
+            let found = routes.get(prefix.network().into()).copied().filter(covers);
+            let widest = || self.spec.routes.iter().filter(covers).max_by_key(|route| route.destination.prefix_len());
+            let route = found.or_else(widest).filter(|route| route.destination.prefix_len() == 0)?;
+            let overlaps = |sources: &IpNet| sources.contains(&prefix) || prefix.contains(sources);
+            let leads_out = |next: &NextHopSpec| {
+                self.interface(next.link).map_or(is_lost, |interface| {
+                    interface.scheme == Scheme::InternetFacing
+                        && (is_lost || !interface.internal_sources.iter().any(overlaps))
+                })
+            };
+            (route.destination != prefix && route.next_hops.iter().all(leads_out)).then_some(prefix)
+        })
     }
 
     /// The configured addresses, else the link's own (on the next hop's subnet, if one is), else the Node's, else any.
@@ -97,7 +122,8 @@ fn capped(mtu: u32) -> u16 {
 impl Network {
     pub fn new(spec: &NetworkSpec, policy: &PolicySpec, wiring: &Wiring, ids: &mut LinkIds) -> Self {
         let local = spec.links.iter().flat_map(|link| &link.addresses).map(IpNet::addr).collect();
-        let host = Host { spec, policy, local };
+        let interfaces = policy.interfaces.iter().map(|interface| (interface.link, interface)).collect();
+        let host = Host { spec, policy, local, interfaces };
         let mut specs: Vec<_> = spec.links.iter().filter(|link| link.kind != LinkKind::Loopback).collect();
         // Should ids run out, the listed links must have theirs.
         specs.sort_by_key(|link| host.interface(link.index).is_none());
@@ -133,11 +159,13 @@ impl Network {
         let routed = spec.routes.iter().map(|route| {
             (route.destination, Route::Via(route.next_hops.iter().filter_map(|next| next_hop(route, next)).collect()))
         });
-        let routes = PrefixMap::new(host.local.iter().map(own_address).chain(routed).collect());
+        let stranded = host.stranded().map(|prefix| (prefix, Route::Via(Box::default())));
+        let routes = PrefixMap::new(host.local.iter().map(own_address).chain(routed).chain(stranded).collect());
+        let local_ranges = PrefixSet::new(&spec.local_ranges);
 
         let host_port = wiring.host_port.and_then(|index| by_index.get(&index)).copied();
         let asymmetric = links.iter().any(|link| link.loose);
-        let topology = Arc::new(Topology { links, by_index, routes, host_port, asymmetric, offline });
+        let topology = Arc::new(Topology { links, by_index, routes, local_ranges, host_port, asymmetric, offline });
         let mut network = Self { topology, hops: Vec::new(), hop_ids, neighbours: HashMap::default() };
         network.set_neighbours(&spec.neighbours);
         network

@@ -163,6 +163,7 @@ struct Topology {
     links: Vec<Link>,
     by_index: HashMap<u32, LinkId>,
     routes: PrefixMap<Route>,
+    local_ranges: PrefixSet,
     host_port: Option<LinkId>,
     /// Some source may arrive by a link other than the one its route leaves by.
     asymmetric: bool,
@@ -209,6 +210,11 @@ impl Network {
     #[inline]
     pub fn is_local(&self, address: Addr) -> bool {
         matches!(self.route(address), Some(Route::Local(_)))
+    }
+
+    /// Whether the kernel takes the address for the host's, be it on a link or not.
+    pub fn is_delivered_here(&self, address: Addr) -> bool {
+        self.is_local(address) || self.topology.local_ranges.contains(address)
     }
 
     /// Whether the route back to `source` leaves by the link it came in on (RFC 3704), or by any if that is loose.

@@ -14,6 +14,10 @@ pub struct NetworkSpec {
     pub links: Vec<LinkSpec>,
     /// The main routing table, connected subnets included, with only the best route for each prefix.
     pub routes: Vec<RouteSpec>,
+    /// What the kernel delivers to the host besides the links' addresses, which may be among these too.
+    pub local_ranges: Vec<IpNet>,
+    /// Prefixes whose route went with a link that is down, and is expected back.
+    pub lost_routes: Vec<IpNet>,
     /// Neighbours whose MAC is known.
     pub neighbours: Vec<NeighbourSpec>,
 }

@@ -109,6 +109,8 @@ pub struct FrontendSpec {
     /// For a node port, the family's unspecified address: it stands for each of `NodePortSpec::addresses`.
     pub address: SocketAddr,
     /// The whole address is ours: it answers ping, and rejects ports that no Service lists.
+    ///
+    /// For a node port, the port is ours: strangers are kept from it on the host's other addresses too.
     pub exclusive: bool,
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ahash::HashMap;
 
 use super::ledger::{BackendTotals, Ledger, ServiceTotals};
+use super::service::Common;
 use super::sharded::Sharded;
 use super::{Frontend, FrontendKey, Policy, Readiness, ServicePort, Tables};
 use crate::counters::{Counters, Meter, ServiceId, Traffic};
@@ -105,8 +106,9 @@ impl TablesBuilder {
     /// Sets the network and the policy. If only neighbours changed, no flow has to look again.
     pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, wiring: &Wiring) {
         let (old, old_policy, old_wiring) = &self.host;
-        let same =
-            (&old.links, &old.routes, old_policy, old_wiring) == (&network.links, &network.routes, policy, wiring);
+        let same = (&old.links, &old.routes, old_policy, old_wiring)
+            == (&network.links, &network.routes, policy, wiring)
+            && (&old.local_ranges, &old.lost_routes) == (&network.local_ranges, &network.lost_routes);
         if same && old.neighbours == network.neighbours {
             return;
         }
@@ -206,11 +208,13 @@ impl TablesBuilder {
     fn compile(&mut self, spec: Arc<ServiceSpec>, old: Option<&Service>) -> Service {
         let id = old.map_or_else(|| self.ledger.open_service(), |old| old.id);
         let identity = |port: &PortSpec| (port.port, port.protocol, port.ipv6);
-        let mut unclaimed: Vec<_> = old.iter().flat_map(|old| old.spec.ports.iter().zip(&old.ports)).collect();
+        let old_ports = old.iter().flat_map(|old| old.spec.ports.iter().map(identity).zip(&old.ports));
+        let mut unclaimed: HashMap<_, _> = old_ports.collect();
+        let (mut common, same_access) =
+            (Common::new(spec.clone(), id), old.is_some_and(|old| old.spec.access == spec.access));
         let (mut ports, mut past) = (Vec::with_capacity(spec.ports.len()), old.map(|old| old.past).unwrap_or_default());
         for (position, port) in spec.ports.iter().enumerate() {
-            let found = unclaimed.iter().position(|(theirs, _)| identity(theirs) == identity(port));
-            let before = found.map(|found| unclaimed.swap_remove(found).1);
+            let before = unclaimed.remove(&identity(port));
             let previous = before.map(|before| &*before.compiled);
             let departed = before.iter().flat_map(|before| &before.departed);
             let mut departed: HashMap<_, _> = departed.map(|gone| ((gone.address, gone.port), gone.meter)).collect();
@@ -220,13 +224,12 @@ impl TablesBuilder {
                 let returned = departed.remove(&(address, port)).inspect(|&meter| past += self.ledger.reset(meter));
                 stayed.or(returned).unwrap_or_else(|| self.open_meter())
             };
-            let compiled = Arc::new(ServicePort::new(&spec, position, (id, meter), previous, meter_of));
+            let compiled = Arc::new(ServicePort::new(&mut common, position, meter, previous, meter_of));
             let departed =
                 before.filter(|_| port.protocol == Protocol::Tcp).map(|before| before.left_behind(&compiled));
             let new = Port { compiled, departed: departed.unwrap_or_default() };
             let same_rules = previous.is_none_or(|previous| {
-                previous.service.access == spec.access
-                    && previous.spec().is_some_and(|old| old.frontends == port.frontends)
+                same_access && previous.spec().is_some_and(|old| old.frontends == port.frontends)
             });
             if same_rules {
                 // Flows whose backend had left may have it back.
@@ -257,7 +260,7 @@ impl TablesBuilder {
     fn offer(&mut self, service: &Service) -> bool {
         let mut in_snat_range = false;
         for (key, spec, port) in service.frontends() {
-            let frontend = Frontend { kind: spec.kind, port: port.clone() };
+            let frontend = Frontend { kind: spec.kind, exclusive: spec.exclusive, port: port.clone() };
             self.tables.frontends.update(key, |_| Some(frontend.clone()));
             if spec.kind == FrontendKind::NodePort {
                 *self.node_ports.entry(spec.address.port()).or_default() += 1;
@@ -266,10 +269,11 @@ impl TablesBuilder {
             }
             self.tables.addresses.update(spec.address.ip().into(), |entry| {
                 let mut entry = entry.unwrap_or_default();
-                if spec.exclusive {
-                    entry.owners.push(frontend)
-                } else {
-                    entry.shared += 1
+                match entry.owners.last_mut().filter(|last| Arc::ptr_eq(&last.port.service, &service.spec)) {
+                    _ if !spec.exclusive => entry.shared += 1,
+                    Some(own) if !own.port.has_backends() => *own = frontend,
+                    Some(_) => {}
+                    None => entry.owners.push(frontend),
                 }
                 Some(entry)
             });
@@ -280,7 +284,7 @@ impl TablesBuilder {
     /// The reverse of `offer`.
     fn withdraw(&mut self, service: &Service) -> bool {
         let mut in_snat_range = false;
-        for (key, spec, port) in service.frontends() {
+        for (key, spec, _) in service.frontends() {
             self.tables.frontends.update(key, |_| None);
             if spec.kind == FrontendKind::NodePort {
                 self.node_ports.entry(spec.address.port()).and_modify(|users| *users -= 1);
@@ -289,7 +293,7 @@ impl TablesBuilder {
             }
             self.tables.addresses.update(spec.address.ip().into(), |entry| {
                 let mut entry = entry?;
-                entry.owners.retain(|owner| !Arc::ptr_eq(&owner.port, port));
+                entry.owners.retain(|owner| !Arc::ptr_eq(&owner.port.service, &service.spec));
                 entry.shared -= u32::from(!spec.exclusive);
                 (entry.shared > 0 || !entry.owners.is_empty()).then_some(entry)
             });

@@ -153,6 +153,13 @@ impl Tables {
         self.frontends.get_hashed(&key(tuple.dst), hint).filter(|_| tuple.dst != tuple.dst.unspecified())
     }
 
+    /// The node port that `tuple` would go to if its address, which is the host's, served node ports.
+    pub(crate) fn node_port_elsewhere(&self, tuple: &Tuple) -> Option<&Frontend> {
+        let node_port =
+            self.frontends.get(&FrontendKey::new(tuple.dst.unspecified(), tuple.dst_port, tuple.protocol))?;
+        (node_port.exclusive && self.network.is_delivered_here(tuple.dst)).then_some(node_port)
+    }
+
     #[inline]
     pub(crate) fn frontend_address(&self, address: Addr) -> Option<&FrontendAddress> {
         self.addresses.get(&address)

@@ -8,8 +8,12 @@ use crate::address::{Addr, mix};
 use crate::clock::Tick;
 use crate::counters::{Meter, ServiceId};
 use crate::hint::prefetch;
-use crate::lb::{Backend, BackendSet, Maglev};
+use crate::lb::{Backend, BackendSet, Maglev, Maglevs};
 use crate::spec::{Forwarding, FrontendKind, PortSpec, Protocol, ServiceSpec};
+
+/// In a Service with more ports than this, counting each family, a backend's place in the Maglev table follows from its
+/// address alone. A range of ports then needs one table, and not one for each target port.
+const FEW_PORTS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FrontendKey {
@@ -41,6 +45,7 @@ impl Key for FrontendKey {
 #[derive(Clone)]
 pub(crate) struct Frontend {
     pub kind: FrontendKind,
+    pub exclusive: bool,
     pub port: Arc<ServicePort>,
 }
 
@@ -49,7 +54,7 @@ pub(crate) struct Frontend {
 pub(crate) struct FrontendAddress {
     /// How many frontends have only their own port there.
     pub shared: u32,
-    /// The frontends that make the whole address ours.
+    /// One frontend of each Service that makes the whole address ours: one with backends, if it has such.
     pub owners: Vec<Frontend>,
 }
 
@@ -81,12 +86,26 @@ pub(crate) struct ServicePort {
     position: usize,
 }
 
+/// What all the ports of a Service have in common while they are compiled.
+pub(super) struct Common {
+    service: Arc<ServiceSpec>,
+    id: ServiceId,
+    access: Access,
+    maglevs: Maglevs,
+}
+
+impl Common {
+    pub fn new(service: Arc<ServiceSpec>, id: ServiceId) -> Self {
+        Self { access: Access::new(&service.access), service, id, maglevs: Maglevs::default() }
+    }
+}
+
 impl ServicePort {
     /// `meter_of` gives each backend its meter. What `previous` had and is still right is shared.
     pub(super) fn new(
-        service: &Arc<ServiceSpec>,
+        Common { service, id, access, maglevs }: &mut Common,
         position: usize,
-        (id, meter): (ServiceId, Meter),
+        meter: Meter,
         previous: Option<&Self>,
         mut meter_of: impl FnMut(Addr, u16) -> Meter,
     ) -> Self {
@@ -100,26 +119,25 @@ impl ServicePort {
             .collect();
         backends.sort_unstable_by_key(|backend| (backend.address, backend.port));
 
-        let same_choices = |previous: &&Self| {
-            let shape = |port: &ServiceSpec| (port.forwarding, port.internal_local, port.external_local);
-            *previous.backends == *backends && shape(&previous.service) == shape(service)
-        };
-        let maglev = previous.filter(same_choices).map(|previous| previous.maglev.clone()).unwrap_or_else(|| {
-            // Gateways pick up each other's flows in these modes, so their tables must agree while the counts differ.
-            let fixed_size = matches!(service.forwarding, Some(Forwarding::Nat | Forwarding::Dsr));
-            [BackendSet::Cluster, BackendSet::Local].map(|set| {
-                let wanted = set == BackendSet::Cluster || service.internal_local || service.external_local;
-                let members = (0..).zip(&backends).filter(|(_, backend)| wanted && backend.is_in(set));
-                Maglev::new(members.map(|(position, backend)| (position, backend.identity())), fixed_size)
-            })
+        let shape = |of: &ServiceSpec| (of.internal_local || of.external_local, of.ports.len() <= FEW_PORTS);
+        let previous = previous.filter(|it| *it.backends == *backends && shape(&it.service) == shape(service));
+        let (needs_local, has_few_ports) = shape(service);
+        // Gateways pick up each other's flows in these modes, so their tables must agree while the counts differ.
+        let fixed_size = matches!(service.forwarding, Some(Forwarding::Nat | Forwarding::Dsr));
+        let maglev = [BackendSet::Cluster, BackendSet::Local].map(|set| {
+            let wanted = set == BackendSet::Cluster || needs_local;
+            let identity = |it: &Backend| Backend { port: if has_few_ports { it.port } else { 0 }, ..*it }.identity();
+            let members = (0..).zip(&backends).filter(|(_, backend)| wanted && backend.is_in(set));
+            let members = members.map(|(position, backend)| (position, identity(backend))).collect();
+            maglevs.get(members, fixed_size, previous.map(|previous| &previous.maglev[set as usize]))
         });
         Self {
             maglev,
             stickiness: service.affinity.map(|seconds| Box::new(Stickiness::new(service, spec, seconds, &backends))),
             backends: backends.into(),
-            access: Access::new(&service.access),
+            access: access.clone(),
             meter,
-            id,
+            id: *id,
             internal_local: service.internal_local,
             external_local: service.external_local,
             forwarding: service.forwarding,

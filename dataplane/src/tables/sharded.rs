@@ -26,6 +26,8 @@ type Places<K, V> = Arc<[Option<(K, V)>]>;
 #[derive(Clone)]
 pub(super) struct Sharded<K, V> {
     shards: Arc<[Places<K, V>; SHARDS]>,
+    /// How many entries each shard has.
+    used: Arc<[usize; SHARDS]>,
     /// Random, since tenants choose some of the keys.
     seed: u64,
 }
@@ -45,7 +47,7 @@ fn place_of<K: Key, V>(places: &[Option<(K, V)>], key: &K, hash: u64) -> usize {
 impl<K: Key, V: Clone> Sharded<K, V> {
     pub fn new() -> Self {
         let seed = mix(ahash::RandomState::new().hash_one(0));
-        Self { shards: Arc::new(std::array::from_fn(|_| Places::default())), seed }
+        Self { shards: Arc::new(std::array::from_fn(|_| Places::default())), used: Arc::new([0; SHARDS]), seed }
     }
 
     /// Fetches the place where the search for `key` starts, and gives the hash for `get_hashed`.
@@ -78,15 +80,17 @@ impl<K: Key, V: Clone> Sharded<K, V> {
             let at = place_of(places, &entry.0, entry.0.hash(seed));
             places[at] = Some(entry);
         };
-        let used = shard.iter().flatten().count();
-        if 2 * (used + 1) > shard.len() {
-            let mut larger = vec![None; 3 * (used + 1)];
+        let used = &mut Arc::make_mut(&mut self.used)[hash as usize % SHARDS];
+        if 2 * (*used + 1) > shard.len() {
+            let mut larger = vec![None; 3 * (*used + 1)];
             shard.iter().flatten().for_each(|entry| put(&mut larger, entry.clone()));
             *shard = larger.into();
         }
         let places = Arc::make_mut(shard);
         let mut at = place_of(places, &key, hash);
+        *used -= usize::from(places[at].is_some());
         places[at] = change(places[at].take().map(|(_, value)| value)).map(|value| (key, value));
+        *used += usize::from(places[at].is_some());
         if places[at].is_none() {
             // Those that probed past this place must be found without it.
             loop {

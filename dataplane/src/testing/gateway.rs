@@ -78,6 +78,12 @@ impl Outcome {
         assert_eq!((self.verdict, self.frames.len()), (Verdict::Dropped(reason), 0));
     }
 
+    /// Requires a drop for want of a route, of which the sender is told.
+    #[track_caller]
+    pub fn unreachable(&self) {
+        assert_eq!(self.message(Verdict::Dropped(DropReason::NoRoute)).kind, Kind::Error(Problem::HostUnreachable));
+    }
+
     #[track_caller]
     pub fn exit(&self) -> Exit {
         let ((link, by_host_port), frame) = (self.outlets[0], &self.frames[0]);
@@ -267,6 +273,12 @@ impl Gateway {
         });
         assert_eq!(flows, twins, "the fast and the general path left different flows");
         flows
+    }
+
+    pub fn delete_flows(&self) {
+        for worker in [&self.worker, &self.twin, &self.portable] {
+            worker.table.visit(0..usize::MAX, self.now(), self.tables(), |_| true);
+        }
     }
 
     pub fn total(&self) -> Tally {

@@ -100,6 +100,7 @@ pub enum Chunk {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Problem {
     PortUnreachable,
+    HostUnreachable,
     TimeExceeded,
     TooBig(u16),
     BadParameter,

@@ -176,7 +176,7 @@ pub fn service_name(n: u32) -> ServiceName {
 pub fn service(n: u32, backends: &[At]) -> ServiceSpec {
     let frontends = [
         (FrontendKind::ClusterIp, nth(CLUSTER_IP, n), true),
-        (FrontendKind::NodePort, at([0; 4], NODE_PORT + n as u16), false),
+        (FrontendKind::NodePort, at([0; 4], NODE_PORT + n as u16), true),
         (FrontendKind::IngressIp, nth(INGRESS_IP, n), true),
         (FrontendKind::ExternalIp, nth(EXTERNAL_IP, n), false),
     ];

@@ -17,6 +17,7 @@ pub const ETHERNET: usize = Ethernet2Header::LEN;
 fn codes(problem: Problem, family: Family) -> [u8; 2] {
     match problem {
         Problem::PortUnreachable => family.pick([3, 3], [1, 4]),
+        Problem::HostUnreachable => family.pick([3, 1], [1, 3]),
         Problem::TimeExceeded => family.pick([11, 0], [3, 0]),
         Problem::TooBig(_) => family.pick([3, 4], [2, 0]),
         Problem::BadParameter => family.pick([12, 0], [4, 0]),
@@ -187,7 +188,8 @@ impl Message {
             IpNumber::ICMP | IpNumber::IPV6_ICMP if bytes[0] == family.pick(0, 129) => (Kind::Pong, (0, short(4)), 8),
             IpNumber::ICMP | IpNumber::IPV6_ICMP => {
                 use Problem::*;
-                let problems = [PortUnreachable, TimeExceeded, TooBig(short(6)), BadParameter, Redirect];
+                let problems =
+                    [PortUnreachable, HostUnreachable, TimeExceeded, TooBig(short(6)), BadParameter, Redirect];
                 let problem = problems.into_iter().find(|&problem| codes(problem, family) == bytes[..2]);
                 (Kind::Error(problem.unwrap()), (0, 0), 8)
             }

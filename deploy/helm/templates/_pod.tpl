@@ -28,6 +28,9 @@ volumes:
   # A container's own /proc/sys is read-only, and dpd must reserve its SNAT ports.
   - name: network-settings
     hostPath: {path: /proc/sys/net, type: Directory}
+  # dpd pins its programs here, so that the next pod can swap them in one step.
+  - name: pins
+    hostPath: {path: /sys/fs/bpf, type: Directory}
   {{- if .Values.config.fleet.bgp }}
   - name: tun
     hostPath: {path: /dev/net/tun, type: CharDevice}
@@ -58,6 +61,7 @@ containers:
       - {name: config, mountPath: /etc/causeway, readOnly: true}
       - {name: state, mountPath: {{ .Values.config.stateDir | quote }}}
       - {name: network-settings, mountPath: /host/proc/sys/net}
+      - {name: pins, mountPath: /sys/fs/bpf}
       {{- if .Values.config.fleet.bgp }}
       - {name: tun, mountPath: /dev/net/tun}
       {{- end }}

@@ -14,6 +14,7 @@ use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 use super::{Header, SetAside, StateDir, StateError, private, remove};
 use crate::Mapping;
+use crate::mapping::Place;
 
 pub(super) const NAME: &str = "flows";
 /// Each part starts on a multiple of the largest page size that Linux has.
@@ -22,7 +23,7 @@ const ALIGNMENT: u64 = 1 << 16;
 /// The content that the header vouches for. Each record vouches for itself.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Shape {
+pub(super) struct Shape {
     max_flows: u64,
     key: [u64; 8],
 }
@@ -40,14 +41,14 @@ impl Shape {
     }
 }
 
-struct Stored {
-    file: File,
-    path: PathBuf,
-    shape: Shape,
+pub(super) struct Stored {
+    pub file: File,
+    pub path: PathBuf,
+    pub shape: Shape,
 }
 
 impl Stored {
-    fn io(&self, cause: io::Error) -> StateError {
+    pub fn io(&self, cause: io::Error) -> StateError {
         StateError::Io(self.path.clone(), cause)
     }
 
@@ -67,13 +68,13 @@ impl Stored {
     }
 
     /// Whether space has been taken for IPv6 addresses. It is only taken once they are needed.
-    fn has_ipv6(&self) -> bool {
+    pub fn has_ipv6(&self) -> bool {
         self.file.metadata().is_ok_and(|metadata| metadata.len() >= self.shape.bounds()[3])
     }
 
     /// With `is_empty`, no open flow waits for the start, so the page faults that new flows would meet are taken now.
     /// Its index is a stand-in that takes no memory.
-    fn table(&self, is_empty: bool) -> Result<FlowTable, StateError> {
+    fn table(&self, is_empty: bool) -> Result<(FlowTable, [Place; 3]), StateError> {
         let index =
             Mapping::anonymous(self.shape.layout().index * Layout::LINE_BYTES).map_err(|cause| self.io(cause))?;
         let bounds = self.shape.bounds();
@@ -86,10 +87,12 @@ impl Stored {
         if is_empty && fstatfs(&self.file).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC) {
             records.populate().and_then(|()| records.collapse()).ok();
         }
-        let storage = Storage { affinity: part(0)?, records, wide: part(2)?, index: Box::new(index) };
+        let (affinity, wide) = (part(0)?, part(2)?);
+        let places = [affinity.place(bounds[0]), records.place(bounds[1]), wide.place(bounds[2])];
+        let storage = Storage { affinity, records, wide, index: Box::new(index) };
         let table = FlowTable::new(self.shape.layout(), HashKey::new(self.shape.key), storage);
         table.set_takes_ipv6(self.has_ipv6());
-        Ok(table)
+        Ok((table, places))
     }
 }
 
@@ -106,6 +109,7 @@ pub struct FlowFile {
 pub struct CheckedFlows {
     file: FlowFile,
     table: FlowTable,
+    places: [Place; 3],
     checked: Recovery,
 }
 
@@ -120,7 +124,10 @@ pub struct Adoption {
 
 /// The flow table in its file.
 pub struct FlowStore {
-    stored: Stored,
+    pub(super) stored: Stored,
+    /// Where the table has the file mapped, and how long the file has to be.
+    pub(super) places: [Place; 3],
+    pub(super) length: u64,
     table: Arc<FlowTable>,
 }
 
@@ -166,7 +173,7 @@ impl StateDir {
         Ok(Some(Stored { file, path, shape }))
     }
 
-    fn create_flows(&self, shape: Shape, with_ipv6: bool) -> Result<Stored, StateError> {
+    pub(super) fn create_flows(&self, shape: Shape, with_ipv6: bool) -> Result<Stored, StateError> {
         let path = self.draft(NAME);
         let file =
             private().create(true).truncate(true).open(&path).map_err(|cause| StateError::Io(path.clone(), cause))?;
@@ -197,19 +204,21 @@ impl FlowFile {
 
     /// Maps the table and checks its records, which needs no index yet.
     pub fn check(self) -> Result<CheckedFlows, StateError> {
-        let table = self.current.table(self.is_new && self.previous.is_none())?;
+        let (table, places) = self.current.table(self.is_new && self.previous.is_none())?;
         let checked = if self.is_new { Recovery::default() } else { table.check_all() };
-        Ok(CheckedFlows { file: self, table, checked })
+        Ok(CheckedFlows { file: self, table, places, checked })
     }
 }
 
 impl CheckedFlows {
     /// Puts the table over `index`, which must be zeros. Nothing may look a flow up until the adoption has finished.
     pub fn open(self, index: Mapping) -> (FlowStore, Adoption) {
-        let Self { file: FlowFile { mut current, previous, is_new, final_path }, table, checked } = self;
+        let Self { file: FlowFile { mut current, previous, is_new, final_path }, table, places, checked } = self;
         let table = Arc::new(table.with_index(Box::new(index)));
         let draft = is_new.then_some(std::mem::replace(&mut current.path, final_path.clone()));
-        (FlowStore { stored: current, table: table.clone() }, Adoption { table, checked, previous, draft, final_path })
+        let length = current.shape.bounds()[if current.has_ipv6() { 3 } else { 2 }];
+        let store = FlowStore { stored: current, places, length, table: table.clone() };
+        (store, Adoption { table, checked, previous, draft, final_path })
     }
 }
 
@@ -217,7 +226,7 @@ impl Adoption {
     /// Indexes the stored flows. A new file replaces the old only once it is complete, so a kill loses nothing.
     pub fn finish(self) -> Result<Recovery, StateError> {
         let recovery = match self.previous {
-            Some(previous) => self.table.import(&previous.table(false)?),
+            Some(previous) => self.table.import(&previous.table(false)?.0),
             None if self.draft.is_some() => Recovery::default(),
             None => self.table.index_all(self.checked),
         };
@@ -234,11 +243,14 @@ impl FlowStore {
     }
 
     /// Takes the space for IPv6 flows, if it is not taken yet. Until then they find the table full.
-    pub fn make_room_for_ipv6(&self) -> Result<(), StateError> {
+    pub fn make_room_for_ipv6(&mut self) -> Result<(), StateError> {
+        // Making a truncated file long again would hide that its records are gone.
+        self.check_length()?;
         if !self.stored.has_ipv6() {
             let [.., wide, end] = self.stored.shape.bounds();
             // A failure may leave the file longer, and a length between the two would look like truncation.
             self.stored.reserve(wide, end).inspect_err(|_| drop(self.stored.file.set_len(wide)))?;
+            self.length = end;
             self.table.set_takes_ipv6(true);
         }
         Ok(())

@@ -4,15 +4,18 @@
 
 mod flows;
 mod header;
+mod mending;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use self::flows::{Adoption, FlowFile, FlowStore};
@@ -36,6 +39,8 @@ pub enum StateError {
         path.display()
     )]
     NoSpace { path: PathBuf, mebibytes: u64 },
+    #[error("{} was cut short while in use, and its flows are lost; restart dpd", .0.display())]
+    Truncated(PathBuf),
     #[error("{}: {}; check that `stateDir` is a directory that dpd may write, with room to spare", .0.display(), .1)]
     Io(PathBuf, io::Error),
 }
@@ -50,10 +55,12 @@ pub struct SetAside {
 }
 
 /// The files that are replaced whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Document {
     /// The last good Services.
     Services,
+    /// What has changed since those were saved.
+    Amendments,
     /// Present while the gateway is draining.
     Drain,
     /// Present while the gateway is the one that announces addresses.
@@ -61,11 +68,12 @@ pub enum Document {
 }
 
 impl Document {
-    const ALL: [Self; 3] = [Self::Services, Self::Drain, Self::Leading];
+    const ALL: [Self; 4] = [Self::Services, Self::Amendments, Self::Drain, Self::Leading];
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Services => "services",
+            Self::Amendments => "amendments",
             Self::Drain => "drain",
             Self::Leading => "leading",
         }
@@ -76,7 +84,14 @@ impl Document {
 pub struct StateDir {
     path: PathBuf,
     boot_id: String,
-    _lock: File,
+    held: Mutex<Held>,
+}
+
+/// What the directory should hold.
+struct Held {
+    lock: File,
+    /// The length of each document that has been read or written.
+    documents: BTreeMap<Document, u64>,
 }
 
 /// Proof that no other `dpd` is running in this network namespace.
@@ -119,6 +134,21 @@ fn remove(path: &Path) -> Result<(), StateError> {
     }
 }
 
+/// Makes the directory if need be, and locks it.
+fn lock(path: &Path) -> Result<File, StateError> {
+    let lock = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        let file = private().create(true).open(path.join(LOCK))?;
+        let locked = patiently(|| match file.try_lock() {
+            Ok(()) => Ok(Some(())),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(cause)) => Err(cause),
+        });
+        Ok(locked?.map(|()| file))
+    };
+    lock().map_err(|cause| StateError::Io(path.into(), cause))?.ok_or_else(|| StateError::InUse(path.into()))
+}
+
 impl StateDir {
     /// Makes the directory if need be, and locks it.
     pub fn open(path: &Path) -> Result<Self, StateError> {
@@ -128,22 +158,12 @@ impl StateDir {
 
     /// As `open`, in the boot with this id.
     pub fn open_as(path: &Path, boot_id: &str) -> Result<Self, StateError> {
-        let lock = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-            let file = private().create(true).open(path.join(LOCK))?;
-            let locked = patiently(|| match file.try_lock() {
-                Ok(()) => Ok(Some(())),
-                Err(TryLockError::WouldBlock) => Ok(None),
-                Err(TryLockError::Error(cause)) => Err(cause),
-            });
-            Ok(locked?.map(|()| file))
-        };
-        let file = lock().map_err(|cause| StateError::Io(path.into(), cause))?;
-        Ok(Self {
-            path: path.into(),
-            boot_id: boot_id.into(),
-            _lock: file.ok_or_else(|| StateError::InUse(path.into()))?,
-        })
+        let held = Held { lock: lock(path)?, documents: BTreeMap::new() };
+        Ok(Self { path: path.into(), boot_id: boot_id.into(), held: held.into() })
+    }
+
+    fn held(&self) -> MutexGuard<'_, Held> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn path(&self) -> &Path {
@@ -160,6 +180,7 @@ impl StateDir {
             Ok(_) => {}
         }
         let content = Header::open(&bytes, &self.boot_id).map_err(|reason| self.set_aside(name, reason))?;
+        self.held().documents.insert(document, bytes.len() as u64);
         Ok(Some(content.to_vec()))
     }
 
@@ -170,7 +191,8 @@ impl StateDir {
             let mut file = private().create(true).truncate(true).open(&draft)?;
             file.write_all(&Header::seal(content, &self.boot_id))?;
             file.write_all(content)?;
-            fs::rename(&draft, &path)
+            let (len, mut held) = (file.metadata()?.len(), self.held());
+            fs::rename(&draft, &path).map(|()| _ = held.documents.insert(document, len))
         };
         write().map_err(|cause| {
             remove(&draft).ok();
@@ -178,12 +200,21 @@ impl StateDir {
         })
     }
 
+    /// Leaves a document that `read` refuses. It takes no space, so it can be done where `write` cannot.
+    pub fn spoil(&self, document: Document) -> Result<(), StateError> {
+        let path = self.path.join(document.name());
+        self.held().documents.insert(document, 0);
+        private().create(true).truncate(true).open(&path).map(drop).map_err(|cause| StateError::Io(path, cause))
+    }
+
     pub fn delete(&self, document: Document) -> Result<(), StateError> {
+        self.held().documents.remove(&document);
         remove(&self.path.join(document.name()))
     }
 
     /// Sets a document aside whose content its reader could not use.
     pub fn reject(&self, document: Document, reason: String) -> SetAside {
+        self.held().documents.remove(&document);
         self.set_aside(document.name(), reason)
     }
 

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use causeway_dataplane::Layout;
 use libbpf_rs::{MapHandle, MapType, libbpf_sys};
 
-use super::{ONLY_ENTRY, SteeringError};
+use super::SteeringError;
 use crate::Mapping;
 
 /// The memory of the flow table's index. The programs read it, so a flow is steered from the moment it exists.
@@ -23,7 +23,7 @@ impl IndexMap {
         let options =
             libbpf_sys::bpf_map_create_opts { sz, map_flags: libbpf_sys::BPF_F_MMAPABLE, ..Default::default() };
         let (line, lines) = (Layout::LINE_BYTES as u32, layout.index as u32);
-        let map = MapHandle::create(MapType::Array, Some("flow_index"), ONLY_ENTRY.len() as u32, line, lines, &options);
+        let map = MapHandle::create(MapType::Array, Some("flow_index"), size_of::<u32>() as u32, line, lines, &options);
         Ok(Self { map: map.map_err(|cause| SteeringError::Index(io::Error::other(cause)))?, layout })
     }
 

@@ -14,12 +14,13 @@ use super::SteeringError;
 pub const QUEUES_PER_LINK: u32 = 256;
 pub const SOCKET_LINKS: u32 = 256;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Settings {
     pub key: [u64; 8],
     pub buckets: u32,
     pub host_port: u32,
+    pub has_egress_rules: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
@@ -28,6 +29,7 @@ pub struct Link {
     pub mac: Mac,
     pub header_length: u16,
     pub first_socket: u32,
+    pub owner: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -42,6 +44,7 @@ pub struct Frontend {
 /// What an entry of `frontends` says. Each is a bit of its value.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Role {
+    /// On an address: all of it is ours. On a node port: it is guarded on every address of the host.
     Exclusive = 0,
     /// On an address: some of its ports are frontends. On a port: it is one.
     Shared = 1,
@@ -57,7 +60,7 @@ pub struct Range {
     address: [u8; 16],
 }
 
-const _: () = assert!(size_of::<Settings>() == 72 && size_of::<Link>() == 12);
+const _: () = assert!(size_of::<Settings>() == 80 && size_of::<Link>() == 16);
 const _: () = assert!(size_of::<Frontend>() == 24 && size_of::<Range>() == 24);
 
 fn mapped(address: IpAddr) -> Ipv6Addr {
@@ -78,7 +81,10 @@ impl Frontend {
 }
 
 impl Range {
-    pub const SERVICES: u32 = 0;
+    /// The scope of the ranges that are not the egress rules', and their two values.
+    pub const DESTINATIONS: u32 = 0;
+    pub const SERVICES: u32 = 1;
+    pub const HOST: u32 = 2;
 
     pub fn new(scope: u32, prefix: IpNet) -> Self {
         let prefix_length = u32::BITS + Ipv6Addr::BITS - u32::from(prefix.max_prefix_len() - prefix.prefix_len());
@@ -91,36 +97,55 @@ impl Range {
     }
 }
 
-/// A BPF map with a copy of its content, so that only changes cost a system call.
+/// A BPF map with a copy of its content, so that only changes cost a system call. A change that fails is kept.
 pub struct Mirror<K, V> {
     map: MapHandle,
     content: HashMap<K, V>,
+    unwritten: HashMap<K, Option<V>>,
+    /// Why the last write failed.
+    failure: Option<SteeringError>,
 }
 
 impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Mirror<K, V> {
     pub fn new(map: MapHandle) -> Self {
-        Self { map, content: HashMap::default() }
+        Self { map, content: HashMap::default(), unwritten: HashMap::default(), failure: None }
     }
 
-    pub fn set(&mut self, key: K, value: Option<V>) -> Result<(), SteeringError> {
+    /// Says whether the map now has the value.
+    pub fn set(&mut self, key: K, value: Option<V>) -> bool {
+        self.unwritten.remove(&key);
         if self.content.get(&key) == value.as_ref() {
-            return Ok(());
+            return true;
         }
-        match value {
-            Some(value) => self
-                .map
-                .update(bytes_of(&key), bytes_of(&value), MapFlags::ANY)
+        let written = match value {
+            Some(value) => (self.map.update(bytes_of(&key), bytes_of(&value), MapFlags::ANY))
                 .map(|()| self.content.insert(key, value)),
             None => self.map.delete(bytes_of(&key)).map(|()| self.content.remove(&key)),
-        }
-        .map(drop)
-        .map_err(|cause| SteeringError::map(&self.map, cause))
+        };
+        let Err(cause) = written else { return true };
+        self.unwritten.insert(key, value);
+        self.failure = Some(SteeringError::map(&self.map, cause));
+        false
     }
 
     /// Makes `wanted` the whole content, adding before it removes.
-    pub fn replace(&mut self, wanted: &HashMap<K, V>) -> Result<(), SteeringError> {
-        wanted.iter().try_for_each(|(&key, &value)| self.set(key, Some(value)))?;
+    pub fn replace(&mut self, wanted: &HashMap<K, V>) {
+        self.unwritten.clear();
+        wanted.iter().for_each(|(&key, &value)| _ = self.set(key, Some(value)));
         let stale: Vec<K> = self.content.keys().filter(|key| !wanted.contains_key(key)).copied().collect();
-        stale.into_iter().try_for_each(|key| self.set(key, None))
+        stale.into_iter().for_each(|key| _ = self.set(key, None));
+    }
+
+    /// Tries the changes that failed, and says how many still do, and why.
+    pub fn retry(&mut self) -> Option<(usize, &SteeringError)> {
+        // Only a new key needs room, and once one finds none the others would not either.
+        let (adding, others): (Vec<_>, Vec<_>) = self
+            .unwritten
+            .iter()
+            .map(|(&key, &value)| (key, value))
+            .partition(|(key, _)| !self.content.contains_key(key));
+        others.into_iter().for_each(|(key, value)| _ = self.set(key, value));
+        _ = adding.into_iter().all(|(key, value)| self.set(key, value));
+        self.failure.as_ref().filter(|_| !self.unwritten.is_empty()).map(|failure| (self.unwritten.len(), failure))
     }
 }

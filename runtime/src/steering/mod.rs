@@ -14,9 +14,9 @@ mod tests;
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use ahash::HashMap;
-use bytemuck::bytes_of;
 use causeway_dataplane::spec::{LinkKind, NetworkSpec, PolicySpec, ServiceSpec};
 use causeway_dataplane::{ETHERNET_LEN, HashKey};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, OpenObject};
@@ -28,8 +28,6 @@ pub use self::object::Program;
 pub(crate) use self::sockets::SocketPlace;
 pub use self::sockets::Sockets;
 
-const ONLY_ENTRY: [u8; 4] = [0; 4];
-
 #[derive(Debug, thiserror::Error)]
 pub enum SteeringError {
     #[error(
@@ -37,9 +35,9 @@ pub enum SteeringError {
          dpd needs CAP_BPF and CAP_PERFMON, and a kernel with BPF, tc and AF_XDP"
     )]
     Load { cause: libbpf_rs::Error, detail: String },
-    #[error(
-        "cannot write the steering map `{map}`: {cause}; if it is full, serve fewer frontends, ranges or interfaces"
-    )]
+    #[error("the steering map `{0}` is full; serve fewer frontends, ranges or interfaces")]
+    Full(String),
+    #[error("cannot write the steering map `{map}`: {cause}; free some memory, or use fewer ranges")]
     Map { map: String, cause: libbpf_rs::Error },
     #[error("cannot make the flow index: {0}; lower `conntrack.maxFlows`, or free some memory")]
     Index(io::Error),
@@ -49,7 +47,8 @@ pub enum SteeringError {
 
 impl SteeringError {
     fn map(map: &MapHandle, cause: libbpf_rs::Error) -> Self {
-        Self::Map { map: map.name().to_string_lossy().into_owned(), cause }
+        let map = map.name().to_string_lossy().into_owned();
+        if cause.kind() == libbpf_rs::ErrorKind::TooBig { Self::Full(map) } else { Self::Map { map, cause } }
     }
 }
 
@@ -63,10 +62,20 @@ pub struct Programs {
     pub orders: Program,
 }
 
+/// A link that has our tc programs.
+#[derive(Clone, Copy, Debug)]
+pub struct Hooked {
+    pub link: u32,
+    /// The bridge that it is a port of, and on which its packets count as arriving.
+    pub bridge: Option<u32>,
+    pub has_sockets: bool,
+}
+
+/// The programs and their maps. A write that fails is not an error: `retry` repeats it, and tells of it.
 pub struct Steering {
     pub programs: Programs,
     pub sockets: Sockets,
-    settings: (MapHandle, Settings),
+    settings: (Mirror<u32, Settings>, Settings),
     inbound: MapHandle,
     links: Mirror<u32, Link>,
     frontends: Mirror<Frontend, u32>,
@@ -102,7 +111,10 @@ impl Steering {
         Ok(Self {
             programs,
             sockets,
-            settings: (settings, Settings { key: key.words(), buckets: index.layout.buckets as u32, host_port: 0 }),
+            settings: (
+                Mirror::new(settings),
+                Settings { key: key.words(), buckets: index.layout.buckets as u32, host_port: 0, has_egress_rules: 0 },
+            ),
             inbound,
             links: Mirror::new(links),
             frontends: Mirror::new(frontends),
@@ -112,49 +124,44 @@ impl Steering {
         })
     }
 
-    /// Sets the kernel's end of the host port. It must be set before any program is attached.
-    pub fn set_host_port(&mut self, kernel_end: u32) -> Result<(), SteeringError> {
-        let (map, settings) = &mut self.settings;
-        settings.host_port = kernel_end;
-        map.update(&ONLY_ENTRY, bytes_of(settings), MapFlags::ANY).map_err(|cause| SteeringError::map(map, cause))
-    }
-
-    /// Sets the host's addresses, ranges and egress rules, the links that are hooked, and those that will have sockets.
-    pub fn set_host(
-        &mut self,
-        network: &NetworkSpec,
-        policy: &PolicySpec,
-        hooked: &[u32],
-        direct: &[u32],
-    ) -> Result<(), SteeringError> {
-        self.sockets.assign(direct);
-        let mut links = HashMap::default();
-        for link in network.links.iter().filter(|link| hooked.contains(&link.index)) {
+    /// Sets the host's addresses, ranges and egress rules, its hooked links, and the kernel's end of the host port.
+    ///
+    /// It must be called before any program is attached.
+    pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, hooked: &[Hooked], host_port: u32) {
+        let (map, fixed) = &mut self.settings;
+        map.set(0, Some(Settings { host_port, has_egress_rules: (!policy.egress.is_empty()).into(), ..*fixed }));
+        let direct: Vec<u32> = hooked.iter().filter(|it| it.has_sockets).map(|it| it.link).collect();
+        self.sockets.assign(&direct);
+        let owners: HashMap<u32, u32> = hooked.iter().map(|it| (it.link, it.bridge.unwrap_or(it.link))).collect();
+        let links = network.links.iter().filter_map(|link| {
             let header_length = if link.kind == LinkKind::Tunnel { 0 } else { ETHERNET_LEN as u16 };
-            let first_socket = self.sockets.first(link.index).unwrap_or(0);
-            links.insert(link.index, Link { mac: link.mac, header_length, first_socket });
-        }
-        self.links.replace(&links)?;
-        self.ranges.replace(&rules::ranges(policy))?;
+            let (first_socket, owner) = (self.sockets.first(link.index).unwrap_or(0), *owners.get(&link.index)?);
+            Some((link.index, Link { mac: link.mac, header_length, first_socket, owner }))
+        });
+        self.links.replace(&links.collect());
+        self.ranges.replace(&rules::ranges(network, policy));
 
         let entries = rules::of_host(network, policy);
-        let added = self.want(&entries, 1);
+        self.want(&entries, 1);
         let old = std::mem::replace(&mut self.host_entries, entries);
-        added.and(self.want(&old, -1))
+        self.want(&old, -1);
     }
 
-    /// Starts taking a Service's traffic. Call it before the Service enters the tables.
-    pub fn add_service(&mut self, service: &ServiceSpec) -> Result<(), SteeringError> {
-        self.want(&rules::of_service(service), 1)
+    /// Starts taking these Services' traffic. Call it before they enter the tables.
+    ///
+    /// Should the map be full, it is the largest that lack entries.
+    pub fn add_services<'a>(&mut self, services: impl IntoIterator<Item = &'a Arc<ServiceSpec>>) {
+        let mut services: Vec<_> = services.into_iter().collect();
+        services.sort_by_cached_key(|service| service.ports.iter().map(|port| port.frontends.len()).sum::<usize>());
+        services.into_iter().for_each(|service| self.want(&rules::of_service(service), 1));
     }
 
-    /// Undoes one `add_service`, even one that failed. The Service's open flows are still steered, by the index.
-    pub fn remove_service(&mut self, service: &ServiceSpec) -> Result<(), SteeringError> {
-        self.want(&rules::of_service(service), -1)
+    /// Undoes the adding of one. The Service's open flows are still steered, by the index.
+    pub fn remove_service(&mut self, service: &ServiceSpec) {
+        self.want(&rules::of_service(service), -1);
     }
 
-    fn want(&mut self, entries: &[(Frontend, Role)], change: i32) -> Result<(), SteeringError> {
-        let mut outcome = Ok(());
+    fn want(&mut self, entries: &[(Frontend, Role)], change: i32) {
         for &(key, role) in entries {
             let counts = self.wanted.entry(key).or_default();
             counts[role as usize] = counts[role as usize].saturating_add_signed(change);
@@ -162,9 +169,13 @@ impl Steering {
             if flags == 0 {
                 self.wanted.remove(&key);
             }
-            outcome = outcome.and(self.frontends.set(key, (flags != 0).then_some(flags)));
+            self.frontends.set(key, (flags != 0).then_some(flags));
         }
-        outcome
+    }
+
+    /// Repeats the writes that failed. For each map that still lacks some, gives their number and the cause.
+    pub fn retry(&mut self) -> impl Iterator<Item = (usize, &SteeringError)> {
+        [self.settings.0.retry(), self.links.retry(), self.ranges.retry(), self.frontends.retry()].into_iter().flatten()
     }
 
     /// Takes over the inbound conversations that egress rules leave alone, keeping any that these programs have seen.

@@ -17,13 +17,13 @@ pub fn of_service(service: &ServiceSpec) -> Vec<(Frontend, Role)> {
     for port in &service.ports {
         for frontend in &port.frontends {
             let address = frontend.address.ip();
-            if frontend.exclusive {
-                entries.push((Frontend::address(address), Role::Exclusive));
-                continue;
-            }
-            entries.push((Frontend::port(address, frontend.address.port(), port.protocol), Role::Shared));
-            if frontend.kind != FrontendKind::NodePort {
-                entries.push((Frontend::address(address), Role::Shared));
+            let (whole, one) =
+                (Frontend::address(address), Frontend::port(address, frontend.address.port(), port.protocol));
+            match (frontend.kind, frontend.exclusive) {
+                (FrontendKind::NodePort, true) => entries.extend([(one, Role::Shared), (one, Role::Exclusive)]),
+                (FrontendKind::NodePort, false) => entries.push((one, Role::Shared)),
+                (_, true) => entries.push((whole, Role::Exclusive)),
+                (_, false) => entries.extend([(whole, Role::Shared), (one, Role::Shared)]),
             }
         }
     }
@@ -40,7 +40,7 @@ pub fn of_host(network: &NetworkSpec, policy: &PolicySpec) -> Vec<(Frontend, Rol
     own.chain(node_ports).chain(foreign).map(|(address, role)| (Frontend::address(address), role)).collect()
 }
 
-pub fn ranges(policy: &PolicySpec) -> HashMap<Range, u32> {
+pub fn ranges(network: &NetworkSpec, policy: &PolicySpec) -> HashMap<Range, u32> {
     let mut ranges = HashMap::default();
     let mut add = |scope, prefix: IpNet, value| {
         // A short IPv6 prefix also covers the mapped IPv4 addresses, which this entry takes out again.
@@ -49,7 +49,8 @@ pub fn ranges(policy: &PolicySpec) -> HashMap<Range, u32> {
         }
         ranges.insert(Range::new(scope, prefix), value);
     };
-    policy.service_cidrs.iter().for_each(|&prefix| add(Range::SERVICES, prefix, 1));
+    network.local_ranges.iter().for_each(|&prefix| add(Range::DESTINATIONS, prefix, Range::HOST));
+    policy.service_cidrs.iter().for_each(|&prefix| add(Range::DESTINATIONS, prefix, Range::SERVICES));
     let never = NEVER_MASQUERADED.iter().filter_map(|prefix| prefix.parse().ok());
     for (position, rule) in policy.egress.iter().enumerate() {
         for prefix in rule.except.iter().chain(&policy.cluster_cidrs).copied().chain(never.clone()) {

@@ -3,7 +3,6 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -142,7 +141,7 @@ fn network() -> NetworkSpec {
     let route = |destination| RouteSpec { destination, next_hops: next_hops.clone(), mtu: None };
     let routes = nets(&["0.0.0.0/0"]).into_iter().map(route).collect();
     let host_port = LinkSpec { index: HOST_PORT, name: "causeway0".into(), addresses: Vec::new(), ..link.clone() };
-    NetworkSpec { links: vec![link, host_port], routes, neighbours: Vec::new() }
+    NetworkSpec { links: vec![link, host_port], routes, ..NetworkSpec::default() }
 }
 
 fn policy(egress: &[(&[&str], &[&str])]) -> PolicySpec {
@@ -242,8 +241,7 @@ impl Rig {
     fn new(layout: Layout, policy: &PolicySpec) -> Self {
         let index = IndexMap::new(layout).expect("these tests need root");
         let mut steering = Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap()).unwrap();
-        steering.set_host_port(HOST_PORT).unwrap();
-        steering.set_host(&network(), policy, &[LINK], &[LINK]).unwrap();
+        steering.set_host(&network(), policy, &[Hooked { link: LINK, bridge: None, has_sockets: true }], HOST_PORT);
         let socket = unbound_socket();
         [None, Some(LINK)]
             .into_iter()
@@ -266,7 +264,7 @@ impl Rig {
     /// With the Service steered, and a flow from the client to it in each family.
     fn serving(policy: &PolicySpec) -> Self {
         let mut rig = Self::new(Layout::new(64), policy);
-        rig.steering.add_service(&service()).unwrap();
+        rig.steering.add_services([&service().into()]);
         Family::BOTH.into_iter().for_each(|family| rig.open(family.at(CLIENT), family));
         rig
     }
@@ -285,7 +283,7 @@ impl Rig {
     /// Whether a tc program takes the frame, which it may change only by its label.
     fn takes(program: &Program, hook: u8, frame: &[u8]) -> bool {
         let (verdict, out) = run(program, frame);
-        let label = [&[2, hook][..], &LINK.to_ne_bytes(), &[2, 0, 0, 0, 0, 0], &frame[12..]].concat();
+        let label = [&[2, hook][..], &LINK.to_ne_bytes(), &[2, 0, u8::from(hook == 1), 0, 0, 0], &frame[12..]].concat();
         assert!(
             (verdict, &out[..]) == (TC_ACT_UNSPEC, frame) || (verdict, &out) == (TC_ACT_REDIRECT, &label),
             "{out:02x?}"
@@ -351,7 +349,7 @@ fn packets_are_taken_by_their_frontend_or_their_flow() {
         (ErrorAbout(BACKEND), "10.42.0.254", CLIENT, ByTc, "it quotes a packet that we sent"),
         (ErrorAbout(SITE), "10.42.0.254", CLIENT, Never, "it quotes somebody else's"),
     ]);
-    rig.steering.remove_service(&service()).unwrap();
+    rig.steering.remove_service(&service());
     rig.check(&[
         (Udp, POD, INGRESS, Never, "the Service is gone"),
         (Udp, POD, "192.168.50.1:30080", Never, "the Service is gone"),
@@ -459,6 +457,22 @@ fn fragments_follow_their_first_and_others_never_need_the_daemon() {
     rig.kill_daemon();
     rig.check(&in_order(20));
     rig.check(&[(Fragment(3, 2), POD, OWN, Never, "nobody would hand it back")]);
+}
+
+#[test]
+fn a_first_fragment_that_hides_its_ports_is_taken_if_its_address_has_frontends() {
+    let (mut rig, family) = (Rig::serving(&policy(&[])), Family::V6);
+    rig.kill_daemon();
+    for (id, (to, taken)) in (1..).zip([(OWN, ByTc), ("192.0.2.2:81", ByTc), (SITE, Never)]) {
+        let mut first = frame(&Fragment(id, 0), family.at(POD), family.at(to), family);
+        // The data now starts with destination options that go on in the next fragment.
+        let fragment_header = ETHERNET_LEN + Ipv6Header::LEN;
+        first[fragment_header] = IpNumber::IPV6_DESTINATION_OPTIONS.0;
+        first[fragment_header + 8..][..2].copy_from_slice(&[IpNumber::UDP.0, 1]);
+        // Padding, which must not pass for ports.
+        first.extend([0, 9, 0, 9]);
+        assert_eq!(rig.taken(&first), taken, "to {to}");
+    }
 }
 
 #[test]

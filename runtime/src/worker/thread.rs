@@ -55,6 +55,8 @@ pub(super) enum Command {
     Add(Box<Port>, Sender<()>),
     Remove(Holder),
     Reclaim(Holder),
+    /// The sender is told once the worker has stopped. It goes on when the receiver loses its own sender.
+    Pause(Sender<()>, Receiver<()>),
 }
 
 /// What a worker shows of itself, and the bell that wakes it. The worker's stores are relaxed: they publish nothing.
@@ -237,6 +239,7 @@ impl Worker {
                     }
                 }
                 Ok(Command::Reclaim(holder)) => self.pool.reclaim(holder),
+                Ok(Command::Pause(stopped, until)) => _ = stopped.send(()).map(|()| until.recv()),
                 Err(TryRecvError::Empty) if !self.waiting_on.is_empty() => return true,
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return false,

@@ -1,9 +1,9 @@
 //! Standard output: text or JSON, colour only on a terminal, and no control character from anybody's data.
 
-use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, BufWriter, IsTerminal, Write};
 
+use causeway_control::printable;
 use clap::ValueEnum;
 use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
@@ -86,13 +86,4 @@ impl Write for Output {
 /// Says something beside the output, on standard error.
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "dpctl: {}", printable(&text.to_string()));
-}
-
-/// Escapes what a terminal would obey: control characters, and those that reorder text.
-pub fn printable(text: &str) -> Cow<'_, str> {
-    let is_command = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(is_command) {
-        return text.into();
-    }
-    text.chars().map(|c| if is_command(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }

@@ -22,6 +22,9 @@ pub fn show(status: &Status, out: &mut Output) -> anyhow::Result<()> {
     };
     out.field("State", style, state)?;
     status.faults.iter().try_for_each(|fault| out.field("Fault", BAD, fault))?;
+    if status.unapplied > 0 {
+        out.field("Unapplied", BAD, format!("{}; dpd keeps trying", counted(status.unapplied as u64, "change")))?;
+    }
     out.field("Node", PLAIN, &status.node_name)?;
     status.announcer.iter().try_for_each(|node| out.field("Announcer", PLAIN, node))?;
     let (uptime, workers) = (age(status.uptime_seconds), counted(status.workers as u64, "worker"));

@@ -2,9 +2,10 @@
 
 use std::io;
 
+use causeway_control::printable;
 use comfy_table::{CellAlignment, presets};
 
-use crate::output::{BOLD, Output, PLAIN, printable};
+use crate::output::{BOLD, Output, PLAIN};
 
 /// Prints a table, or nothing if it has no rows. A heading that starts with `>` marks a column of numbers.
 pub fn print<const N: usize>(
@@ -14,7 +15,7 @@ pub fn print<const N: usize>(
 ) -> io::Result<()> {
     let mut table = comfy_table::Table::new();
     table.load_style(presets::NOTHING).set_header(headings.map(|heading| heading.trim_start_matches('>')));
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell).into_owned())));
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
     if table.is_empty() {
         return Ok(());
     }

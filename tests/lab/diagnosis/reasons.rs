@@ -142,11 +142,12 @@ fn each_reason_of_a_running_gateway_is_reported() {
                 nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::SndBufForce, &(8 << 20)).unwrap();
                 while_frozen(dpd, || (0..8).for_each(|_| drop(socket.send_to(&data(60_000), own))));
             }
-            Starting | NoSnatAddress => unreachable!("it needs a gateway of its own"),
+            Starting | NoSnatAddress | NodePortAddress => unreachable!("it needs a gateway of its own"),
         }
         None
     };
-    for &reason in DropReason::ALL.iter().filter(|reason| !matches!(reason, Starting | NoSnatAddress)) {
+    for &reason in DropReason::ALL.iter().filter(|reason| !matches!(reason, Starting | NoSnatAddress | NodePortAddress))
+    {
         // IPv6 allows no route that narrow.
         for family in Family::BOTH.into_iter().filter(|&family| (reason, family) != (RingFull, Family::V6)) {
             check(&mut dpd, reason, family, |dpd| provoke(dpd, reason, family));

@@ -3,7 +3,7 @@
 use causeway_lab::{Topology, plan};
 
 use super::{assert_answered, await_status, await_web, connections, started};
-use crate::kernel_state::xdp_program;
+use crate::kernel_state::{remove_tcx_programs, tcx_lines, xdp_program};
 
 #[test]
 fn a_removed_program_route_or_host_port_is_put_back_and_reported() {
@@ -13,11 +13,11 @@ fn a_removed_program_route_or_host_port_is_put_back_and_reported() {
     let [v4, v6] = plan::SERVICE_CIDRS;
     let removals = [
         ("ip link set lan xdpdrv off".to_owned(), "\"lan\""),
-        ("tc filter del dev pod0 ingress".into(), "\"pod0\""),
-        ("tc qdisc del dev pods clsact".into(), "\"pods\""),
-        ("tc qdisc del dev lo clsact".into(), "\"lo\""),
+        ("tcx pod0".into(), "\"pod0\""),
+        ("tcx pods".into(), "\"pods\""),
+        ("tcx lo".into(), "\"lo\""),
         ("ip link set causeway1 xdpdrv off".into(), "\"causeway1\""),
-        ("tc qdisc del dev causeway0 clsact".into(), "\"causeway0\""),
+        ("tcx causeway0".into(), "\"causeway0\""),
         (format!("ip route del {v4}"), "route"),
         (format!("ip -6 route del {v6}"), "route"),
         ("ip link set causeway0 down".into(), "causeway0"),
@@ -25,7 +25,10 @@ fn a_removed_program_route_or_host_port_is_put_back_and_reported() {
     ];
     for (command, word) in removals {
         let before = dpd.ctl("status")["repairsTotal"].as_u64().unwrap();
-        net.gateway.run(&command);
+        match command.strip_prefix("tcx ") {
+            Some(interface) => remove_tcx_programs(&net.gateway, interface),
+            None => drop(net.gateway.run(&command)),
+        }
         await_status(&dpd, &format!("`{command}` is reported"), |status| {
             let new = (status["repairsTotal"].as_u64().unwrap() - before) as usize;
             let mut latest = status["repairs"].as_array().unwrap().iter().rev().take(new);
@@ -49,8 +52,10 @@ fn what_is_removed_while_dpd_is_down_is_made_again_at_the_start() {
     // The servers' last acknowledgements would be ours, with nothing there to take them.
     std::thread::sleep(causeway_lab::SILENCE);
     dpd.kill();
-    net.gateway.sh("ip link del causeway0; tc qdisc del dev lan clsact; ip link set pods xdpdrv off");
+    net.gateway.sh("ip link del causeway0; ip link set pods xdpdrv off");
+    remove_tcx_programs(&net.gateway, "lan");
     dpd.start();
+    assert_eq!(tcx_lines(&net.gateway, "wan").map(|line| line.programs.len()), [1, 1]);
     assert_answered(&mut open);
     assert_eq!(dpd.ctl("status")["repairsTotal"], 0);
 }

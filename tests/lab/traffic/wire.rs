@@ -20,7 +20,7 @@ pub struct Packet {
     pub body: Vec<u8>,
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
+pub fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),
         IpAddr::V6(address) => address.octets().into(),
@@ -51,8 +51,12 @@ impl Packet {
     }
 
     pub fn syn(from: SocketAddr, to: SocketAddr) -> Self {
+        Self::syn_with(from, to, &[])
+    }
+
+    pub fn syn_with(from: SocketAddr, to: SocketAddr, data: &[u8]) -> Self {
         let header = TcpHeader { syn: true, ..TcpHeader::new(from.port(), to.port(), 1, 1000) };
-        Self::new(from.ip(), to.ip(), IpNumber::TCP, header.to_bytes().to_vec(), 16)
+        Self::new(from.ip(), to.ip(), IpNumber::TCP, [&header.to_bytes(), data].concat(), 16)
     }
 
     pub fn ping(from: IpAddr, to: IpAddr) -> Self {

@@ -117,7 +117,9 @@ fn a_rule_that_is_written_as_a_label_closes_the_service() {
 #[test]
 fn a_refusal_closes_the_service_and_is_its_warning() {
     let Object::Service(mut service) = service("s", 1, "") else { panic!() };
-    Arc::make_mut(&mut service).annotations.push((settings::REFUSED.into(), "it is too large".into()));
+    Arc::make_mut(&mut service)
+        .annotations
+        .push((crate::cluster::annotations::REFUSED.into(), "it is too large".into()));
     let settings = settings::Settings::of(&service);
     assert_eq!((settings.access.closed, settings.warnings), (true, vec!["it is too large".to_owned()]));
 }

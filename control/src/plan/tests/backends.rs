@@ -114,7 +114,11 @@ fn a_failing_backend_leaves_unless_all_fail() {
     assert_eq!(info(&planner, "s").probes, [(probes[0].clone(), None), (probes[1].clone(), Some("refused".into()))]);
     assert_eq!(info(&planner, "s").left_out, [(0, probes[1].address)]);
 
-    let mut restored = Planner::restore(&config(""), Snapshot::decode(&planner.snapshot().encode()).unwrap());
+    let mut restored = Planner::restore(
+        &config(""),
+        Snapshot::decode(&planner.snapshot().encode()).unwrap(),
+        Some(Amendments::default()),
+    );
     restored.take_changes();
     assert_eq!(backends(&restored, "s"), "1c");
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use super::*;
 
-const WITH_API: &str = "kubeconfig: k\nmanifests: []";
+pub(super) const WITH_API: &str = "kubeconfig: k\nmanifests: []";
 
-fn synced(objects: &[Object]) -> Planner {
+pub(super) fn synced(objects: &[Object]) -> Planner {
     let mut planner = Planner::new(&config(WITH_API));
     list(&mut planner, &Kind::ALL, objects);
     planner.take_changes();
@@ -76,7 +76,8 @@ fn a_restored_planner_serves_at_once_and_is_pruned_only_by_a_full_list() {
         vec![service("a", 1, ""), slice("a", &["1"]), second, service_cidr("10.43.0.0/16"), service("b", 2, "")];
     let before = synced(&objects);
     let encoded = before.snapshot().encode();
-    let mut planner = Planner::restore(&config(WITH_API), Snapshot::decode(&encoded).unwrap());
+    let mut planner =
+        Planner::restore(&config(WITH_API), Snapshot::decode(&encoded).unwrap(), Some(Amendments::default()));
     assert_eq!((changed(&mut planner), planner.is_synced()), ("a b".into(), false));
     assert_eq!(planner.services(), before.services());
 
@@ -89,7 +90,7 @@ fn a_restored_planner_serves_at_once_and_is_pruned_only_by_a_full_list() {
     assert_eq!(planner.service_cidrs(), before.service_cidrs());
 
     assert_eq!(
-        changed(&mut Planner::restore(&config(""), Snapshot::decode(&encoded).unwrap())),
+        changed(&mut Planner::restore(&config(""), Snapshot::decode(&encoded).unwrap(), Some(Amendments::default()))),
         "",
         "the API is no longer a source"
     );
@@ -106,7 +107,11 @@ fn the_guards_of_a_snapshot_are_the_services_that_can_refuse_an_open_flow() {
         node("other", "a", "192.168.50.9"),
     ]);
     all.take_changes();
-    let mut guards = Planner::restore(&config(WITH_API), Snapshot::decode_guards(&all.snapshot().encode()).unwrap());
+    let mut guards = Planner::restore(
+        &config(WITH_API),
+        Snapshot::decode_guards(&all.snapshot().encode()).unwrap(),
+        Some(Amendments::default()),
+    );
     assert_eq!(changed(&mut guards), "node-port ranges zoned");
     assert!(["ranges", "zoned"].iter().all(|name| spec(&guards, name).access == spec(&all, name).access));
     assert!(guards.node_addresses().eq(all.node_addresses()) && spec(&guards, "ranges").ports[0].backends.is_empty());
@@ -199,7 +204,11 @@ fn planning_by_changes_equals_planning_afresh() {
             let old = if let Some(spec) = spec.clone() { tables.insert(name, spec) } else { tables.remove(&name) };
             assert_ne!(old, spec, "step {step} reported no change");
         }
-        let mut fresh = Planner::restore(config, Snapshot::decode(&planner.snapshot().encode()).unwrap());
+        let mut fresh = Planner::restore(
+            config,
+            Snapshot::decode(&planner.snapshot().encode()).unwrap(),
+            Some(Amendments::default()),
+        );
         fresh.set_host(facts.clone());
         let expected: BTreeMap<_, _> =
             fresh.take_changes().into_iter().map(|(name, spec)| (name, spec.unwrap())).collect();

@@ -12,7 +12,7 @@ fn each_kind_is_served_in_the_families_that_have_a_cluster_ip() {
     let fields = "ports: [{port: 80, nodePort: 30080}], externalIPs: [192.0.2.1, 192.0.2.9], loadBalancerIP: 192.0.2.7";
     let ingress =
         "{ip: 192.0.2.1}, {ip: 192.0.2.2, ipMode: Proxy}, {hostname: lb.example}, {ip: '2001:db8::1', ipMode: VIP}";
-    let ipv4 = "10.43.0.1:80! 0.0.0.0:30080 192.0.2.1:80! 192.0.2.9:80";
+    let ipv4 = "10.43.0.1:80! 0.0.0.0:30080! 192.0.2.1:80! 192.0.2.9:80";
 
     let single = planned("", &[service_with("s", 1, "", fields, ingress)]);
     assert_eq!(frontends(&single, "s"), ipv4);
@@ -20,7 +20,7 @@ fn each_kind_is_served_in_the_families_that_have_a_cluster_ip() {
 
     let dual =
         planned("", &[service_with("s", 1, "", &format!("{fields}, clusterIPs: [10.43.0.1, 'fd00:43::1']"), ingress)]);
-    assert_eq!(frontends(&dual, "s"), format!("{ipv4} [fd00:43::1]:80! [::]:30080 [2001:db8::1]:80!"));
+    assert_eq!(frontends(&dual, "s"), format!("{ipv4} [fd00:43::1]:80! [::]:30080! [2001:db8::1]:80!"));
     assert_warning(&info(&dual, "s").warnings, "");
 }
 
@@ -47,7 +47,7 @@ fn a_contested_frontend_goes_by_kind_then_age_then_name_and_is_inherited() {
         (service_with("z", 1, NEW, "", ingress), service_with("b", 2, OLD, external, ""), "192.0.2.1:80"),
         (service_with("z", 1, OLD, "", ingress), service_with("b", 2, NEW, "", ingress), "192.0.2.1:80!"),
         (service("a", 1, external), service("b", 2, external), "192.0.2.1:80"),
-        (service("a", 1, node_port), service("b", 2, node_port), "0.0.0.0:30080"),
+        (service("a", 1, node_port), service("b", 2, node_port), "0.0.0.0:30080!"),
         (service_with("z", 1, NEW, node_port, ""), service_with("b", 2, OLD, on_host, ""), "192.168.50.1:30080"),
         (service("a", 2, ""), service("b", 2, ""), "10.43.0.2:80!"),
     ] {
@@ -131,5 +131,43 @@ fn an_ingress_ip_is_exclusive_until_something_else_lives_on_it() {
             assert_eq!(changed(&mut planner), "s");
             assert_eq!(frontends(&planner, "s"), format!("10.43.0.1:80! 192.0.2.1:80{mark} 203.0.113.1:80"));
         }
+    }
+}
+
+#[test]
+fn other_ports_of_an_address_that_somebody_else_may_use_are_left_alone() {
+    let pool = "kubeconfig: k\nfleet: {pools: [{name: p, scheme: internal, addresses: [192.168.50.240/28]}]}";
+    let announced = "kubeconfig: k\nfleet: {announce: {interfaces: [lan]}}";
+    for (changes, address, mark) in [
+        ("", "192.0.2.1", "!"),
+        ("", "192.168.50.77", ""),
+        ("", "192.168.50.78", "!"),
+        (pool, "192.168.50.77", ""),
+        (pool, "192.168.50.241", "!"),
+        (announced, "192.168.50.77", "!"),
+        (announced, "203.0.113.77", ""),
+    ] {
+        let mut planner = planned(changes, &[service_with("s", 1, "", "", &format!("{{ip: {address}}}"))]);
+        let host = HostFacts::new(&config(changes), &offline_network(&config(changes)).unwrap());
+        planner.set_host(HostFacts { vacant: ["192.168.50.78".parse().unwrap()].into(), ..host });
+        planner.take_changes();
+        assert_eq!(frontends(&planner, "s"), format!("10.43.0.1:80! {address}:80{mark}"), "with {changes:?}");
+    }
+
+    let mut planner = planned("", &[service_with("s", 1, "", "", "{ip: 192.0.2.1}")]);
+    planner.set_host(HostFacts { api_servers: vec!["192.0.2.1:6443".parse().unwrap()], ..HostFacts::default() });
+    planner.take_changes();
+    assert_eq!(frontends(&planner, "s"), "10.43.0.1:80! 192.0.2.1:80");
+}
+
+#[test]
+fn a_node_ports_number_is_left_to_a_server_on_an_address_that_is_kept_from_node_ports() {
+    let listening = [(causeway_dataplane::spec::Protocol::Tcp, "203.0.113.1:30080".parse().unwrap())].into();
+    let host = HostFacts { listening, ..HostFacts::default() };
+    for (changes, mark) in [("", "!"), ("nodePorts: {addresses: [192.168.50.0/24]}", "")] {
+        let mut planner = planned(changes, &[service("s", 1, "ports: [{port: 80, nodePort: 30080}]")]);
+        planner.set_host(host.clone());
+        planner.take_changes();
+        assert_eq!(frontends(&planner, "s"), format!("10.43.0.1:80! 0.0.0.0:30080{mark}"));
     }
 }

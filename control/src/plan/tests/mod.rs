@@ -1,9 +1,11 @@
 //! Objects in, specs out. This file builds the objects and abbreviates the specs.
 
 mod access;
+mod amendments;
 mod backends;
 mod changes;
 mod frontends;
+mod limits;
 mod policy;
 
 use std::path::Path;

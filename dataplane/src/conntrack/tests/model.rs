@@ -150,5 +150,6 @@ fn listing_in_parts_shows_each_flow_once_and_deletes_on_request() {
             flow.client.is_ipv6()
         });
     }
-    assert_eq!((seen, audit(&table)), (50, sorted((0..50).step_by(2).map(numbered))));
+    let left: Vec<_> = audit(&table).into_iter().filter(|flow| flow.meta.phase() != Phase::Deleted).collect();
+    assert_eq!((seen, left), (50, sorted((0..50).step_by(2).map(numbered))));
 }

@@ -43,7 +43,7 @@ impl<'a> Plan<'a> {
 impl<'a, O: Observer> Judge<'a, O> {
     #[inline]
     pub(super) fn first(&mut self, query: &Query<'_>, target: Target<'a>) -> Result<Action, Stop> {
-        if let Target::Frontend(frontend) = target {
+        if let Target::Frontend(frontend) | Target::NodePortElsewhere(frontend) = target {
             self.service = frontend.port.id;
         }
         let client = self.vet(query)?;
@@ -52,6 +52,7 @@ impl<'a, O: Observer> Judge<'a, O> {
             _ if !self.context.tables.readiness.admits_new_flows() => Err(DropReason::Starting.into()),
             (Target::Frontend(frontend), Some(tuple)) => self.balance(query, &tuple, frontend, &client),
             (Target::Frontend(frontend), None) => self.relay_without_flow(query, frontend, &client),
+            (Target::NodePortElsewhere(frontend), _) => self.guard(frontend, &client),
             (Target::Address(address), _) => self.unlisted(query, address, &client),
             (Target::Egress(rule, link), Some(tuple)) if !matches!(query.packet.body, Body::EchoReply(_)) => {
                 self.masquerade(query, &tuple, rule, link, &client)
@@ -79,7 +80,10 @@ impl<'a, O: Observer> Judge<'a, O> {
             return Ok(reject(query, DropReason::NoBackend));
         }
         let backend = self.choose(tuple, frontend, client).ok_or(DropReason::NoLocalBackend)?;
-        let plan = self.plan(query.arrival.link, tuple, frontend, client, backend)?;
+        let plan = match self.plan(query.arrival.link, tuple, frontend, client, backend) {
+            Ok(plan) => plan,
+            Err(reason) => return Ok(self.without_route(reason)),
+        };
         let action = self.open(query, tuple, client, &plan)?;
         if let (Action::Forward(_), Some(sticky), false) = (&action, &port.stickiness, O::DRY_RUN) {
             let key = context.flows.key.hash_address(tuple.src, sticky.salt);
@@ -310,6 +314,13 @@ impl<'a, O: Observer> Judge<'a, O> {
             Sources::Snat([]) => Err(DropReason::NoSnatAddress.into()),
             Sources::Snat(addresses) => search(addresses).ok_or(DropReason::SnatExhausted.into()),
         }
+    }
+
+    /// Another proxy may serve a node port where we do not. It may do so only for insiders whom the rules admit.
+    fn guard(&mut self, node_port: &Frontend, client: &Client) -> Result<Action, Stop> {
+        self.observer.note(Note::Matched(node_port, client));
+        node_port.port.access.admit(&self.context.tables.policy.gate, node_port.kind, client)?;
+        if client.scheme == Scheme::Internal { Ok(Action::Pass) } else { Err(DropReason::NodePortAddress.into()) }
     }
 
     /// A packet to one of our addresses that no Service's port matches. Only a source that could use the address learns so.

@@ -1,6 +1,6 @@
 //! A packet of a known flow that the fast path would not take: check everything afresh, and leave a shortcut.
 
-use super::{Action, Judge, Note, Observer, Query, Stop};
+use super::{Action, Forward, Judge, Note, Observer, Query, Stop};
 use crate::acl::Client;
 use crate::conntrack::{Direction, Flags, Flow, Phase, Shortcut};
 use crate::counters::{Counters, Meter};
@@ -55,9 +55,16 @@ impl<O: Observer> Judge<'_, O> {
         }
         self.observer.note(Note::Known(flow));
 
-        let exit = self.exit_of(query, flow, direction)?;
+        let exit = match self.exit_of(query, flow, direction) {
+            Err(reason) if direction == Direction::Forward => return Ok(Some(self.without_route(reason))),
+            exit => exit?,
+        };
         let to = if meta.has(Flags::DIRECT) { *flow.forward() } else { flow.translated(direction) };
-        let action = self.forward(query, to, exit, Counters::account(standing.meter, direction));
+        let account = Counters::account(standing.meter, direction);
+        if phase == Phase::Deleted {
+            return Ok(Some(Action::Sever(Forward { to, exit, lowers_ttl: false, account })));
+        }
+        let action = self.forward(query, to, exit, account);
         if O::DRY_RUN || !matches!(action, Action::Forward(_)) {
             return Ok(Some(action));
         }

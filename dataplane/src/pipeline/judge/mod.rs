@@ -82,6 +82,10 @@ pub(super) enum Action {
     Forward(Forward),
     /// A reset for TCP, else port unreachable.
     Reject,
+    /// There is no route to the backend: a drop, of which the sender hears by ICMP.
+    Unreachable,
+    /// A reset to the sender, and another the way that the packet would have gone.
+    Sever(Forward),
     Echo,
     Error {
         error: IcmpError,
@@ -150,6 +154,8 @@ impl Observer for Silent<'_> {
 /// What makes a packet with no flow ours.
 enum Target<'a> {
     Frontend(&'a Frontend),
+    /// A node port's number, on an address of the host that serves no node ports.
+    NodePortElsewhere(&'a Frontend),
     /// An address that is all ours, on a port or protocol that no Service lists.
     Address(&'a FrontendAddress),
     Egress(&'a EgressRule, LinkId),
@@ -217,7 +223,7 @@ impl<'a, O: Observer> Judge<'a, O> {
     pub fn may_be_ours(&self, query: &Query<'_>) -> bool {
         let (tables, packet) = (self.context.tables, query.packet);
         tables.frontend_address(packet.dst).is_some()
-            || tables.network.is_local(packet.dst)
+            || tables.network.is_delivered_here(packet.dst)
             || self.context.flows.may_be_replier(packet.src)
             || self.target(query).is_some()
     }
@@ -239,6 +245,11 @@ impl<'a, O: Observer> Judge<'a, O> {
         }
         if let Some(address) = tables.frontend_address(destination).filter(|address| !address.owners.is_empty()) {
             return Some(Target::Address(address));
+        }
+        if !query.arrival.is_after_routing()
+            && let Some(node_port) = query.flow_tuple().and_then(|tuple| tables.node_port_elsewhere(&tuple))
+        {
+            return Some(Target::NodePortElsewhere(node_port));
         }
         let is_synced = tables.readiness == Readiness::Synced;
         if tables.policy.service_cidrs.contains(destination) && !tables.network.is_local(destination) {
@@ -337,6 +348,13 @@ impl<'a, O: Observer> Judge<'a, O> {
             error,
             from: own.filter(|_| error == IcmpError::TimeExceeded || !is_ours).unwrap_or(packet.dst),
         }
+    }
+
+    /// While links are still being read, a missing route says nothing yet.
+    #[cold]
+    fn without_route(&self, reason: DropReason) -> Action {
+        let is_certain = reason == DropReason::NoRoute && self.context.tables.readiness.admits_new_flows();
+        if is_certain { Action::Unreachable } else { Action::Drop(reason) }
     }
 
     #[inline]

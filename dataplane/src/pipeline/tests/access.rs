@@ -259,3 +259,18 @@ fn while_halted_all_our_traffic_is_dropped_and_no_other() {
         g.carries(&talk);
     });
 }
+
+#[test]
+fn a_node_port_is_guarded_on_the_addresses_that_do_not_serve_it() {
+    in_both_families(|g| {
+        g.configure(|host| host.network.local_ranges = nets(&["100.100.0.0/16"]));
+        for own in [OWN_PODS, at([100, 100, 3, 4], 0)] {
+            g.configure(|host| host.policy.node_ports.sources.clear());
+            g.send(&syn(CLIENT, port(own, NODE_PORT))).dropped(DropReason::NodePortRange);
+            g.send(&syn(CLIENT, port(own, NODE_PORT + 1))).passed();
+            g.send(&syn(OFFICE, port(own, NODE_PORT))).passed();
+            g.configure(|host| host.policy.node_ports.sources = nets(&["0.0.0.0/0"]));
+            g.send(&syn(CLIENT, port(own, NODE_PORT))).dropped(DropReason::NodePortAddress);
+        }
+    });
+}

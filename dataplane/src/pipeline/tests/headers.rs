@@ -138,15 +138,19 @@ fn a_packet_of_ours_that_is_cut_short_is_malformed() {
 }
 
 #[test]
-fn more_than_six_extension_headers_are_malformed() {
+fn any_chain_of_extension_headers_meets_the_rules() {
+    const DESTINATION: u8 = 60;
+    const AUTHENTICATION: u8 = 51;
     let mut g = Gateway::new(Family::V6, 16);
-    let mut frame = udp(CLIENT, INGRESS_IP).frame(g.family);
-    let (next_header, payload_len, payload) = (ETHERNET + 6, ETHERNET + 5, ETHERNET + 40);
-    for count in 1..=7 {
-        frame.splice(payload..payload, [frame[next_header], 0, 1, 4, 0, 0, 0, 0]);
-        (frame[next_header], frame[payload_len]) = (60, frame[payload_len] + 8);
-        let expected = if count <= 6 { Verdict::Forwarded } else { Verdict::Dropped(DropReason::Malformed) };
-        assert_eq!(g.send_frame(Way::In(WAN), &frame).verdict, expected);
+    g.edit(|service| service.access.deny = nets(&["198.18.0.0/16"]));
+    for (client, expected) in [(CLIENT, Verdict::Forwarded), (REMOTE, Verdict::Dropped(DropReason::DenyRange))] {
+        let mut frame = udp(client, EXTERNAL_IP).frame(g.family);
+        let (next_header, payload_len, payload) = (ETHERNET + 6, ETHERNET + 5, ETHERNET + 40);
+        for kind in [DESTINATION, AUTHENTICATION].repeat(10) {
+            frame.splice(payload..payload, [frame[next_header], 0, 1, 4, 0, 0, 0, 0]);
+            (frame[next_header], frame[payload_len]) = (kind, frame[payload_len] + 8);
+            assert_eq!(g.send_frame(Way::In(WAN), &frame).verdict, expected);
+        }
     }
 }
 

@@ -149,13 +149,28 @@ fn an_open_flow_follows_its_route_and_outlives_its_absence() {
         let talk = g.connect(CLIENT, INGRESS_IP);
         g.carries(&talk);
         g.configure(|host| host.network.routes.extend(routes("10.42.0.11/32", &[])));
-        g.send(&talk.up()).dropped(DropReason::NoRoute);
-        g.send(&syn(OFFICE, INGRESS_IP)).dropped(DropReason::NoRoute);
+        g.send(&talk.up()).unreachable();
+        g.send(&syn(OFFICE, INGRESS_IP)).unreachable();
         g.configure(|host| {
             host.network.routes.splice(..0, routes("10.42.0.11/32", &[(LAN, Some(NODE))])).for_each(drop)
         });
         leaves(g, &talk, [(Exit::Wire(LAN, mac(NODE)), 63), (Exit::Wire(WAN, mac(WAN_ROUTER)), 63)]);
         g.send_by(Way::In(PODS), &talk.down()).dropped(DropReason::Spoofed);
+    });
+}
+
+#[test]
+fn pods_are_sought_by_the_default_route_only_where_that_is_their_way() {
+    in_both_families(|g| {
+        g.backends(&[A]);
+        g.configure(|host| host.network.routes.retain(|route| route.next_hops.iter().all(|next| next.link != PODS)));
+        g.send(&syn(OFFICE, CLUSTER_IP)).unreachable();
+        g.configure(|host| host.interface(WAN).internal_sources = nets(&["10.0.0.0/8"]));
+        assert_eq!(g.send(&syn(OFFICE, CLUSTER_IP)).exit(), Exit::Wire(WAN, mac(WAN_ROUTER)));
+        g.configure(|host| host.network.lost_routes = nets(&["10.42.0.0/24"]));
+        g.send(&syn(OFFICE, CLUSTER_IP)).unreachable();
+        g.configure(|host| host.network.routes.extend(routes("10.0.0.0/8", &[(LAN, Some(NODE))])));
+        assert_eq!(g.send(&syn(OFFICE, CLUSTER_IP)).exit(), Exit::Wire(LAN, mac(NODE)), "a spare route is taken");
     });
 }
 
@@ -190,7 +205,7 @@ fn a_flow_survives_the_recreation_of_its_tunnel() {
 fn a_backend_inside_the_service_range_is_never_sent_back_into_the_host_port() {
     in_both_families(|g| {
         g.backends(&[nth(CLUSTER_IP, 1)]);
-        g.send(&syn(POD, CLUSTER_IP)).dropped(DropReason::NoRoute);
+        g.send(&syn(POD, CLUSTER_IP)).unreachable();
     });
 }
 

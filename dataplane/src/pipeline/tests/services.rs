@@ -398,3 +398,26 @@ fn only_what_the_host_itself_sent_is_admitted_as_the_hosts() {
         }
     });
 }
+
+#[test]
+fn a_range_of_ports_with_the_same_backends_shares_one_table() {
+    const PORTS: u16 = 1000;
+    let mut g = Gateway::new(Family::V4, 16);
+    let mut spec = ServiceSpec { forwarding: Some(Forwarding::Nat), ..service(0, &[A, B]) };
+    let numbered = |number| {
+        let mut port = PortSpec { port: number, ..spec.ports[0].clone() };
+        port.frontends.truncate(1);
+        port.frontends[0].address.set_port(number);
+        port.backends.iter_mut().for_each(|backend| backend.address.set_port(number));
+        port
+    };
+    spec.ports = (1..=PORTS).map(numbered).collect();
+    g.serve(spec);
+    let table = |number| {
+        let to = g.family.socket(port(CLUSTER_IP, number));
+        let frontend = g.tables().frontend(&crate::address::Tuple::new(Protocol::Tcp, to, to)).unwrap();
+        std::ptr::from_ref(frontend.port.maglev[0].slot(0).unwrap())
+    };
+    assert!((2..=PORTS).all(|number| table(number) == table(1)));
+    assert_eq!(g.open(&syn(POD, port(CLUSTER_IP, 700))).backend.port(), 700);
+}

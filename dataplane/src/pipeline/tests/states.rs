@@ -115,6 +115,53 @@ fn the_window_follows_a_long_transfer_round_the_sequence_space() {
 }
 
 #[test]
+fn the_window_catches_up_from_an_acknowledgement_after_a_large_loss() {
+    const LOST: u32 = 3 << 20;
+    in_both_families(|g| {
+        // The first has no shortcut yet, and so takes the general path.
+        for (client, is_settled) in [(CLIENT, false), (OFFICE, true)] {
+            let t = g.connect(client, INGRESS_IP);
+            g.carries(&t);
+            if !is_settled {
+                g.configure(|host| host.policy.mss_clamp ^= true);
+            }
+            let fin = t.down().seq_plus(LOST).flags(FIN | ACK);
+            let steps = [
+                (t.down().seq_plus(LOST), Phase::Established),
+                (t.up().ack_plus(LOST).seq_plus(if is_settled { FAR_OFF } else { 0 }), Phase::Established),
+                (fin.clone(), if is_settled { Phase::Established } else { Phase::BackendClosed }),
+                (t.up().ack_plus(LOST), if is_settled { Phase::Established } else { Phase::BackendClosed }),
+                (fin, Phase::BackendClosed),
+            ];
+            walk(g, &t, steps);
+        }
+    });
+}
+
+#[test]
+fn a_deleted_connection_draws_resets_at_both_ends_until_its_port_is_used_afresh() {
+    in_both_families(|g| {
+        let t = g.connect(CLIENT, INGRESS_IP);
+        g.carries(&t);
+        g.delete_flows();
+        g.wait(3600);
+        g.sweep();
+        for (segment, answer) in [(t.up(), t.down()), (t.down(), t.up())] {
+            let resets: Vec<_> = g.send(&segment.clone().data(10)).frames.iter().map(|it| Message::read(it)).collect();
+            let brief = |message: &Message| match message.kind {
+                Kind::Tcp { flags, seq, .. } => (message.from, message.to, flags & RST, seq),
+                _ => panic!("{message:?}"),
+            };
+            let expected = [answer, segment].map(|it| brief(&t.translated(&it.flags(RST))));
+            assert_eq!(resets.iter().map(brief).collect::<Vec<_>>(), expected);
+        }
+        assert_eq!(g.flows(), []);
+        let again = g.connect(CLIENT, INGRESS_IP);
+        g.carries(&again);
+    });
+}
+
+#[test]
 fn a_lucky_forged_reset_is_undone_by_the_real_sender() {
     in_both_families(|g| {
         let t = g.connect(CLIENT, INGRESS_IP);

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Instant;
 
 use causeway_control::api::{Client, Stats};
+use causeway_control::printable;
 use nix::sys::signal::{SigSet, Signal};
 use ratatui::Frame;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
@@ -19,7 +20,6 @@ use ratatui::widgets::{Block, LineGauge, Padding, RenderDirection, Row, Sparklin
 
 use super::Args;
 use super::rates::Rates;
-use crate::output::printable;
 use crate::units::{age, exact, list, percent, percentiles, share, short};
 
 /// Enough points for the widest terminal's sparklines.
@@ -202,7 +202,7 @@ fn table<const N: usize>(frame: &mut Frame, area: Rect, headings: [&str; N], row
         if cells[0].chars().count() > room {
             cells[0] = cells[0].chars().take(room.saturating_sub(1)).chain(['…']).collect();
         }
-        let lines = cells.iter().map(|cell| Line::from(printable(cell).into_owned()));
+        let lines = cells.iter().map(|cell| Line::from(printable(cell)));
         Row::new(lines.enumerate().map(|(column, line)| if column == 0 { line } else { line.right_aligned() }))
     };
     let widths = std::array::from_fn::<_, N, _>(|column| if column == 0 { Fill(1) } else { Length(NUMBER - 1) });

@@ -1,0 +1,72 @@
+//! The objects that have changed since the last snapshot was saved, but for slices, which refuse nobody.
+//!
+//! They are stored in the postcard encoding, after one byte for the format's version.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use ahash::AHashSet;
+use serde::{Deserialize, Serialize};
+
+use super::store::{Key, key_of};
+use super::{Snapshot, SnapshotError};
+use crate::cluster::Object;
+
+const VERSION: u8 = 1;
+
+/// Where the object that counts under a name comes from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Origin {
+    /// None does any more.
+    Gone,
+    Api,
+    /// A path need not be UTF-8, so it is stored as bytes.
+    File(Vec<u8>),
+}
+
+/// Each object as it is now, or as it last was.
+#[derive(Clone, Debug, Default)]
+pub struct Amendments(pub(super) Vec<(Object, Origin)>);
+
+impl Amendments {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_extend(&self.0, vec![VERSION]).expect("plain data always encodes into a vector")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, SnapshotError> {
+        let body = bytes.strip_prefix(&[VERSION]).ok_or(SnapshotError::Foreign)?;
+        postcard::from_bytes(body).map(Self).or(Err(SnapshotError::Corrupt))
+    }
+
+    pub(super) fn apply_to(&self, Snapshot { api, files, .. }: &mut Snapshot) {
+        if self.is_empty() {
+            return;
+        }
+        let amended: AHashSet<Key> = self.0.iter().map(|(object, _)| key_of(object)).collect();
+        let stands = |object: &Object| !amended.contains(&key_of(object));
+        api.retain(stands);
+        let mut edited: Vec<(_, Vec<_>)> = files
+            .drain(..)
+            .map(|(path, objects)| (path, objects.iter().filter(|it| stands(it)).cloned().collect()))
+            .collect();
+        for (object, origin) in &self.0 {
+            match origin {
+                Origin::Gone => {}
+                Origin::Api => api.push(object.clone()),
+                Origin::File(path) => {
+                    let path = Path::new(OsStr::from_bytes(path));
+                    match edited.iter_mut().rfind(|(known, _)| known == path) {
+                        Some((_, objects)) => objects.push(object.clone()),
+                        None => edited.push((path.into(), vec![object.clone()])),
+                    }
+                }
+            }
+        }
+        files.extend(edited.into_iter().map(|(path, objects)| (path, objects.into())));
+    }
+}

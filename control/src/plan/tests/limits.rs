@@ -1,0 +1,71 @@
+//! A Service past a limit is closed by name, and one within all of them is served.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use causeway_dataplane::spec::Protocol;
+
+use super::changes::synced;
+use super::*;
+use crate::cluster::{Endpoint, Port, Service, Slice};
+
+fn ports(count: u16) -> Vec<Port> {
+    (1..=count).map(|port| Port { name: port.to_string(), port, protocol: Protocol::Tcp, node_port: None }).collect()
+}
+
+fn addresses(first: [u8; 4], count: u32) -> impl Iterator<Item = IpAddr> {
+    (0..count).map(move |n| Ipv4Addr::from_bits(u32::from_be_bytes(first) + n).into())
+}
+
+fn sized(port_count: u16, external_ips: u32, ranges: u32, backends: u32) -> [Object; 2] {
+    let (Object::Service(service), Object::Slice(slice)) = (service("s", 1, ""), slice("s", &["1"])) else { panic!() };
+    let service = Service {
+        ports: ports(port_count),
+        external_ips: addresses([198, 18, 0, 1], external_ips).collect(),
+        source_ranges: addresses([100, 64, 0, 1], ranges).map(|address| format!("{address}/32")).collect(),
+        ..(*service).clone()
+    };
+    let endpoint = |address| Endpoint { address, ..slice.endpoints[0].clone() };
+    let endpoints = addresses([10, 42, 0, 1], backends).map(endpoint).collect();
+    let slice = Slice { ports: ports(port_count), endpoints, ..(*slice).clone() };
+    [Object::Service(service.into()), Object::Slice(slice.into())]
+}
+
+#[test]
+fn each_limit_is_named_and_what_the_first_release_served_is_within_them() {
+    for (objects, warning) in [
+        (sized(10_000, 1, 0, 3), ""),
+        (sized(2, 1, 10_000, 5_000), ""),
+        (sized(20_001, 0, 0, 1), "20001 ports, and the limit is 20000"),
+        (sized(520, 520, 0, 1), "270920 frontends"),
+        (sized(5_000, 5_000, 0, 1), "25005000 frontends"),
+        (sized(1, 1, 100_001, 1), "100001 ranges"),
+        (sized(1, 1, 0, 50_001), "50001 backends on one port"),
+        (sized(10_000, 0, 0, 5_000), "50000000 backends when"),
+    ] {
+        for planner in [synced(&objects), planned("", &objects)] {
+            assert_warning(&info(&planner, "s").warnings, warning);
+            assert_eq!(spec(&planner, "s").access.closed, !warning.is_empty(), "{warning}");
+            assert!(spec(&planner, "s").ports.iter().map(|port| port.frontends.len()).sum::<usize>() <= 20_000);
+        }
+    }
+}
+
+#[test]
+fn a_service_that_outgrows_a_limit_keeps_its_frontends_closed_through_a_restart() {
+    let mut planner = synced(&sized(30, 30, 1, 1));
+    let before = frontends(&planner, "s");
+    for _ in 0..2 {
+        planner.apply(Update::Put(sized(520, 520, 1, 1)[0].clone()));
+    }
+    let mut next = Planner::restore(&config("kubeconfig: k"), planner.snapshot(), planner.amendments());
+    next.take_changes();
+    assert_eq!((frontends(&next, "s"), spec(&next, "s").access.closed), (before, true));
+}
+
+#[test]
+fn a_stored_service_that_is_too_large_is_refused_like_any_other() {
+    let snapshot = Snapshot { api: sized(5_000, 5_000, 0, 1).into(), ..Snapshot::default() };
+    let mut planner = Planner::restore(&config("kubeconfig: k"), snapshot, Some(Amendments::default()));
+    planner.take_changes();
+    assert_warning(&info(&planner, "s").warnings, "25005000 frontends");
+}
