@@ -7,6 +7,7 @@ mod gateway;
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "../report/mod.rs"]
 mod report;
+mod sizes;
 mod strain;
 
 use std::path::PathBuf;
@@ -116,6 +117,7 @@ fn main() {
         quantile(&mut delays(&api, &gateway, SMALL, DPD_WRITES, DPD_PAUSE), 0.5)
     };
     report.figure("API write to traffic at 10 Services, median", OURS, small_delay, "ms");
+    sizes::measure(&api, &mut report);
 
     cluster::load(&mut api, SMALL..services);
     report.figure("Services", "cluster", services.into(), "Services");
