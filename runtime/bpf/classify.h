@@ -8,6 +8,8 @@
 #define INBOUND_TIMEOUT (180 * SECOND)
 // How long a packet may take from one link to the next, waiting for its neighbour.
 #define ARRIVAL_TIMEOUT (4 * SECOND)
+// The bits of `tc_index` that a tag may use. A guard has the other.
+#define ARRIVAL_TAG 0x7fff
 #define DATAGRAM_TIMEOUT (10 * SECOND)
 
 INLINE const struct settings *get_settings(void)
@@ -139,8 +141,8 @@ INLINE void note(void *map, u64 outbound_hash)
         *seen = now;
 }
 
-// Follows a packet that comes in against an egress rule. It opens a conversation only if it leaves again as it came:
-// the firewall may drop it, and a DNAT rule may turn it into another.
+// Follows a packet that comes in against an egress rule. It opens a conversation only if it leaves again for the same
+// destination: the firewall may drop it, and a DNAT rule may turn it into another. A tag finds it again after SNAT.
 VERIFIED_ONCE int follow_inbound(struct __sk_buff *skb, const struct packet *packet, int after_routing)
 {
     const struct settings *settings = get_settings();
@@ -148,16 +150,25 @@ VERIFIED_ONCE int follow_inbound(struct __sk_buff *skb, const struct packet *pac
         return 0;
     struct packet answer = *packet;
     reverse(&answer);
-    u64 hash = hash_flow(settings, &answer);
+    u64 flow = hash_flow(settings, &answer);
+    u64 tag = after_routing ? skb->tc_index : flow & ARRIVAL_TAG;
+    u64 tagged = hash(settings, &answer.src, &answer.src, answer.v6, (u16)answer.ports | tag << 48);
     if (after_routing) {
-        const u64 *arrived = bpf_map_lookup_elem(&arrivals, &hash);
+        const u64 *original = bpf_map_lookup_elem(&arrivals, &tagged);
+        flow = original ? *original : flow;
+        const u64 *arrived = bpf_map_lookup_elem(&arrivals, &flow);
         if (arrived && bpf_ktime_get_ns() - *arrived < ARRIVAL_TIMEOUT)
-            note(&inbound, hash);
-    } else if (find_range(skb->ifindex, &packet->dst)) {
-        if (find_frontend(&packet->dst, 0, 0) & ADDRESS_LOCAL)
-            note(&inbound, hash);
-        else
-            note(&arrivals, hash);
+            note(&inbound, flow);
+    } else if (!find_range(skb->ifindex, &packet->dst)) {
+        return 0;
+    } else if (find_frontend(&packet->dst, 0, 0) & ADDRESS_LOCAL) {
+        note(&inbound, flow);
+    } else {
+        note(&arrivals, flow);
+        skb->tc_index = tag;
+        const u64 *original = bpf_map_lookup_elem(&arrivals, &tagged);
+        if (!original || *original != flow)
+            bpf_map_update_elem(&arrivals, &tagged, &flow, BPF_ANY);
     }
     return 0;
 }

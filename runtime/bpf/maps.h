@@ -30,7 +30,7 @@ struct link {
     u16 header_length;
     // Where its queues start in `sockets`. The host port's start at zero.
     u32 first_socket;
-    // The link that its packets count as coming in on: itself, or the bridge that it is a port of.
+    // The link that its packets count as coming in on: itself, or the one above it. Zero if that cannot be told.
     u32 owner;
 };
 #define QUEUES_PER_LINK 256
@@ -69,7 +69,7 @@ enum loss { LOSS_NO_SOCKET, LOSS_NOT_CARRIED };
 MAP(losses, BPF_MAP_TYPE_ARRAY, u32, u64, 2, 0);
 
 // The programs' own memory, by hash: when each was last seen. An arrival becomes an inbound conversation once the
-// firewall has let it through.
-MAP(arrivals, BPF_MAP_TYPE_LRU_HASH, u64, u64, 8192, 0);
+// firewall has let it through. `arrivals` also leads from each tag to its hash.
+MAP(arrivals, BPF_MAP_TYPE_LRU_HASH, u64, u64, 16384, 0);
 MAP(inbound, BPF_MAP_TYPE_LRU_HASH, u64, u64, 65536, 0);
 MAP(datagrams, BPF_MAP_TYPE_LRU_HASH, u64, u64, 8192, 0);

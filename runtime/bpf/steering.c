@@ -12,6 +12,7 @@ enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND, ORDER_RECALL };
 #define LOOPBACK_IFINDEX 1
 #define VLAN_ID 0x0fff
 #define VLAN_TAG_LENGTH 4
+#define MAX_EXTRA_HEADER 128
 #define MAX_VLAN_TAGS (65536 / VLAN_TAG_LENGTH)
 
 struct __attribute__((packed)) label {
@@ -89,6 +90,29 @@ static long pop_tag(u32 seen, struct payload *payload)
     return bpf_skb_vlan_pop(payload->skb) || !payload->skb->vlan_present;
 }
 
+// Where the IP header begins, if that is not at `usual`: multipoint GRE, IPoIB and a VLAN that keeps its tags show more.
+VERIFIED_ONCE u32 find_network_header(struct __sk_buff *skb, u32 usual)
+{
+    u32 linear = (void *)(long)skb->data_end - (void *)(long)skb->data;
+    u8 last;
+    for (u32 extra = 0; extra < MAX_EXTRA_HEADER; extra++) {
+        u32 at = usual + extra;
+        if (at >= linear || !bpf_skb_load_bytes_relative(skb, linear - at - 1, &last, 1, BPF_HDR_START_NET))
+            return at;
+    }
+    return usual;
+}
+
+INLINE bool has_mac(struct __sk_buff *skb, u32 at, const u8 *mac, u8 last_byte_mask)
+{
+    u8 found[ETH_ALEN];
+    u8 differences = bpf_skb_load_bytes(skb, at, found, ETH_ALEN) != 0;
+#pragma unroll
+    for (int n = 0; n < ETH_ALEN; n++)
+        differences |= (found[n] ^ mac[n]) & (n == ETH_ALEN - 1 ? last_byte_mask : 0xff);
+    return !differences;
+}
+
 INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum hook hook)
 {
     // A link that has been moved to another namespace takes its programs along, and is no longer among these.
@@ -100,14 +124,26 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum ho
     enum place place = hook != HOOK_INGRESS ? AFTER_ROUTING : link->owner == ifindex ? BEFORE_ROUTING : BEFORE_BRIDGING;
     if (place == BEFORE_ROUTING && skb->pkt_type == PACKET_OTHERHOST)
         return TC_ACT_UNSPEC;
+    // A bridge or a bond leaves frames for the link's own group addresses to the port, whose IP stack accepts them.
+    const u8 link_local[ETH_ALEN] = {0x01, 0x80, 0xc2};
+    if (!link->owner && !has_mac(skb, 0, link_local, 0xf0))
+        return TC_ACT_UNSPEC;
     struct payload payload = {skb, link->header_length, skb->protocol};
     if (is_vlan(payload.protocol))
         bpf_loop(MAX_VLAN_TAGS, skip_priority_tag, &payload, 0);
+    else if (hook == HOOK_INGRESS)
+        payload.at = find_network_header(skb, payload.at);
+    bool can_carry = link->owner && (is_vlan(skb->protocol) || payload.at == link->header_length);
     struct packet packet = {.v6 = payload.protocol == BE16(ETH_P_IPV6)};
     if (!is_ip(payload.protocol) || !parse(skb, payload.at, &packet))
         return TC_ACT_UNSPEC;
     if (!(packet.piece == WHOLE ? wants_head(skb, &packet, place) : wants_fragment(skb, &packet, place)))
         return TC_ACT_UNSPEC;
+    // A macvlan's frames cross its parent's hook on their way to the wire.
+    if (hook == HOOK_EGRESS && !skb->ingress_ifindex && link->header_length && !has_mac(skb, ETH_ALEN, link->mac, 0xff))
+        return TC_ACT_UNSPEC;
+    if (!can_carry)
+        return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
 
     if (skb->vlan_present || is_vlan(skb->protocol))
         bpf_loop(MAX_VLAN_TAGS, pop_tag, &payload, 0);

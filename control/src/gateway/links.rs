@@ -25,8 +25,8 @@ const QUEUE_RETRY: Duration = Duration::from_millis(2);
 pub(super) enum Role {
     Xdp,
     Tc,
-    /// A port of this bridge, where only what goes to a frontend is taken.
-    Port(u32),
+    /// Beneath this bridge or ipvlan: only what goes to a frontend is taken. With none, only what would not go up.
+    Port(Option<u32>),
     Loopback,
     KernelEnd,
     WorkerEnd,
@@ -152,12 +152,21 @@ impl Links {
             .collect();
         by_xdp.sort_by_key(|link| (!is_named(config, link), self.wanted.get(&link.index) != Some(&Role::Xdp)));
         by_xdp.truncate(MOST_BY_XDP);
+        // An ipvlan shares its parent's MAC, so the parent's hook cannot leave its frames to it.
+        let listed = links().filter(|link| config.interface(&link.name).is_some());
+        let ipvlans: BTreeMap<u32, u32> =
+            listed.filter_map(|link| Some((network.details[&link.index].ipvlan_parent?, link.index))).collect();
         let role = |link: &LinkSpec| match network.details[&link.index].master {
             _ if link.index == self.host_port.kernel_end => Some(Role::KernelEnd),
             _ if link.index == self.host_port.worker_end => Some(Role::WorkerEnd),
             _ if link.kind == LinkKind::Loopback => Some(Role::Loopback),
             _ if kernel::is_own_link(&link.name) => None,
+            // It shapes other links' packets, which have yet to meet the firewall.
+            _ if network.details[&link.index].kind.as_deref() == Some("ifb") => None,
             Some(master) => role_under(network, master),
+            None if config.interface(&link.name).is_none() && ipvlans.contains_key(&link.index) => {
+                Some(Role::Port(Some(ipvlans[&link.index])))
+            }
             None => Some(if by_xdp.iter().any(|it| it.index == link.index) { Role::Xdp } else { Role::Tc }),
         };
         self.wanted = links().filter_map(|link| Some((link.index, role(link)?))).collect();
@@ -183,9 +192,9 @@ impl Links {
     pub fn hooked(&self) -> Vec<Hooked> {
         let hooked = |(&link, &role): (&u32, &Role)| match role {
             Role::Xdp | Role::Tc | Role::Loopback => {
-                Some(Hooked { link, bridge: None, has_sockets: role == Role::Xdp })
+                Some(Hooked { link, owner: Some(link), has_sockets: role == Role::Xdp })
             }
-            Role::Port(bridge) => Some(Hooked { link, bridge: Some(bridge), has_sockets: false }),
+            Role::Port(owner) => Some(Hooked { link, owner, has_sockets: false }),
             Role::KernelEnd | Role::WorkerEnd => None,
         };
         self.wanted.iter().filter_map(hooked).collect()
@@ -372,11 +381,12 @@ pub(super) fn is_named(config: &Config, link: &LinkSpec) -> bool {
     config.interface(&link.name).is_some_and(|interface| !interface.is_pattern())
 }
 
-/// The role of a link that has a master. A bond's or a switch's ports need none, as their traffic becomes another link's.
+/// The role of a link that has a master. A switch's ports need none, as all their traffic becomes another link's.
 fn role_under(network: &HostNetwork, master: u32) -> Option<Role> {
     let details = network.details.get(&master)?;
     match details.kind.as_deref()? {
-        "bridge" if !details.filters_vlans => Some(Role::Port(master)),
+        "bridge" if !details.filters_vlans => Some(Role::Port(Some(master))),
+        "bridge" | "bond" | "team" => Some(Role::Port(None)),
         "vrf" => Some(Role::Tc),
         _ => None,
     }

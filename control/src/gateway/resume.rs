@@ -101,9 +101,7 @@ fn stored_amendments(state: &StateDir) -> Result<Amendments, SetAside> {
     let decode = |encoded: Vec<u8>| {
         Amendments::decode(&encoded).map_err(|error| state.reject(Document::Amendments, error.to_string()))
     };
-    let read = state.read(Document::Amendments).and_then(|found| found.map_or(Ok(Amendments::default()), decode));
-    // Their loss must outlast another kill.
-    read.inspect_err(|_| drop(state.spoil(Document::Amendments)))
+    state.read(Document::Amendments).and_then(|found| found.map_or(Ok(Amendments::default()), decode))
 }
 
 /// The guards among the last good Services, and all of them still encoded.

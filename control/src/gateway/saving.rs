@@ -26,7 +26,8 @@ pub(super) struct Saving {
     /// Gives the outcome, and when the next may start.
     running: Option<JoinHandle<(Result<(), StateError>, Instant)>>,
     next: Option<Instant>,
-    amendments_are_stale: bool,
+    /// The file is in place, if only with an empty list, so that it can be spoilt when nothing can be made.
+    has_amendments: bool,
 }
 
 /// Serves the control socket, and makes it again whenever somebody deletes it.
@@ -55,11 +56,10 @@ pub(super) async fn serve_control_socket(mut server: Server, state_dir: PathBuf,
 impl Gateway {
     /// Call it before the planner's changes take effect.
     pub(super) fn store_amendments(&mut self) {
-        if !(self.planner.take_amended() | std::mem::take(&mut self.saving.amendments_are_stale)) {
+        if !self.planner.take_amended() & std::mem::replace(&mut self.saving.has_amendments, true) {
             return;
         }
         let stored = match self.planner.amendments() {
-            Some(amendments) if amendments.is_empty() => self.state.delete(Document::Amendments),
             Some(amendments) => self.state.write(Document::Amendments, &amendments.encode()),
             None => self.state.spoil(Document::Amendments),
         };
@@ -120,7 +120,7 @@ impl Gateway {
 
     /// Puts back whatever has been deleted from the state directory, or cut short there.
     pub(super) fn mend_state_dir(&mut self) {
-        self.saving.amendments_are_stale |= self.notices.lines(|topic| topic == Topic::Amendments).next().is_some();
+        self.saving.has_amendments &= self.notices.lines(|topic| topic == Topic::Amendments).next().is_none();
         self.notices.set(Topic::FlowFile, self.flows.check_length().err());
         let mended = self.mend_files();
         self.notices.set(Topic::StateDir, mended.err());
@@ -138,7 +138,7 @@ impl Gateway {
             note(path.join(document.name()));
             match document {
                 Document::Services => self.saving.revision = None,
-                Document::Amendments => self.saving.amendments_are_stale = true,
+                Document::Amendments => self.saving.has_amendments = false,
                 Document::Drain | Document::Leading => self.state.write(document, &[])?,
             }
         }

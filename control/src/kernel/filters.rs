@@ -114,6 +114,8 @@ impl Kernel {
         let qdisc = self.hook_qdiscs()?.into_iter().find(|(other, _)| *other == index).map(|(_, kind)| kind);
         let (is_new, one_sided) = (qdisc.is_none(), qdisc.filter(|kind| kind != CLSACT));
         let change = |(side, program): (&Filters, Option<super::Program<'_>>)| match program {
+            // The error below has the link tried again at each event, and a change would be one.
+            Some((_, id)) if one_sided.is_some() && side.own.as_ref().is_some_and(|own| own.program == id) => None,
             Some((program, _)) => Some(side.put(program, is_new || owns_qdisc(&filters))),
             None => side.own.is_some().then(|| side.remove()),
         };

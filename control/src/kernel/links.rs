@@ -28,6 +28,7 @@ pub struct LinkDetails {
     /// The bridge or bond that it is a port of.
     pub master: Option<u32>,
     pub has_vlans: bool,
+    pub ipvlan_parent: Option<u32>,
     /// A bridge that gives its ports' untagged frames a VLAN.
     pub filters_vlans: bool,
     /// It has been set up, with or without a carrier.
@@ -134,7 +135,9 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         addresses: Vec::new(),
         is_virtual: device.is_some() || kind == LinkKind::Loopback || paravirtual,
     };
+    let lower = get(libc::IFLA_LINK).and_then(number).filter(|_| get(libc::IFLA_LINK_NETNSID).is_none());
     let details = LinkDetails {
+        ipvlan_parent: lower.filter(|_| device.as_deref() == Some("ipvlan")),
         kind: device,
         master: get(libc::IFLA_MASTER).and_then(number),
         has_vlans: false,
@@ -143,7 +146,6 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         is_enabled: header.flags.contains(LinkFlags::Up),
         xdp: get(libc::IFLA_XDP).and_then(parse_xdp),
     };
-    let lower = get(libc::IFLA_LINK).and_then(number).filter(|_| get(libc::IFLA_LINK_NETNSID).is_none());
     Some(Link { spec, details, flags: header.flags, alias: get(libc::IFLA_IFALIAS).map(text), lower })
 }
 

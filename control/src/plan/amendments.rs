@@ -4,9 +4,9 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use ahash::AHashSet;
+use ahash::{AHashMap, AHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::store::{Key, key_of};
@@ -54,16 +54,16 @@ impl Amendments {
             .drain(..)
             .map(|(path, objects)| (path, objects.iter().filter(|it| stands(it)).cloned().collect()))
             .collect();
+        let mut places: AHashMap<PathBuf, usize> = edited.iter().map(|(path, _)| path.clone()).zip(0..).collect();
         for (object, origin) in &self.0 {
             match origin {
                 Origin::Gone => {}
                 Origin::Api => api.push(object.clone()),
                 Origin::File(path) => {
                     let path = Path::new(OsStr::from_bytes(path));
-                    match edited.iter_mut().rfind(|(known, _)| known == path) {
-                        Some((_, objects)) => objects.push(object.clone()),
-                        None => edited.push((path.into(), vec![object.clone()])),
-                    }
+                    let place = *places.entry(path.into()).or_insert(edited.len());
+                    edited.extend((place == edited.len()).then(|| (path.into(), Vec::new())));
+                    edited[place].1.push(object.clone());
                 }
             }
         }

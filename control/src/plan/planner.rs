@@ -134,7 +134,7 @@ impl Planner {
     /// The API server's objects count once it has listed every kind. Manifests count at once, so that the Service
     /// in front of the API servers does not wait for them.
     pub fn apply(&mut self, update: Update) {
-        let was_synced = self.is_synced();
+        let (was_synced, unread) = (self.is_synced(), self.store.unread());
         let changes = self.store.apply(update);
         let changed = changes.iter().filter_map(|(old, new)| new.as_ref().or(old.as_ref()));
         for object in changed.filter(|object| object.kind() != Kind::Slice) {
@@ -142,7 +142,7 @@ impl Planner {
             self.amended = true;
         }
         self.absorb(changes);
-        if self.is_doubted {
+        if self.is_doubted && (self.is_synced() || unread != self.store.unread()) {
             (self.is_doubted, self.amended) = (!self.is_synced(), true);
             self.index.touch_all();
         }

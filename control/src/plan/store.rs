@@ -63,6 +63,11 @@ impl Store {
         self.from_files.contains_key(key)
     }
 
+    /// Whether the manifests, and the API server, have yet to be read.
+    pub fn unread(&self) -> [bool; 2] {
+        [self.awaiting_files, self.staged.is_some()]
+    }
+
     /// Whether the object's source has been read since the start.
     pub fn is_current(&self, key: &Key) -> bool {
         if self.is_from_file(key) { !self.awaiting_files } else { self.staged.is_none() }

@@ -123,7 +123,9 @@ impl Packet {
         if ip.len() < v6::LEN || get8(ip, 0) >> 4 != 6 || !dst.is_v6() {
             return None;
         }
-        let total = v6::LEN + usize::from(get16(ip, v6::PAYLOAD_LEN));
+        // The kernel takes this for a jumbogram, with or without the option, and reads on to the end of the frame.
+        let is_jumbo = get16(ip, v6::PAYLOAD_LEN) == 0 && get8(ip, v6::NEXT_HEADER) == v6::HOP_BY_HOP;
+        let total = if is_jumbo { usize::MAX } else { v6::LEN + usize::from(get16(ip, v6::PAYLOAD_LEN)) };
         let mut packet = Self {
             // The kernel accepts a mapped source, which must not pass for the IPv4 address that it is written like.
             src: if src.is_v6() { src } else { Addr(0) },

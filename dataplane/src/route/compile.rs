@@ -57,15 +57,12 @@ impl Host<'_> {
     ///
     /// Pods do lie that way if the link has them among its internal sources, unless they have just been elsewhere.
     fn stranded(&self) -> impl Iterator<Item = IpNet> {
-        let routes = PrefixMap::new(self.spec.routes.iter().map(|route| (route.destination, route)).collect());
+        let routes: HashMap<IpNet, &RouteSpec> = self.spec.routes.iter().map(|it| (it.destination, it)).collect();
         let lost = self.spec.lost_routes.iter().map(|&prefix| (prefix, true));
         let prefixes = lost.chain(self.policy.cluster_cidrs.iter().map(|&prefix| (prefix, false)));
         prefixes.filter_map(move |(prefix, is_lost)| {
-            let covers = |route: &&RouteSpec| route.destination.contains(&prefix);
-            // The route of its first address may be a narrower one.
-            let found = routes.get(prefix.network().into()).copied().filter(covers);
-            let widest = || self.spec.routes.iter().filter(covers).max_by_key(|route| route.destination.prefix_len());
-            let route = found.or_else(widest).filter(|route| route.destination.prefix_len() == 0)?;
+            let mut covering = std::iter::successors(Some(prefix.trunc()), IpNet::supernet);
+            let route = covering.find_map(|it| routes.get(&it)).filter(|route| route.destination.prefix_len() == 0)?;
             let overlaps = |sources: &IpNet| sources.contains(&prefix) || prefix.contains(sources);
             let leads_out = |next: &NextHopSpec| {
                 self.interface(next.link).map_or(is_lost, |interface| {

@@ -200,11 +200,12 @@ impl StateDir {
         })
     }
 
-    /// Leaves a document that `read` refuses. It takes no space, so it can be done where `write` cannot.
+    /// Leaves a document that `read` refuses. If there was one, this takes no space, inode or descriptor.
     pub fn spoil(&self, document: Document) -> Result<(), StateError> {
         let path = self.path.join(document.name());
         self.held().documents.insert(document, 0);
-        private().create(true).truncate(true).open(&path).map(drop).map_err(|cause| StateError::Io(path, cause))
+        let emptied = nix::unistd::truncate(&path, 0).or_else(|_| private().create(true).open(&path).map(drop));
+        emptied.map_err(|cause| StateError::Io(path, cause))
     }
 
     pub fn delete(&self, document: Document) -> Result<(), StateError> {
@@ -226,7 +227,9 @@ impl StateDir {
         let path = self.path.join(name);
         let kept = path.with_extension("rejected");
         // If this fails, the next write replaces the file all the same.
-        fs::rename(&path, &kept).ok();
+        // Lost amendments must look lost to the next start too, and no file would say that there were none.
+        if name == Document::Amendments.name() { fs::copy(&path, &kept).map(drop) } else { fs::rename(&path, &kept) }
+            .ok();
         SetAside { path, kept, reason }
     }
 

@@ -66,8 +66,8 @@ pub struct Programs {
 #[derive(Clone, Copy, Debug)]
 pub struct Hooked {
     pub link: u32,
-    /// The bridge that it is a port of, and on which its packets count as arriving.
-    pub bridge: Option<u32>,
+    /// The link on which its packets count as arriving: itself, or the one above it. With none they are dropped.
+    pub owner: Option<u32>,
     pub has_sockets: bool,
 }
 
@@ -132,7 +132,7 @@ impl Steering {
         map.set(0, Some(Settings { host_port, has_egress_rules: (!policy.egress.is_empty()).into(), ..*fixed }));
         let direct: Vec<u32> = hooked.iter().filter(|it| it.has_sockets).map(|it| it.link).collect();
         self.sockets.assign(&direct);
-        let owners: HashMap<u32, u32> = hooked.iter().map(|it| (it.link, it.bridge.unwrap_or(it.link))).collect();
+        let owners: HashMap<u32, u32> = hooked.iter().map(|it| (it.link, it.owner.unwrap_or(0))).collect();
         let links = network.links.iter().filter_map(|link| {
             let header_length = if link.kind == LinkKind::Tunnel { 0 } else { ETHERNET_LEN as u16 };
             let (first_socket, owner) = (self.sockets.first(link.index).unwrap_or(0), *owners.get(&link.index)?);

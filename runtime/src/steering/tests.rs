@@ -241,7 +241,12 @@ impl Rig {
     fn new(layout: Layout, policy: &PolicySpec) -> Self {
         let index = IndexMap::new(layout).expect("these tests need root");
         let mut steering = Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap()).unwrap();
-        steering.set_host(&network(), policy, &[Hooked { link: LINK, bridge: None, has_sockets: true }], HOST_PORT);
+        steering.set_host(
+            &network(),
+            policy,
+            &[Hooked { link: LINK, owner: Some(LINK), has_sockets: true }],
+            HOST_PORT,
+        );
         let socket = unbound_socket();
         [None, Some(LINK)]
             .into_iter()

@@ -18,6 +18,8 @@ pub enum Mac {
     Own,
     Broadcast,
     Multicast,
+    /// A bridge forwards none of these.
+    LinkLocal,
     Other,
 }
 
@@ -35,6 +37,8 @@ pub struct Framing {
     pub is_reversed: bool,
     /// Link padding that reads like the header of a harmless datagram.
     is_padded: bool,
+    /// An IPv6 packet gives its length as zero, as a jumbogram does.
+    pub is_jumbo: bool,
 }
 
 impl Framing {
@@ -58,8 +62,10 @@ impl Framing {
         cuts.sort_unstable();
         cuts.dedup();
         Self {
-            mac: [Mac::Own, Mac::Own, Mac::Own, Mac::Broadcast, Mac::Multicast, Mac::Other][rng.usize(..6)],
+            mac: [Mac::Own, Mac::Own, Mac::Own, Mac::Broadcast, Mac::Multicast, Mac::LinkLocal, Mac::Other]
+                [rng.usize(..7)],
             tags: (0..tags).map(|_| tag(rng)).collect(),
+            is_jumbo: headers.first() == Some(&HOP_BY_HOP) && cuts.is_empty() && rng.bool(),
             headers,
             repeated,
             cuts,
@@ -80,6 +86,7 @@ impl Framing {
             Mac::Broadcast => [0xff; 6],
             Mac::Multicast if ends[1].is_ipv4() => [1, 0, 0x5e, 0, 0, 1],
             Mac::Multicast => [0x33, 0x33, 0, 0, 0, 1],
+            Mac::LinkLocal => [1, 0x80, 0xc2, 0, 0, 0x0e],
             Mac::Other => [2, 0, 0, 0, 0, 9],
         };
         let types = self.tags.concat().into_iter().chain([if ends[1].is_ipv4() { 0x0800 } else { 0x86dd }]);
@@ -131,7 +138,7 @@ impl Framing {
             let (next, fragment) = if self.cuts.is_empty() { (inner, Vec::new()) } else { (FRAGMENT, fragment) };
             let (first, repeated) = chain(&self.headers[..self.repeated], next);
             let payload = [&repeated[..], &fragment, data].concat();
-            let (next_header, payload_length) = (IpNumber(first), payload.len() as u16);
+            let (next_header, payload_length) = (IpNumber(first), if self.is_jumbo { 0 } else { payload.len() as u16 });
             let header =
                 Ipv6Header { source, destination, next_header, payload_length, hop_limit: 64, ..Default::default() };
             [&header.to_bytes()[..], &payload].concat()

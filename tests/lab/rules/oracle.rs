@@ -72,7 +72,7 @@ impl Case {
     /// Its first fragment does not show its ports, and so might be a frontend's; or shows too little to be judged.
     fn is_obscure(&self) -> bool {
         let is_tiny = self.framing.cuts.first().is_some_and(|&first| first < 3) && self.protocol == TCP;
-        if self.to.is_ipv6() { self.framing.cuts_headers(20) } else { is_tiny }
+        if self.to.is_ipv6() { self.framing.cuts_headers(20) || self.framing.is_jumbo } else { is_tiny }
     }
 
     fn traits(&self) -> Vec<String> {
@@ -83,6 +83,7 @@ impl Case {
             ("options", !is_ipv6 && !framing.headers.is_empty()),
             ("the last fragment first", framing.is_reversed && !framing.cuts.is_empty()),
             ("hidden ports", is_ipv6 && framing.cuts_headers(0)),
+            ("no length", is_ipv6 && framing.is_jumbo),
             ("a mapped source", self.from.to_canonical() != self.from),
         ];
         let odd = odd.into_iter().filter(|it| it.1).map(|it| it.0.to_owned());
@@ -204,7 +205,7 @@ fn no_framing_gets_a_denied_client_through_and_others_pass_as_before() {
     };
     let threats = traits_of(&among(&by_kernel, Party::Denied));
     eprintln!("with no dpd, denied clients get through by {threats:?}");
-    for odd in ["stacked tags", "a long chain", "options", "a mapped source", "Broadcast", "wire 2"] {
+    for odd in ["stacked tags", "a long chain", "options", "a mapped source", "no length", "Broadcast", "wire 2"] {
         assert!(threats.contains_key(odd), "the kernel lets nothing with {odd} through, so nothing is shown");
     }
 

@@ -1,6 +1,6 @@
 //! Links, addresses and tricks by which a client might reach another proxy's rules before ours.
 
-use causeway_lab::{Client, Dpd, KubeProxy, Netns, Role, Service, Topology, WireGuard, plan};
+use causeway_lab::{Client, Dpd, Family, KubeProxy, Netns, Role, Service, Tap, Topology, WireGuard, plan};
 use serde_json::json;
 
 use super::{LOOPBACK, dnat};
@@ -31,7 +31,7 @@ fn beside_kube_proxy_the_rules_hold_on_an_unlisted_tunnel_and_on_an_address_of_l
     let frontends = [web.cluster_ip().ports(80), ingress.ports(80)].concat();
     Client::assert_all_silent(&Client::both(&remote), frontends.clone());
     for to in frontends {
-        let from = WireGuard::CLIENT.of(causeway_lab::Family::of(to.ip()));
+        let from = WireGuard::CLIENT.of(Family::of(to.ip()));
         assert_eq!(dpd.ctl(&format!("explain --from {from} --to {to}"))["reason"], "internal-only");
     }
     await_drop(&dpd, "internal-only");
@@ -70,4 +70,23 @@ fn a_link_that_is_moved_into_a_pod_takes_no_program_along() {
     await_interface(&dpd, "outer");
     net.gateway.ip(&format!("link set inner netns {}", pod.path()));
     assert_eq!(crate::kernel_state::tcx_lines(&pod, "inner").map(|line| line.programs.len()), [0, 0]);
+}
+
+#[test]
+fn a_container_on_a_macvlan_is_not_taken_for_the_host() {
+    let (net, container) = (Topology::new(), Netns::new("container"));
+    let (servers, dpd) = (net.serve_backends(), guarded(&net, Topology::config(), &plan::POD.hosts()));
+    net.gateway.ip(&format!("link add eth0 link wan netns {} type macvlan", container.path()));
+    container.ip("link set eth0 up\naddress add 192.0.2.9/24 dev eth0");
+    container.ip("neighbour add 192.0.2.1 lladdr 02:00:00:00:00:09 dev eth0\nroute add default via 192.0.2.1");
+    let to = plan::cluster_ip(10).port(Family::V4, 80);
+    Client::udp(&container).assert_silent([to]);
+
+    let link = [[2, 0, 0, 0, 0, 9], net.gateway.mac("wan")].concat();
+    let datagram = etherparse::PacketBuilder::ipv4([192, 0, 2, 9], plan::cluster_ip(10).v4.octets(), 64).udp(9, 80);
+    let mut frame = [&link[..], &[8, 0]].concat();
+    datagram.write(&mut frame, b"with the host's MAC").unwrap();
+    Tap::open(&container, "eth0").send(&frame);
+    await_drop(&dpd, "spoofed");
+    assert_eq!(servers[0].datagrams(), 0);
 }

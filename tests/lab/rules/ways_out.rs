@@ -51,3 +51,30 @@ fn while_the_pods_link_is_away_their_packets_are_refused_and_take_no_default_rou
         await_drop(&dpd, "no-route");
     }
 }
+
+#[test]
+fn an_answer_passes_unchanged_to_one_whom_the_host_masqueraded_on_the_way_in() {
+    let net = Topology::new();
+    let _dpd = traffic::gateway(&net);
+    net.gateway
+        .nft("table inet cni { chain on { type nat hook postrouting priority 100; udp dport 5000 masquerade; }\n}");
+    for family in Family::BOTH {
+        let site = udp_socket(&net.internet, plan::OFFICE.port(family, 53));
+        let pod = udp_socket(&net.pod, plan::POD.port(family, 5000));
+        site.send_to(b"in", pod.local_addr().unwrap()).unwrap();
+        let masqueraded = receive(&pod).1;
+        assert_ne!(masqueraded.ip(), plan::OFFICE.of(family));
+        pod.send_to(b"out", masqueraded).unwrap();
+        assert_eq!(receive(&site).1, pod.local_addr().unwrap());
+    }
+}
+
+#[test]
+fn a_device_that_shapes_a_pods_traffic_takes_none_of_it_past_the_firewall() {
+    let net = Topology::new();
+    net.gateway.ip("link add shaper type ifb\nlink set shaper up");
+    net.gateway.sh("tc qdisc add dev pods clsact; \
+         tc filter add dev pods ingress u32 match u32 0 0 action mirred egress redirect dev shaper");
+    let _dpd = traffic::gateway(&net);
+    assert_eq!(crate::kernel_state::tcx_lines(&net.gateway, "shaper").map(|line| line.programs.len()), [0, 0]);
+}

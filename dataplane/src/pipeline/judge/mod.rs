@@ -209,9 +209,21 @@ impl<'a, O: Observer> Judge<'a, O> {
             }
         }
         match self.target(query) {
+            Some(Target::Frontend(_) | Target::Address(_)) if self.poses_as_host(query) => {
+                Err(DropReason::Spoofed.into())
+            }
             Some(target) => self.first(query, target),
             None => Ok(Action::Pass),
         }
+    }
+
+    /// A container on a macvlan or an ipvlan sends through the parent's hook, just as the host does.
+    fn poses_as_host(&self, query: &Query<'_>) -> bool {
+        let (network, arrival) = (&self.context.tables.network, query.arrival);
+        arrival.is_host()
+            && arrival.hook == Hook::Egress
+            && !network.is_host_port(arrival.exit)
+            && !network.is_delivered_here(query.packet.src)
     }
 
     /// Whether a datagram that begins with this fragment is ours.

@@ -242,6 +242,7 @@ fn the_host_is_known_by_its_hook_and_not_by_its_address() {
         g.send_by(Way::In(LAN), &talk.up()).dropped(DropReason::Spoofed);
         g.send_by(Way::Routed(LAN, HOST_PORT), &talk.up()).dropped(DropReason::Spoofed);
         assert_eq!(g.send_by(Way::Host(HOST_PORT), &syn(CLIENT, CLUSTER_IP)).verdict, Verdict::Forwarded);
+        g.send_by(Way::Host(WAN), &syn(REMOTE, CLUSTER_IP)).dropped(DropReason::Spoofed);
     });
 }
 
