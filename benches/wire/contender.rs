@@ -32,8 +32,9 @@ impl Contender<'_> {
         match self {
             Self::Dpd { busy_poll } => {
                 let mut config = Topology::config();
-                config["interfaces"] =
-                    ["lan", "pods", "tun*"].map(|name| json!({"name": name, "scheme": "internal"})).into();
+                config["interfaces"] = ["lan", "pods", "tun*"]
+                    .map(|name| json!({"name": name, "scheme": "internal", "attach": "xdp"}))
+                    .into();
                 config["workers"] = json!({"cores": [core], "busyPoll": busy_poll});
                 config["conntrack"] = json!({});
                 Running::Dpd(Dpd::with_manifests(gateway, config, &service.objects()))

@@ -9,12 +9,10 @@ use causeway_dataplane::spec::{LinkKind, LinkSpec};
 use ipnet::IpNet;
 
 use crate::kernel::{HostNetwork, Kernel, KernelError, is_own_link};
+use crate::plan::pods::is_plugins_link;
 
-/// Devices that network plugins make, by the start of their names. `dpd` finds them by their routes to `clusterCIDRs`.
-const POD_LINKS: [&str; 9] =
-    ["cni", "flannel", "cali", "cilium_", "lxc", "kube-bridge", "vxlan.calico", "tunl", "weave"];
 /// Devices that carry no clients' traffic.
-const UNSERVED_LINKS: [&str; 4] = ["docker", "kube-ipvs", "nodelocaldns", "veth"];
+const UNSERVED_LINKS: [&str; 5] = ["docker", "kube-ipvs", "lxc", "nodelocaldns", "veth"];
 /// Where kubeconfigs are kept: by us, then by the distributions that make one for a service proxy.
 const KUBECONFIGS: [&str; 4] = [
     "/etc/causeway/kubeconfig",
@@ -63,11 +61,11 @@ fn sources() -> [String; 2] {
 
 /// The routes show only the nodes that exist today, so the ranges are offered and not set.
 fn cluster_ranges(network: &HostNetwork) -> Vec<String> {
-    let to_pods = |link: u32| network.link(link).is_some_and(|link| starts_with_any(&link.name, &POD_LINKS));
+    let to_pods = |link: u32| network.link(link).is_some_and(|link| is_plugins_link(&link.name));
     let routes = network.spec.routes.iter().filter(|route| route.next_hops.iter().any(|hop| to_pods(hop.link)));
     let ranges = IpNet::aggregate(&routes.map(|route| route.destination).collect());
     let mut lines =
-        vec!["\n# The whole range that pods get their addresses from. Pods keep their source address.".into()];
+        vec!["\n# The whole range that pods get their addresses from. By default: the Nodes' podCIDRs, and the CNI's routes.".into()];
     if !ranges.is_empty() {
         let shown: Vec<_> = ranges.iter().take(4).map(IpNet::to_string).collect();
         lines.push(format!("# It includes {}, which this machine routes to pods.", shown.join(", ")));
@@ -79,7 +77,7 @@ fn cluster_ranges(network: &HostNetwork) -> Vec<String> {
 fn is_worth_serving(network: &HostNetwork, link: &LinkSpec) -> bool {
     // A name with one of these would be read as a pattern, or refused.
     let listable = !link.name.contains(|letter: char| letter.is_control() || "*?,[]\u{fffd}".contains(letter));
-    let plumbing = starts_with_any(&link.name, &POD_LINKS) || starts_with_any(&link.name, &UNSERVED_LINKS);
+    let plumbing = is_plugins_link(&link.name) || starts_with_any(&link.name, &UNSERVED_LINKS);
     listable
         && link.kind != LinkKind::Loopback
         && !is_own_link(&link.name)

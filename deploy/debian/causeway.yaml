@@ -5,7 +5,7 @@
 kubeconfig: /etc/causeway/kubeconfig
 # manifests: [services/]
 
-# The pods' ranges. Pods keep their source address at a ClusterIP.
+# The pods' ranges, if the Nodes' podCIDRs and the CNI's routes do not show them.
 # clusterCIDRs: [10.42.0.0/16]
 
 # The ranges that ClusterIPs come from. Kubernetes 1.33 and later tell dpd themselves.
@@ -25,7 +25,7 @@ kubeconfig: /etc/causeway/kubeconfig
 # Who may use node ports. The default is the cluster's own network.
 # nodePorts: {sourceRanges: [192.168.50.0/24]}
 
-# The addresses that Services may take as external IPs.
+# The addresses that Services may take as external IPs, in place of the host's own.
 # externalIPs: {allow: [192.0.2.0/24]}
 
 # Outbound masquerade.

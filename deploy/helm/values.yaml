@@ -16,6 +16,7 @@ apiServer:
 config:
   interfaces: []
   stateDir: /run/causeway
+  dataDir: /var/lib/causeway
   healthzBindAddress: 0.0.0.0:10256
   fleet:
     lease:

@@ -20,6 +20,7 @@ use tempfile::TempDir;
 use crate::process::checked;
 use crate::{Dual, Process, output_of, scratch_dir};
 
+const DATA_DIR: &std::ffi::CStr = c"/var/lib/causeway";
 const THREAD_NETNS: &str = "/proc/thread-self/ns/net";
 
 /// One host of the lab. Clones share it.
@@ -33,6 +34,7 @@ struct Inner {
     name: String,
     handle: File,
     run: TempDir,
+    data: TempDir,
 }
 
 /// Takes the thread back to the namespace that it was in, also on a panic.
@@ -61,7 +63,9 @@ impl Netns {
         let handle = File::open(THREAD_NETNS).expect("/proc is mounted");
         drop(back);
 
-        let host = Self(Arc::new(Inner { name: name.to_owned(), handle, run: scratch_dir(name) }));
+        std::fs::create_dir_all(&*DATA_DIR.to_string_lossy()).expect("a place to mount on");
+        let host =
+            Self(Arc::new(Inner { name: name.to_owned(), handle, run: scratch_dir(name), data: scratch_dir(name) }));
         for scope in ["all", "default"] {
             host.sysctl(&format!("net/ipv6/conf/{scope}/accept_dad"), "0");
             // IPv4 settings are inherited from the machine.
@@ -89,6 +93,11 @@ impl Netns {
         self.0.run.path()
     }
 
+    /// The folder that they see as `/var/lib/causeway`.
+    pub fn data_dir(&self) -> &Path {
+        self.0.data.path()
+    }
+
     /// Runs `work` on this thread, inside the namespace. Sockets and threads made there stay there.
     ///
     /// `/proc/sys/net` and `/proc/thread-self/net` follow the thread; `/sys` and `/proc/net` do not.
@@ -101,7 +110,8 @@ impl Netns {
     /// A command that runs in this host. It is killed when the thread that starts it ends, unless a [`Process`] starts it.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let host = self.clone();
-        let run = CString::new(self.run_dir().as_os_str().as_bytes()).expect("a path has no NUL");
+        let [run, data] = [self.run_dir(), self.data_dir()]
+            .map(|path| CString::new(path.as_os_str().as_bytes()).expect("a path has no NUL"));
         let mut command = Command::new(program);
         command.stdin(Stdio::null());
         let setup = move || {
@@ -110,6 +120,7 @@ impl Netns {
             unshare(CloneFlags::CLONE_NEWNS)?;
             mount(c"none", c"/", c"none", libc::MS_REC | libc::MS_SLAVE)?;
             mount(c"sysfs", c"/sys", c"sysfs", 0)?;
+            mount(&data, DATA_DIR, c"none", libc::MS_BIND)?;
             mount(&run, c"/run", c"none", libc::MS_BIND)
         };
         // SAFETY: `setup` makes only system calls, and neither allocates nor locks.

@@ -56,16 +56,17 @@ impl Topology {
         Self { gateway, internet, lan, pods, pod }
     }
 
-    /// A dpd config for this network, with a small flow table and no source of Services yet.
+    /// A dpd config for this network, with XDP, any external IP, a small flow table and no source of Services yet.
     pub fn config() -> Value {
         json!({
             "clusterCIDRs": plan::CLUSTER_CIDRS,
             "serviceCIDRs": plan::SERVICE_CIDRS,
             "interfaces": [
-                {"name": "wan", "scheme": "internet-facing"},
-                {"name": "lan", "scheme": "internal"},
-                {"name": "pods", "scheme": "internal"},
+                {"name": "wan", "scheme": "internet-facing", "attach": "xdp"},
+                {"name": "lan", "scheme": "internal", "attach": "xdp"},
+                {"name": "pods", "scheme": "internal", "attach": "xdp"},
             ],
+            "externalIPs": {"allow": ["0.0.0.0/0", "::/0"]},
             "conntrack": {"maxFlows": 16384},
         })
     }

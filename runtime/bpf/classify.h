@@ -231,6 +231,13 @@ INLINE bool may_be_replier(const struct settings *settings, const struct packet 
     return line && line[bit / 64 % 8] >> bit % 64 & 1;
 }
 
+INLINE bool is_forwarded_out(const struct __sk_buff *skb)
+{
+    u32 ifindex = skb->ifindex;
+    const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
+    return skb->ingress_ifindex && link && link->leads_out;
+}
+
 // What is known of a datagram, in the low bits of its time.
 enum { DATAGRAM_FOREIGN, DATAGRAM_OURS, DATAGRAM_UNDECIDED, DATAGRAM_UNKNOWN };
 
@@ -260,7 +267,9 @@ VERIFIED_ONCE int wants_fragment(struct __sk_buff *skb, const struct packet *pac
     } else {
         state = DATAGRAM_UNDECIDED;
         take = is_to_frontend(packet) || (after_routing && matches_egress_rule(skb->ifindex, packet)) ||
-               (daemon_is_up() && (find_frontend(&packet->dst, 0, 0) || may_be_replier(settings, packet)));
+               (daemon_is_up() && find_frontend(&packet->dst, 0, 0)) ||
+               // With no daemon, only what would show a backend's address to the outside is given up.
+               ((daemon_is_up() || (after_routing && is_forwarded_out(skb))) && may_be_replier(settings, packet));
         if (!take)
             return false;
     }

@@ -10,23 +10,42 @@ struct page {
     u32 skip, offset;
 };
 
-static long write_entry(void *map, const u64 *hash, const u64 *seen, struct page *page)
+INLINE long write_entry(struct page *page, const void *entry, u32 size)
 {
     if (page->skip) {
         page->skip--;
         return 0;
     }
-    u64 entry[2] = {*hash, *seen};
-    if (bpf_skb_store_bytes(page->skb, page->offset, entry, sizeof entry, 0))
+    if (bpf_skb_store_bytes(page->skb, page->offset, entry, size, 0))
         return 1;
-    page->offset += sizeof entry;
+    page->offset += size;
     return 0;
 }
 
-// Fills the frame with as many entries of `inbound` as fit, leaving out the first `skip`.
+static long write_inbound(void *map, const u64 *hash, const u64 *seen, struct page *page)
+{
+    u64 entry[2] = {*hash, *seen};
+    return write_entry(page, entry, sizeof entry);
+}
+
+static long write_frontend(void *map, const struct frontend *key, const u32 *flags, struct page *page)
+{
+    struct {
+        struct frontend key;
+        u64 flags;
+    } entry = {*key, *flags};
+    return write_entry(page, &entry, sizeof entry);
+}
+
+// Each fills the frame with as many entries of its map as fit, leaving out the first `skip`.
 INLINE int recall_inbound(struct __sk_buff *skb, u32 skip)
 {
-    struct page page = {skb, skip, ETH_HLEN};
-    bpf_for_each_map_elem(&inbound, write_entry, &page, 0);
+    bpf_for_each_map_elem(&inbound, write_inbound, &(struct page){skb, skip, ETH_HLEN}, 0);
+    return TC_ACT_OK;
+}
+
+INLINE int recall_frontends(struct __sk_buff *skb, u32 skip)
+{
+    bpf_for_each_map_elem(&frontends, write_frontend, &(struct page){skb, skip, ETH_HLEN}, 0);
     return TC_ACT_OK;
 }

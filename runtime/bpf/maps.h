@@ -27,7 +27,9 @@ struct bucket {
 
 struct link {
     u8 mac[ETH_ALEN];
-    u16 header_length;
+    u8 header_length;
+    // It is internet-facing, or has a default route.
+    u8 leads_out;
     // Where its queues start in `sockets`. The host port's start at zero.
     u32 first_socket;
     // The link that its packets count as coming in on: itself, or the one above it. Zero if that cannot be told.

@@ -8,7 +8,7 @@
 
 #define LABEL 0x02
 enum hook { HOOK_INGRESS = 1, HOOK_EGRESS, HOOK_LOOPBACK };
-enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND, ORDER_RECALL };
+enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND, ORDER_RECALL, ORDER_RECALL_FRONTENDS };
 #define LOOPBACK_IFINDEX 1
 #define VLAN_ID 0x0fff
 #define VLAN_TAG_LENGTH 4
@@ -188,6 +188,8 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
     bpf_skb_change_type(skb, PACKET_HOST);
     if (order.kind == ORDER_RECALL)
         return recall_inbound(skb, ifindex);
+    if (order.kind == ORDER_RECALL_FRONTENDS)
+        return recall_frontends(skb, ifindex);
     if (order.kind == ORDER_INJECT && ifindex == skb->ifindex)
         return TC_ACT_OK;
     skb->tc_index = order.kind == ORDER_INJECT ? GUARD_INGRESS : GUARD_EGRESS;

@@ -12,7 +12,7 @@ const WEB: Dual = plan::cluster_ip(10);
 
 fn start(net: &Topology, backend: Dual) -> Dpd {
     let mut config = Topology::config();
-    let coming = ["tun*", "extra*"].map(|name| json!({"name": name, "scheme": "internal"}));
+    let coming = ["tun*", "extra*"].map(|name| json!({"name": name, "scheme": "internal", "attach": "xdp"}));
     config["interfaces"].as_array_mut().unwrap().extend(coming);
     Dpd::with_manifests(&net.gateway, config, &Service::new("web", WEB).node_port(30080).backends([backend]).objects())
 }

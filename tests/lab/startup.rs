@@ -53,7 +53,7 @@ fn a_driver_that_refuses_xdp_is_quoted_and_its_link_served_by_tc() {
     net.gateway.ip("link set zz0 addrgenmode none\nlink set zz1 addrgenmode none\nlink set zz0 up\nlink set zz1 up\nlink show zz0\nlink show zz1");
     let mut dpd = unstarted(&net);
     let mut config = dpd.config();
-    config["interfaces"].as_array_mut().unwrap().push(json!({"name": "zz0", "scheme": "internal"}));
+    config["interfaces"].as_array_mut().unwrap().push(json!({"name": "zz0", "scheme": "internal", "attach": "xdp"}));
     dpd.set_config(&config);
     dpd.start();
     await_warning(&dpd, &["zz0", "rx queues", "attach: tc"]);

@@ -15,8 +15,10 @@ pub(crate) const OLD_SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-bala
 /// Closes a Service, and holds the warning. Only the gateway writes it: from a user it is an unknown key.
 pub(crate) const REFUSED: &str = "causeway/refused";
 
+/// Stands for every value but the empty one.
+pub(crate) const ANY: &str = "*";
 /// Annotations that choose a scheme: the key, the values for internal, and those for internet-facing.
-pub(crate) const SCHEMES: [(&str, &[&str], &[&str]); 7] = [
+pub(crate) const SCHEMES: [(&str, &[&str], &[&str]); 17] = [
     (SCHEME, &["internal"], &["internet-facing"]),
     ("service.beta.kubernetes.io/aws-load-balancer-scheme", &["internal"], &["internet-facing"]),
     ("service.beta.kubernetes.io/aws-load-balancer-internal", &["true", "0.0.0.0/0"], &["false", ""]),
@@ -24,6 +26,16 @@ pub(crate) const SCHEMES: [(&str, &[&str], &[&str]); 7] = [
     ("cloud.google.com/load-balancer-type", &["Internal"], &["External"]),
     ("service.beta.kubernetes.io/azure-load-balancer-internal", &["true"], &["false"]),
     ("service.beta.kubernetes.io/openstack-internal-load-balancer", &["true"], &["false"]),
+    ("load-balancer.hetzner.cloud/disable-public-network", &["true"], &["false"]),
+    ("service.beta.kubernetes.io/oci-load-balancer-internal", &["true"], &["false"]),
+    ("oci-network-load-balancer.oraclecloud.com/internal", &["true"], &["false"]),
+    ("service.kubernetes.io/ibm-load-balancer-cloud-provider-ip-type", &["private"], &["public"]),
+    ("service.beta.kubernetes.io/alibaba-cloud-loadbalancer-address-type", &["intranet"], &["internet"]),
+    ("service.beta.kubernetes.io/alicloud-loadbalancer-address-type", &["intranet"], &["internet"]),
+    ("service.kubernetes.io/qcloud-loadbalancer-internal-subnetid", &[ANY], &[""]),
+    ("service.beta.kubernetes.io/cce-load-balancer-internal-vpc", &["true"], &["false"]),
+    ("service.beta.kubernetes.io/do-loadbalancer-network", &["INTERNAL"], &["EXTERNAL"]),
+    ("service.beta.kubernetes.io/scw-loadbalancer-private", &["true"], &["false"]),
 ];
 
 /// Beside something like our name, any of these words marks a key as an attempt at an access rule.
@@ -114,7 +126,7 @@ fn missed_cloud_rule(key: &str, value: &str) -> Option<&'static str> {
         return Some(OLD_SOURCE_RANGES);
     }
     // Two slips leave at least one of these whole.
-    if !["load", "bala", "ncer"].iter().any(|part| name.contains(part)) {
+    if !["load", "bala", "ncer"].iter().any(|part| key.contains(part)) {
         return None;
     }
     let is_meant = |&&(known, internal, _): &&(&str, &[&str], _)| {

@@ -193,6 +193,9 @@ pub struct Node {
     pub zone: Option<NameId>,
     /// Being deleted, or tainted for deletion by the autoscaler.
     pub leaving: bool,
+    /// A snapshot stores those of all Nodes together.
+    #[serde(skip)]
+    pub pod_cidrs: Vec<IpNet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -180,7 +180,12 @@ impl<'a> Field<'a> {
     }
 
     pub fn range(&self) -> Read<IpNet> {
-        self.parsed("one range, such as 10.0.0.0/8 or fd00::/48", prefix).map(|net| net.trunc())
+        match self.parsed("one range, such as 10.0.0.0/8 or fd00::/48", prefix)? {
+            net if is_mistyped_range(net) => {
+                Err(self.expected(&format!("a longer prefix, or {} if so wide a range is meant", net.trunc())))
+            }
+            net => Ok(net.trunc()),
+        }
     }
 
     /// A prefix, or `FIRST-LAST`.
@@ -241,4 +246,9 @@ fn duration(text: &str) -> Option<Duration> {
         rest = after;
     }
     Some(Duration::from_millis(millis.round() as u64))
+}
+
+/// No link is this wide, so host bits show that the length has lost a digit.
+pub(crate) fn is_mistyped_range(net: IpNet) -> bool {
+    net != net.trunc() && net.prefix_len() < if net.addr().is_ipv6() { 16 } else { 8 }
 }

@@ -40,6 +40,7 @@ pub(super) const KEYS: &[&str] = &[
     "workers.cores",
     "workers.busyPoll",
     "stateDir",
+    "dataDir",
     "healthzBindAddress",
     "metricsBindAddress",
     "log.format",

@@ -19,11 +19,13 @@ use causeway_dataplane::spec::{Scheme, Timeouts};
 use ipnet::IpNet;
 
 pub use error::ConfigError;
+pub(crate) use field::is_mistyped_range;
 pub use fleet::{AnnounceConfig, BgpConfig, FleetConfig, LeaseConfig, PoolConfig, ProbeConfig};
 pub use pattern::name_matches;
 
 pub const DEFAULT_CONFIG_PATH: &str = "/etc/causeway/causeway.yaml";
 pub const DEFAULT_STATE_DIR: &str = "/run/causeway";
+const DEFAULT_DATA_DIR: &str = "/var/lib/causeway";
 const MAX_FLOWS: u32 = 1 << 27;
 const MAX_FILE_MEBIBYTES: u64 = 1;
 
@@ -31,9 +33,12 @@ const MAX_FILE_MEBIBYTES: u64 = 1;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub node_name: String,
+    /// It is the host name, for want of a better one.
+    pub node_name_is_guessed: bool,
     /// What `kubeconfig` and `manifests` say together.
     pub api: ApiAccess,
     pub manifests: Vec<PathBuf>,
+    /// If empty, the Nodes' `podCIDRs` count.
     pub cluster_cidrs: Vec<IpNet>,
     /// If empty, the cluster's ServiceCIDR objects count.
     pub service_cidrs: Vec<IpNet>,
@@ -49,6 +54,7 @@ pub struct Config {
     pub routing: RoutingConfig,
     pub workers: WorkersConfig,
     pub state_dir: PathBuf,
+    pub data_dir: PathBuf,
     /// `None` if turned off.
     pub healthz_bind_address: Option<SocketAddr>,
     /// `None` if turned off.
@@ -94,6 +100,8 @@ impl InterfaceConfig {
 /// The hook that takes an Ethernet interface's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attach {
+    /// XDP on a NIC that it suits, else tc.
+    Auto,
     Xdp,
     Tc,
 }
@@ -207,6 +215,7 @@ impl Config {
             ("conntrack.maxFlows", self.conntrack.max_flows != running.conntrack.max_flows),
             ("workers", self.workers != running.workers),
             ("stateDir", self.state_dir != running.state_dir),
+            ("dataDir", self.data_dir != running.data_dir && self.state_dir == running.state_dir),
             ("healthzBindAddress", self.healthz_bind_address != running.healthz_bind_address),
             ("metricsBindAddress", self.metrics_bind_address != running.metrics_bind_address),
             ("log", self.log != running.log),
@@ -220,10 +229,12 @@ impl Config {
     pub fn reloaded_over(self, running: &Self) -> Self {
         Self {
             node_name: running.node_name.clone(),
+            node_name_is_guessed: running.node_name_is_guessed,
             api: running.api.clone(),
             conntrack: ConntrackConfig { max_flows: running.conntrack.max_flows, ..self.conntrack },
             workers: running.workers.clone(),
             state_dir: running.state_dir.clone(),
+            data_dir: running.data_dir.clone(),
             healthz_bind_address: running.healthz_bind_address,
             metrics_bind_address: running.metrics_bind_address,
             log: running.log,

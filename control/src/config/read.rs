@@ -10,9 +10,9 @@ use super::field::{Field, Read, Section};
 use super::pattern::{is_pattern, name_matches};
 use super::yaml::Documents;
 use super::{
-    ApiAccess, Attach, Config, ConntrackConfig, DEFAULT_STATE_DIR, EgressConfig, ExternalIpsConfig, InterfaceConfig,
-    LogConfig, LogFormat, MAX_FLOWS, NodePortsConfig, OfflineLink, ReversePath, RoutingConfig, SnatConfig,
-    WorkersConfig, ZoneConfig, fleet,
+    ApiAccess, Attach, Config, ConntrackConfig, DEFAULT_DATA_DIR, DEFAULT_STATE_DIR, EgressConfig, ExternalIpsConfig,
+    InterfaceConfig, LogConfig, LogFormat, MAX_FLOWS, NodePortsConfig, OfflineLink, ReversePath, RoutingConfig,
+    SnatConfig, WorkersConfig, ZoneConfig, fleet,
 };
 
 const AN_INTERFACE: &str = "`interfaces: [{name: eth0, scheme: internal}]`";
@@ -40,6 +40,9 @@ pub(super) fn config(text: &str, folder: &Path) -> Read<Config> {
     let cluster_cidrs = root.list("clusterCIDRs", Field::range)?;
     let service_cidrs = root.list("serviceCIDRs", |field| match field.range()? {
         net if net.prefix_len() == 0 => Err(field.expected("the range that ClusterIPs come from, not every address")),
+        net if cluster_cidrs.iter().any(|pods| net.contains(pods)) => Err(field.fault(format!(
+            "the service range {net} covers a range of `clusterCIDRs`, whose pods could not be reached; correct either"
+        ))),
         net => Ok(net),
     })?;
     let taken = [cluster_cidrs.as_slice(), &service_cidrs].concat();
@@ -48,9 +51,21 @@ pub(super) fn config(text: &str, folder: &Path) -> Read<Config> {
     let node_name = root.optional("nodeName", |f| {
         f.text("a Node's name, with no spaces", |text| !text.contains(char::is_whitespace))
     })?;
+    let node_name =
+        node_name.or_else(|| Some(std::env::var("NODE_NAME").ok()?.trim().to_owned()).filter(|it| !it.is_empty()));
+    let state_dir = root.or("stateDir", PathBuf::from(DEFAULT_STATE_DIR), path)?;
+    let usual =
+        if state_dir == Path::new(DEFAULT_STATE_DIR) { DEFAULT_DATA_DIR.into() } else { state_dir.join("data") };
+    let data_dir = root.or("dataDir", usual, |field| match path(field)? {
+        same if same == state_dir => Err(field.expected("another folder than `stateDir`; it may lie inside that")),
+        other => Ok(other),
+    })?;
 
     Ok(Config {
-        node_name: node_name.unwrap_or_else(default_node_name),
+        node_name_is_guessed: node_name.is_none(),
+        // The kubelet registers under the host name in lower case.
+        node_name: node_name
+            .unwrap_or_else(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase()),
         manifests: manifests.unwrap_or_default(),
         zones: root.named("zones")?.iter().map(|(name, body)| zone(name, body, &interfaces)).collect::<Read<_>>()?,
         node_ports: NodePortsConfig {
@@ -72,7 +87,8 @@ pub(super) fn config(text: &str, folder: &Path) -> Read<Config> {
             ignore_rules: root.section("routing")?.list("ignoreRules", |f| f.number(0..=u32::MAX))?,
         },
         workers: workers(&root.section("workers")?)?,
-        state_dir: root.or("stateDir", PathBuf::from(DEFAULT_STATE_DIR), path)?,
+        state_dir,
+        data_dir,
         healthz_bind_address,
         metrics_bind_address,
         log: log(&root.section("log")?)?,
@@ -84,13 +100,6 @@ pub(super) fn config(text: &str, folder: &Path) -> Read<Config> {
         service_cidrs,
         interfaces,
     })
-}
-
-/// The kubelet registers under the host name in lower case.
-fn default_node_name() -> String {
-    let from_environment = std::env::var("NODE_NAME").ok().filter(|name| !name.trim().is_empty());
-    let host_name = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase();
-    from_environment.unwrap_or_else(host_name).trim().to_owned()
 }
 
 pub(super) fn is_object_name(text: &str) -> bool {
@@ -146,13 +155,14 @@ fn interface(field: &Field, earlier: &[InterfaceConfig]) -> Read<InterfaceConfig
             quoted(&name)
         ))),
     })?;
+    let hooks = [("auto", Attach::Auto), ("xdp", Attach::Xdp), ("tc", Attach::Tc)];
     let paths = [("strict", ReversePath::Strict), ("loose", ReversePath::Loose)];
     Ok(InterfaceConfig {
         name,
         scheme,
         internal_sources,
         snat_addresses: section.list("snatAddresses", Field::address)?,
-        attach: section.or("attach", Attach::Xdp, |f| f.choice(&[("xdp", Attach::Xdp), ("tc", Attach::Tc)]))?,
+        attach: section.or("attach", Attach::Auto, |f| f.choice(&hooks))?,
         reverse_path: section.or("reversePath", ReversePath::Strict, |f| f.choice(&paths))?,
     })
 }

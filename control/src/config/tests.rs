@@ -72,7 +72,7 @@ offline: {tun0: {addresses: [10.8.0.1/24], routes: [0.0.0.0/0], mtu: 1400}}
         scheme: Scheme::Internal,
         internal_sources: vec![],
         snat_addresses: vec![],
-        attach: Attach::Xdp,
+        attach: Attach::Auto,
         reverse_path: ReversePath::Strict,
     };
     let nic = InterfaceConfig {
@@ -122,6 +122,8 @@ offline: {tun0: {addresses: [10.8.0.1/24], routes: [0.0.0.0/0], mtu: 1400}}
         routing: RoutingConfig { ignore_rules: vec![0, 5210] },
         workers: WorkersConfig { cores: vec![3, 1], busy_poll: true },
         state_dir: "/etc/cw/state".into(),
+        data_dir: "/etc/cw/state/data".into(),
+        node_name_is_guessed: false,
         healthz_bind_address: Some("[::]:1".parse().unwrap()),
         metrics_bind_address: None,
         log: LogConfig { format: LogFormat::Json, level: tracing::Level::DEBUG },
@@ -380,4 +382,26 @@ fn the_manuals_examples_are_valid() {
     for example in examples {
         parse(example).unwrap();
     }
+}
+
+#[test]
+fn a_service_range_may_lie_inside_the_pods_but_not_cover_them() {
+    for (services, is_sound) in [("10.42.0.0/16", false), ("10.0.0.0/8", false), ("10.42.128.0/17", true)] {
+        let text = format!(
+            "interfaces: [{{name: a, scheme: internal}}]\nclusterCIDRs: [10.42.0.0/16]\nserviceCIDRs: [{services}]"
+        );
+        assert_eq!(Config::parse(&text, Path::new("c")).is_ok(), is_sound, "{services}");
+    }
+}
+
+#[test]
+fn the_data_directory_follows_a_state_directory_that_is_moved() {
+    let data_dir = |keys: &str| {
+        Config::parse(&format!("interfaces: [{{name: a, scheme: internal}}]\n{keys}"), Path::new("/c"))
+            .map(|it| it.data_dir)
+            .ok()
+    };
+    let found = ["stateDir: /run/causeway", "stateDir: /s", "stateDir: /s\ndataDir: /d", "dataDir: /run/causeway"]
+        .map(data_dir);
+    assert_eq!(found, [Some("/var/lib/causeway".into()), Some("/s/data".into()), Some("/d".into()), None]);
 }

@@ -1,10 +1,10 @@
 //! Checks each listed interface: that it is there, how it is hooked, and what would make its driver refuse XDP.
 
-use causeway_dataplane::spec::{LinkKind, LinkSpec};
+use causeway_dataplane::spec::LinkSpec;
 
 use super::{CheckStatus, Report, Topic};
 use crate::api::{Attachment, InterfaceStatus, Status};
-use crate::config::{Attach, Config, InterfaceConfig, name_matches};
+use crate::config::{Config, name_matches};
 use crate::kernel::{HostNetwork, Kernel, XdpMode, is_own_link};
 
 /// The most that fits one page with XDP's headroom. Above it a driver must support multi-buffer XDP.
@@ -21,9 +21,9 @@ pub(super) fn check(
     report: &mut Report,
 ) {
     let links = network.spec.links.iter().filter(|link| !is_own_link(&link.name));
-    let listed: Vec<_> = links.filter_map(|link| Some((link, config.interface(&link.name)?))).collect();
+    let listed: Vec<_> = links.filter(|link| config.interface(&link.name).is_some()).collect();
     for entry in &config.interfaces {
-        if listed.iter().any(|(link, _)| name_matches(&entry.name, &link.name)) {
+        if listed.iter().any(|link| name_matches(&entry.name, &link.name)) {
             continue;
         }
         let (status, detail) = match (listed.is_empty(), entry.is_pattern()) {
@@ -34,9 +34,9 @@ pub(super) fn check(
         let remedy = "compare the name with `ip link`, or start what creates the interface";
         report.topic(format!("interface {}", entry.name)).add(status, detail, Some(remedy));
     }
-    for (link, entry) in listed {
+    for link in listed {
         let served = status.and_then(|status| status.interfaces.iter().find(|served| served.name == link.name));
-        Interface { kernel, network, link, entry, served }.check(report.topic(format!("interface {}", link.name)));
+        Interface { kernel, network, link, config, served }.check(report.topic(format!("interface {}", link.name)));
     }
 }
 
@@ -44,7 +44,7 @@ struct Interface<'a> {
     kernel: &'a Kernel,
     network: &'a HostNetwork,
     link: &'a LinkSpec,
-    entry: &'a InterfaceConfig,
+    config: &'a Config,
     /// What a running `dpd` says of it.
     served: Option<&'a InterfaceStatus>,
 }
@@ -76,10 +76,9 @@ impl Interface<'_> {
             let status = if *attachment == Attachment::Failed { CheckStatus::Failure } else { CheckStatus::Note };
             topic.message(status, note, "look at dpd's log");
         }
-        let by_xdp = self.entry.attach == Attach::Xdp && self.link.kind == LinkKind::Ethernet;
         let hook = match self.served {
             Some(served) if served.attachment == Attachment::Tc => "served by tc".to_owned(),
-            _ if by_xdp => self.check_xdp(&mut topic),
+            _ if self.network.wants_xdp(self.config, self.link) => self.check_xdp(&mut topic),
             _ => "to be served by tc".to_owned(),
         };
         topic.otherwise_ok(format!("{hook}, MTU {mtu}"));

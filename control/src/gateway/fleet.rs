@@ -219,7 +219,7 @@ impl Gateway {
                 addresses.extend(candidates.filter(|address| link.addresses.iter().any(|own| own.contains(address))));
             }
             if is_internal && is_named(&config.service_range, link) {
-                prefixes.clone_from(&self.policy.service_cidrs);
+                prefixes.extend(self.planner.service_cidrs());
                 let frontends =
                     self.builder.services().flat_map(|service| &service.ports).flat_map(|port| &port.frontends);
                 let cluster_ips = frontends.filter(|frontend| frontend.kind == FrontendKind::ClusterIp);

@@ -70,13 +70,14 @@ impl Gateway {
         let steps = [
             self.route_service_range(),
             self.kernel.hold_back_resets(self.config.snat.ports.clone(), &self.links.attached()),
-            self.kernel.reserve_ports(self.config.snat.ports.clone(), self.state.path()),
+            self.reserve_ports(self.config.snat.ports.clone()),
             self.kernel.refresh_stale(&self.links.wiring().direct).map(drop),
         ];
         self.notices
             .set(Topic::Kernel, steps.into_iter().filter_map(Result::err).filter(|error| !error.is_link_gone()));
         self.facts = HostFacts {
             listening: std::mem::take(&mut self.facts.listening),
+            listened: std::mem::take(&mut self.facts.listened),
             vacant: std::mem::take(&mut self.facts.vacant),
             ..HostFacts::new(&self.config, &self.network.spec)
         };
@@ -115,7 +116,7 @@ impl Gateway {
     fn route_service_range(&mut self) -> Result<(), KernelError> {
         let listed = self.policy.interfaces.iter().filter_map(|interface| self.network.link(interface.link));
         let mtu = listed.map(|link| link.mtu).max().unwrap_or(USUAL_MTU).max(LEAST_MTU);
-        let wanted = (self.links.host_port, self.policy.service_cidrs.clone(), mtu);
+        let wanted = (self.links.host_port, self.planner.service_cidrs().to_vec(), mtu);
         let changed = self.kernel.set_service_routes(wanted.0, &wanted.1, mtu)?;
         if self.service_routes.replace(wanted.clone()) == Some(wanted) && changed {
             self.links.note_repair(format!("a route into {} was removed, and has been put back", kernel::KERNEL_END));
@@ -125,8 +126,13 @@ impl Gateway {
 
     /// The kernel announces no socket, so they are read every second.
     pub(super) fn read_host_sockets(&mut self) -> Result<(), KernelError> {
-        self.facts.listening =
-            self.kernel.host_sockets()?.into_iter().map(|socket| (socket.protocol, socket.address)).collect();
+        if self.find_leftover_ports() {
+            // A failure here is met again, and reported, by the next full reconciliation.
+            self.reserve_ports(self.config.snat.ports.clone()).ok();
+        }
+        let current = self.kernel.host_sockets()?.into_iter().map(|socket| (socket.protocol, socket.address)).collect();
+        self.facts.listened = self.listeners.follow([&self.facts.listening, &current], Instant::now());
+        self.facts.listening = current;
         self.tell_planner_about_host();
         if self.builder.set_host_ports(&self.kernel.ports_in_use(self.config.snat.ports.clone())?) {
             self.publish();
@@ -143,9 +149,10 @@ impl Gateway {
     pub(super) fn reload(&mut self) {
         let checked = Config::load(&self.config_path).map_err(|error| error.to_string()).and_then(|config| {
             super::start::check_host(&config, &self.kernel, &self.network).map_err(|error| error.to_string())?;
-            self.kernel
-                .reserve_ports(config.snat.ports.clone(), self.state.path())
-                .map_err(|error| error.to_string())?;
+            if config.snat.ports != self.config.snat.ports {
+                self.leftover_ports.add(self.config.snat.ports.clone());
+                self.reserve_ports(config.snat.ports.clone()).map_err(|error| error.to_string())?;
+            }
             Ok(config)
         });
         let config = match checked {
@@ -165,6 +172,8 @@ impl Gateway {
         self.links.forget_refusals();
         self.check_host_policy();
         self.reconcile();
+        self.read_host_sockets().ok();
+        self.end_refused(|_| false);
         match self.restart_needed.as_slice() {
             [] => tracing::info!("the config is reloaded"),
             keys => tracing::warn!("the config is reloaded, but for what needs a restart: {}", keys.join(", ")),

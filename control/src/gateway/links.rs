@@ -60,14 +60,6 @@ struct Refused {
     mtu: u32,
 }
 
-/// Whether a link is listed, asks for XDP, and is of a kind that can have it.
-pub(super) fn wants_xdp(config: &Config, network: &HostNetwork, link: &LinkSpec) -> bool {
-    // A NIC may strip a VLAN's tag before XDP sees the frame, which would then pass for the NIC's own.
-    link.kind == LinkKind::Ethernet
-        && config.interface(&link.name).is_some_and(|interface| interface.attach == Attach::Xdp)
-        && network.details.get(&link.index).is_some_and(|details| details.master.is_none() && !details.has_vlans)
-}
-
 /// Repeats `open` while it finds a queue busy. The kernel frees a dead process's within about a tenth of a second.
 pub(super) fn when_free(mut open: impl FnMut() -> Result<(), GatewayError>) -> Result<(), GatewayError> {
     let deadline = Instant::now() + QUEUE_PATIENCE;
@@ -147,9 +139,8 @@ impl Links {
                 || link.kind == LinkKind::Loopback
         };
         let links = || network.spec.links.iter().filter(stays);
-        let mut by_xdp: Vec<_> = links()
-            .filter(|link| wants_xdp(config, network, link) && !self.refused.contains_key(&link.index))
-            .collect();
+        let mut by_xdp: Vec<_> =
+            links().filter(|link| network.wants_xdp(config, link) && !self.refused.contains_key(&link.index)).collect();
         by_xdp.sort_by_key(|link| (!is_named(config, link), self.wanted.get(&link.index) != Some(&Role::Xdp)));
         by_xdp.truncate(MOST_BY_XDP);
         // An ipvlan shares its parent's MAC, so the parent's hook cannot leave its frames to it.
@@ -366,7 +357,7 @@ impl Links {
                 name_of(network, master)
             ));
         }
-        if !interface.is_pattern() && wants_xdp(config, network, link) && self.role(link.index) == Some(Role::Tc) {
+        if !interface.is_pattern() && network.wants_xdp(config, link) && self.role(link.index) == Some(Role::Tc) {
             return Some(format!(
                 "{name:?} is served by tc, as {MOST_BY_XDP} interfaces have XDP; set `attach: tc` to say so"
             ));

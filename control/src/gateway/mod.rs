@@ -5,16 +5,19 @@
 //! `upkeep` is what time alone calls for, `saving` what the next start needs, `fleet` what is shared with other gateways,
 //! and `report` and `streams` answer `dpctl`.
 
+mod data_dir;
 mod error;
 mod fleet;
 mod host;
 mod links;
+mod listeners;
 mod lost_routes;
 mod notices;
 mod report;
 mod resume;
 mod saving;
 mod services;
+mod snat_ports;
 mod start;
 mod streams;
 mod upkeep;
@@ -76,12 +79,15 @@ pub fn run(config_path: &Path, config: Config) -> Result<(), GatewayError> {
     outcome
 }
 
-/// Removes what a gateway with this config put into the kernel and into the state directory.
+/// Removes what a gateway with this config put into the kernel, the state directory and the data directory.
 pub fn cleanup(config: &Config) -> Result<(), GatewayError> {
     kernel::check_requirements()?;
     let state = StateDir::open(&config.state_dir)?;
     let _alone = NamespaceLock::take()?;
     Kernel::open()?.cleanup(state.path())?;
+    if config.data_dir.exists() {
+        StateDir::open_lasting(&config.data_dir)?.clear(&[])?;
+    }
     Ok(state.clear(&[api::SOCKET_NAME])?)
 }
 
@@ -103,6 +109,9 @@ struct Gateway {
     network: HostNetwork,
     links: Links,
     lost_routes: LostRoutes,
+    listeners: listeners::Listeners,
+    leftover_ports: snat_ports::LeftoverPorts,
+    data: data_dir::DataDir,
     vacancies: Vacancies,
     facts: HostFacts,
     policy: PolicySpec,

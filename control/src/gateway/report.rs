@@ -81,7 +81,7 @@ impl Gateway {
             .map(|(at, message)| api::Repair { seconds_ago: at.elapsed().as_secs(), message: message.clone() });
         api::Status {
             version: env!("CARGO_PKG_VERSION").into(),
-            node_name: self.config.node_name.clone(),
+            node_name: self.planner.node_name().into(),
             pid: std::process::id(),
             uptime_seconds: self.started.elapsed().as_secs(),
             config_path: self.config_path.display().to_string(),

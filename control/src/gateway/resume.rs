@@ -11,11 +11,12 @@ use causeway_runtime::state::{Document, FlowStore, SetAside, StateDir};
 use causeway_runtime::steering::{IndexMap, Sockets};
 use causeway_runtime::worker::{Frames, Workers};
 
+use super::data_dir::DataDir;
 use super::links::{self, Links, Role};
 use super::{GatewayError, joined};
 use crate::config::Config;
 use crate::kernel::{HostNetwork, Kernel};
-use crate::plan::{self, Amendments, HostFacts, Planner, Snapshot};
+use crate::plan::{self, Amendments, HostFacts, Planner, Snapshot, SnapshotError};
 
 /// Workers on the last run's flows, and tables that hold only the access rules.
 pub(super) struct Resumed {
@@ -37,23 +38,19 @@ pub(super) struct Resumed {
 pub(super) fn resume(
     config: &Config,
     (kernel, network, links): (&Kernel, &mut HostNetwork, &mut Links),
-    state: &StateDir,
+    (state, data): (&StateDir, &mut DataDir),
     cores: &[usize],
 ) -> Result<Resumed, GatewayError> {
     let (file, rejected_flows) = state.flows(config.conntrack.max_flows as usize)?;
     let mut tables = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
     let facts = HostFacts::new(config, &network.spec);
-    let amendments = stored_amendments(state);
-    let resumed = thread::scope(|scope| {
+    thread::scope(|scope| {
         let allocating = scope.spawn(|| Frames::near(cores));
         let reading = scope.spawn(|| {
-            let (guards, services, rejected) = match stored_services(state) {
-                Ok(Some((guards, encoded))) => (guards, Some(encoded), None),
-                missing => (Snapshot::default(), None, missing.err()),
-            };
-            let mut guards = Planner::restore(config, guards, amendments.as_ref().ok().cloned());
+            let stored = Stored::find(state, data);
+            let mut guards = Planner::restore(config, stored.guards, stored.amendments.clone());
             guards.set_host(facts);
-            (guards.take_changes(), guards, services, rejected)
+            (guards.take_changes(), guards, stored.services, stored.amendments, stored.set_aside)
         });
         let (layout, checking) = (file.layout(), scope.spawn(|| file.check()));
         let index = IndexMap::new(layout)?;
@@ -62,10 +59,11 @@ pub(super) fn resume(
         let adopting = scope.spawn(|| adoption.finish());
         let (sockets, frames) = (Sockets::load()?, joined(allocating.join())?);
         let mut workers = Workers::start(frames, flows.table(), &tables.reader(), config.workers.busy_poll)?;
-        let (guarded, guards, services, rejected_services) = joined(reading.join());
+        let (guarded, guards, services, amendments, mut set_aside) = joined(reading.join());
         let mut builder = TablesBuilder::new(workers.counters());
         builder.set_services(guarded);
         builder.set_readiness(Readiness::Resuming);
+        builder.set_services_lost(services.is_none() && links.has_inherited());
 
         if links.has_inherited() {
             links.ensure_host_port(kernel)?;
@@ -82,34 +80,57 @@ pub(super) fn resume(
         let recovery = joined(adopting.join())?;
         report(&recovery);
         // Without the amendments any Service may have become a guard.
-        if let Some(port) = port.filter(|_| amendments.is_ok()) {
+        if let Some(port) = port.filter(|_| amendments.is_some()) {
             links::when_free(|| links::open_sockets(port, Role::WorkerEnd, kernel, &sockets, &mut workers, network))?;
             tracing::debug!("open flows are moving");
         }
-        let (flows_restored, set_aside) =
-            (recovery.adopted, rejected_flows.into_iter().chain(rejected_services).collect());
-        let amendments = amendments.as_ref().ok().cloned();
+        set_aside.extend(rejected_flows);
+        let flows_restored = recovery.adopted;
         Ok(Resumed { flows, flows_restored, index, sockets, workers, builder, tables, services, amendments, set_aside })
-    });
-    resumed.map(|mut resumed| {
-        resumed.set_aside.extend(amendments.err());
-        resumed
     })
 }
 
-fn stored_amendments(state: &StateDir) -> Result<Amendments, SetAside> {
-    let decode = |encoded: Vec<u8>| {
-        Amendments::decode(&encoded).map_err(|error| state.reject(Document::Amendments, error.to_string()))
-    };
-    state.read(Document::Amendments).and_then(|found| found.map_or(Ok(Amendments::default()), decode))
+/// The last good Services, and what had changed since.
+#[derive(Default)]
+struct Stored {
+    guards: Snapshot,
+    services: Option<Vec<u8>>,
+    amendments: Option<Amendments>,
+    set_aside: Vec<SetAside>,
 }
 
-/// The guards among the last good Services, and all of them still encoded.
-fn stored_services(state: &StateDir) -> Result<Option<(Snapshot, Vec<u8>)>, SetAside> {
-    let Some(encoded) = state.read(Document::Services)? else { return Ok(None) };
-    let guards =
-        Snapshot::decode_guards(&encoded).map_err(|error| state.reject(Document::Services, error.to_string()))?;
-    Ok(Some((guards, encoded)))
+impl Stored {
+    /// The data directory's copy stands in for the state directory's.
+    fn find(state: &StateDir, data: &mut DataDir) -> Self {
+        let mut stored = Self { amendments: Some(Amendments::default()), ..Self::default() };
+        if !stored.read(state) {
+            data.is_behind = !data.open().is_ok_and(|dir| stored.read(&dir));
+        }
+        stored
+    }
+
+    /// Says whether the directory has Services.
+    fn read(&mut self, dir: &StateDir) -> bool {
+        let services = decoded(dir, Document::Services, Snapshot::decode_guards);
+        let Ok(Some((guards, encoded))) = services.map_err(|rejected| self.set_aside.push(rejected)) else {
+            return false;
+        };
+        let amendments = decoded(dir, Document::Amendments, Amendments::decode);
+        let amendments = amendments.map_err(|rejected| self.set_aside.push(rejected)).ok();
+        self.amendments = amendments.map(|found| found.unwrap_or_default().0);
+        (self.guards, self.services) = (guards, Some(encoded));
+        true
+    }
+}
+
+/// A document, decoded and as it is stored.
+fn decoded<T>(
+    dir: &StateDir,
+    document: Document,
+    decode: impl Fn(&[u8]) -> Result<T, SnapshotError>,
+) -> Result<Option<(T, Vec<u8>)>, SetAside> {
+    let Some(encoded) = dir.read(document)? else { return Ok(None) };
+    Ok(Some((decode(&encoded).map_err(|error| dir.reject(document, error.to_string()))?, encoded)))
 }
 
 fn report(recovery: &Recovery) {

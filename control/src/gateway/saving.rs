@@ -1,4 +1,4 @@
-//! Keeps the state directory fit for the next start, whenever that comes.
+//! Keeps the state and data directories fit for the next start, whenever that comes.
 //!
 //! All the Services are saved in the background. What has changed since, but for endpoints, is stored before it takes
 //! effect, so that no kill can undo a refusal.
@@ -7,24 +7,27 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use causeway_runtime::heap;
-use causeway_runtime::state::{Document, StateError};
+use causeway_runtime::state::{Document, StateDir, StateError};
 use futures::FutureExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::{Gateway, Topic};
+use super::{Gateway, Topic, data_dir};
 use crate::api::{Call, SOCKET_NAME, Server};
 
 /// Saving the Services takes at most one part in this many of one core.
 const SAVE_DUTY: u32 = 20;
 const SOCKET_CHECK: Duration = Duration::from_millis(500);
 
+/// In the state directory, and in the data directory.
+type Saved = [Result<(), StateError>; 2];
+
 #[derive(Default)]
 pub(super) struct Saving {
     /// The planner's revision that is in the file, or on its way there.
     revision: Option<u64>,
     /// Gives the outcome, and when the next may start.
-    running: Option<JoinHandle<(Result<(), StateError>, Instant)>>,
+    running: Option<JoinHandle<(Saved, Instant)>>,
     next: Option<Instant>,
     /// The file is in place, if only with an empty list, so that it can be spoilt when nothing can be made.
     has_amendments: bool,
@@ -53,19 +56,28 @@ pub(super) async fn serve_control_socket(mut server: Server, state_dir: PathBuf,
     }
 }
 
+/// Unreadable amendments keep the next start from trusting the older Services.
+fn store_or_spoil(dir: &StateDir, encoded: Option<&[u8]>) -> Result<(), StateError> {
+    match encoded {
+        Some(encoded) => {
+            dir.write(Document::Amendments, encoded).inspect_err(|_| drop(dir.spoil(Document::Amendments)))
+        }
+        None => dir.spoil(Document::Amendments),
+    }
+}
+
 impl Gateway {
     /// Call it before the planner's changes take effect.
     pub(super) fn store_amendments(&mut self) {
         if !self.planner.take_amended() & std::mem::replace(&mut self.saving.has_amendments, true) {
             return;
         }
-        let stored = match self.planner.amendments() {
-            Some(amendments) => self.state.write(Document::Amendments, &amendments.encode()),
-            None => self.state.spoil(Document::Amendments),
-        };
-        // Unreadable amendments keep the next start from trusting the older Services.
-        let stored = stored.inspect_err(|_| drop(self.state.spoil(Document::Amendments)));
-        self.notices.set(Topic::Amendments, stored.err());
+        let encoded = self.planner.amendments().map(|amendments| amendments.encode());
+        let in_state = store_or_spoil(&self.state, encoded.as_deref());
+        let copy = encoded.as_deref().filter(|_| !self.data.is_behind);
+        // A data directory that cannot be opened is reported when the Services are saved.
+        let in_data = self.data.open().map_or(Ok(()), |dir| store_or_spoil(&dir, copy));
+        self.notices.set(Topic::Amendments, [in_state, in_data].into_iter().filter_map(Result::err));
     }
 
     pub(super) fn save_services(&mut self) {
@@ -83,13 +95,16 @@ impl Gateway {
             && saving.next.is_none_or(|next| next <= Instant::now())
         {
             saving.revision = revision;
-            let (snapshot, state) = (self.planner.snapshot(), self.state.clone());
+            let (snapshot, state, data) = (self.planner.snapshot(), self.state.clone(), self.data.open());
             saving.running = Some(tokio::task::spawn_blocking(move || {
-                let started = Instant::now();
-                let saved = state.write(Document::Services, &snapshot.encode());
+                let (started, encoded) = (Instant::now(), snapshot.encode());
+                let in_state = state.write(Document::Services, &encoded);
+                let next = started + started.elapsed() * SAVE_DUTY;
+                let in_data = data_dir::save_services(data, &encoded);
+                drop(encoded);
                 // Every change of Services ends here, and leaves the most behind.
                 heap::trim();
-                (saved, started + started.elapsed() * SAVE_DUTY)
+                ([in_state, in_data], next)
             }));
         }
     }
@@ -97,15 +112,20 @@ impl Gateway {
     /// No save may be running.
     pub(super) fn save_services_now(&mut self) {
         self.saving.revision = Some(self.planner.revision());
-        self.note_saved(self.state.write(Document::Services, &self.planner.snapshot().encode()));
+        let encoded = self.planner.snapshot().encode();
+        // This one does not wait for the disk. Should the power fail, a torn copy is refused whole.
+        let in_data = self.data.open().and_then(|dir| dir.write(Document::Services, &encoded));
+        self.note_saved([self.state.write(Document::Services, &encoded), in_data]);
+        drop(encoded);
         self.store_amendments();
         heap::trim();
     }
 
-    fn note_saved(&mut self, saved: Result<(), StateError>) {
-        self.saving.revision.take_if(|_| saved.is_err());
-        self.saving.revision.inspect(|&revision| self.planner.note_saved(revision));
-        self.notices.set(Topic::Services, saved.err());
+    fn note_saved(&mut self, [in_state, in_data]: Saved) {
+        self.saving.revision.filter(|_| in_state.is_ok()).inspect(|&revision| self.planner.note_saved(revision));
+        self.saving.revision.take_if(|_| in_state.is_err() || in_data.is_err());
+        self.saving.has_amendments &= std::mem::replace(&mut self.data.is_behind, in_data.is_err()) == in_data.is_err();
+        self.notices.set(Topic::Services, [in_state, in_data].into_iter().filter_map(Result::err));
     }
 
     pub(super) async fn save_before_exit(&mut self) {
@@ -122,6 +142,9 @@ impl Gateway {
     pub(super) fn mend_state_dir(&mut self) {
         self.saving.has_amendments &= self.notices.lines(|topic| topic == Topic::Amendments).next().is_none();
         self.notices.set(Topic::FlowFile, self.flows.check_length().err());
+        if self.data.is_damaged() {
+            (self.saving.revision, self.saving.has_amendments, self.data.is_behind) = (None, false, true);
+        }
         let mended = self.mend_files();
         self.notices.set(Topic::StateDir, mended.err());
     }

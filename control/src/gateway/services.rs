@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use ahash::AHashSet;
 use causeway_dataplane::Readiness;
 use causeway_dataplane::spec::{Forwarding, ServiceName, ServiceSpec};
+use causeway_runtime::worker;
 
 use super::Gateway;
 use crate::http::HealthCheck;
@@ -20,7 +22,10 @@ impl Gateway {
         }
         if self.planner.is_synced() && self.builder.tables().readiness() != Readiness::Synced {
             self.builder.set_readiness(Readiness::Synced);
+            self.builder.set_services_lost(false);
+            self.steering.forget_inherited();
             self.reconcile();
+            self.end_refused(|_| false);
             tracing::info!("in step with {} Services", self.builder.services().count());
         }
 
@@ -46,13 +51,26 @@ impl Gateway {
         if new.iter().flat_map(|service| &service.ports).any(|port| port.ipv6) {
             self.make_room_for_ipv6();
         }
+        let is_leaving = |old: &&Arc<ServiceSpec>| old.access.closed && self.planner.spec(&old.name).is_none();
+        let leaving: AHashSet<_> = old.iter().filter(is_leaving).map(|old| &old.name).collect();
+        if !leaving.is_empty() {
+            self.end_refused(|name| leaving.contains(name));
+        }
         self.steering.add_services(&new);
         self.builder.set_services(changes);
         self.publish();
+        if old.iter().any(|old| self.planner.spec(&old.name).is_some_and(|new| new.access != old.access)) {
+            self.end_refused(|_| false);
+        }
         old.iter().for_each(|service| self.steering.remove_service(service));
         self.retry_steering();
         self.resolve_direct_neighbours(&new);
         self.fleet.services_changed = true;
+    }
+
+    /// Call it when access may have narrowed.
+    pub(super) fn end_refused(&self, is_leaving: impl Fn(&ServiceName) -> bool) {
+        causeway_dataplane::end_refused(self.builder.tables(), self.flows.table(), worker::now(), is_leaving);
     }
 
     /// Direct server return addresses a neighbour that the packet does not name, so the kernel cannot be left to find it.

@@ -8,22 +8,25 @@ use std::thread;
 use std::time::Instant;
 
 use causeway_dataplane::Readiness;
-use causeway_dataplane::spec::{LinkKind, PolicySpec};
+use causeway_dataplane::spec::{LinkKind, LinkSpec, PolicySpec};
 use causeway_runtime::state::{Document, NamespaceLock, StateDir};
 use causeway_runtime::steering::{Predecessor, Steering};
 use causeway_runtime::worker;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use super::data_dir::DataDir;
 use super::links::Role;
+use super::listeners::Listeners;
 use super::resume::{Resumed, resume};
+use super::snat_ports::LeftoverPorts;
 use super::{
     Fleet, Gateway, GatewayError, Inputs, Links, LostRoutes, Notices, Saving, Senders, Taps, Topic, Upkeep, Vacancies,
-    joined, links, saving,
+    joined, saving,
 };
 use crate::api::Server;
 use crate::cluster::{self, Sources};
-use crate::config::Config;
+use crate::config::{Attach, Config};
 use crate::fleet::Prober;
 use crate::http::{self, Health, HealthChecks, Listener};
 use crate::kernel::{self, HostNetwork, Kernel};
@@ -96,6 +99,7 @@ fn assemble(
     let cores = cores(&config, &kernel, &network);
     kernel.pin_programs_for(state.path());
     let mut links = Links::new(cores.len() as u32, kernel.hooked_links()?);
+    let mut data = DataDir::new(&config.data_dir);
     let Resumed {
         mut flows,
         flows_restored,
@@ -107,7 +111,7 @@ fn assemble(
         services,
         amendments,
         mut set_aside,
-    } = resume(&config, (&kernel, &mut network, &mut links), &state, &cores)?;
+    } = resume(&config, (&kernel, &mut network, &mut links), (&state, &mut data), &cores)?;
     let (steering, restored, planner) = thread::scope(|scope| {
         let loading = scope.spawn(|| Steering::load(&index, flows.table().key(), sockets));
         let decoded = services.map(|encoded| Snapshot::decode(&encoded)).transpose();
@@ -136,6 +140,8 @@ fn assemble(
         links,
         lost_routes: LostRoutes::default(),
         vacancies: Vacancies::default(),
+        listeners: Listeners::new(planner.listeners(), Instant::now()),
+        leftover_ports: LeftoverPorts::default(),
         facts: HostFacts::new(&config, &network.spec),
         policy: PolicySpec::default(),
         policy_warnings: Vec::new(),
@@ -164,6 +170,7 @@ fn assemble(
         health_check_failures,
         tasks,
         state,
+        data,
     })
 }
 
@@ -172,7 +179,8 @@ fn cores(config: &Config, kernel: &Kernel, network: &HostNetwork) -> Vec<usize> 
     if !config.workers.cores.is_empty() {
         return config.workers.cores.clone();
     }
-    let direct = network.spec.links.iter().filter(|link| links::wants_xdp(config, network, link));
+    let is_spread = |link: &&LinkSpec| config.interface(&link.name).is_some_and(|it| it.attach != Attach::Tc);
+    let direct = network.spec.links.iter().filter(|link| link.kind == LinkKind::Ethernet).filter(is_spread);
     let widest = direct.map(|link| (kernel.rx_queues(link.index).unwrap_or(1), &link.name)).max();
     let near = widest.map(|(_, name)| cores_near(name)).unwrap_or_default();
     let mut cores = worker::allowed_cores();
@@ -193,15 +201,23 @@ fn cores_near(link: &str) -> Vec<usize> {
 
 impl Gateway {
     fn attach(&mut self) -> Result<(), GatewayError> {
-        self.kernel.reserve_ports(self.config.snat.ports.clone(), self.state.path())?;
+        self.leftover_ports.add([]);
+        self.find_leftover_ports();
+        self.reserve_ports(self.config.snat.ports.clone())?;
         self.links.ensure_host_port(&self.kernel)?;
         self.kernel.refresh_links(&mut self.network)?;
         self.read_host_sockets()?;
         self.store_amendments();
         let mut changes = self.planner.take_changes();
+        if changes.iter().flat_map(|(_, service)| service).flat_map(|service| &service.ports).any(|port| port.ipv6) {
+            self.make_room_for_ipv6();
+        }
         // The host's entries come first, in case the maps are full.
         self.compile_host();
         self.steering.add_services(changes.iter().flat_map(|(_, service)| service));
+        if !self.restored && self.links.has_predecessor() {
+            self.inherit_frontends();
+        }
         // Planned among all the others, a Service may lose what it had among the few.
         let lost = self.builder.services().filter(|guard| self.planner.spec(&guard.name).is_none());
         changes.extend(lost.map(|guard| (guard.name.clone(), None)));
@@ -216,6 +232,17 @@ impl Gateway {
         // The last run's programs are on no link now, and this lets go of them.
         self.kernel.hooked_links().ok();
         Ok(())
+    }
+
+    /// With no Services stored, only the old programs know what must stay closed until they are listed.
+    fn inherit_frontends(&mut self) {
+        let asked = Predecessor::reach(self.links.host_port.kernel_end, self.links.host_port.worker_end);
+        if let Err(error) = asked.and_then(|asked| self.steering.inherit_frontends(&asked)) {
+            tracing::warn!(
+                "cannot learn the frontends from the last run's programs: {error}; \
+                 they are not guarded until the Services are listed"
+            );
+        }
     }
 
     /// The old programs are asked twice: first so that the new ones take nothing that the old let pass, and then for

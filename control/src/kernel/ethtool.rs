@@ -7,6 +7,7 @@ use super::Kernel;
 use super::error::{Context, Result};
 use super::netlink::text;
 
+const ETHTOOL_GDRVINFO: u32 = 0x03;
 const ETHTOOL_GSTRINGS: u32 = 0x1b;
 const ETHTOOL_GSSET_INFO: u32 = 0x37;
 const ETHTOOL_GFEATURES: u32 = 0x3a;
@@ -16,6 +17,20 @@ const ETHTOOL_SCHANNELS: u32 = 0x3d;
 const ETH_SS_FEATURES: u32 = 4;
 /// `ETH_GSTRING_LEN`, in 32-bit words.
 const NAME_WORDS: usize = 8;
+
+/// `struct ethtool_drvinfo`, in words. The driver's name follows the command.
+const DRIVER_INFO_WORDS: usize = 49;
+/// Those that sit on a PCI bus, like a physical NIC's.
+const PARAVIRTUAL_DRIVERS: [&str; 3] = ["vmxnet3", "ena", "gve"];
+/// For each kind of tag: the offload that takes it off, and the one that drops a VLAN for which the host has no device.
+const VLAN_OFFLOADS: [[&str; 2]; 2] =
+    [["rx-vlan-hw-parse", "rx-vlan-filter"], ["rx-vlan-stag-hw-parse", "rx-vlan-stag-filter"]];
+
+fn suits_xdp(driver: &str, offloads: &[String]) -> bool {
+    let is_on = |name: &str| offloads.iter().any(|offload| offload == name);
+    !PARAVIRTUAL_DRIVERS.contains(&driver)
+        && VLAN_OFFLOADS.iter().all(|[strips, filters]| !is_on(strips) || is_on(filters))
+}
 
 /// How many queues a device is using.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,6 +63,14 @@ impl Kernel {
     pub fn offloads(&self, name: &str) -> Result<Vec<String>> {
         let features = self.features(name).context(|| format!("read the offloads of {name:?}"))?;
         Ok(features.into_iter().filter(|feature| feature.active).map(|feature| feature.name).collect())
+    }
+
+    /// For a NIC on no paravirtual bus. One that cannot be asked does not suit.
+    pub(super) fn suits_xdp(&self, name: &str) -> bool {
+        let mut info = [0; DRIVER_INFO_WORDS];
+        info[0] = ETHTOOL_GDRVINFO;
+        self.ethtool(name, &mut info).is_ok()
+            && self.offloads(name).is_ok_and(|offloads| suits_xdp(&name_in(&info[1..=NAME_WORDS]), &offloads))
     }
 
     pub(super) fn channels(&self, name: &str) -> io::Result<Channels> {
@@ -93,10 +116,7 @@ impl Kernel {
         self.ethtool(name, &mut states)?;
         let active = |index: usize| states[2 + index / 32 * 4 + 2] >> (index % 32) & 1 != 0;
 
-        let describe = |(index, words): (usize, &[u32])| {
-            let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-            Feature { name: text(&bytes), active: active(index) }
-        };
+        let describe = |(index, words): (usize, &[u32])| Feature { name: name_in(words), active: active(index) };
         Ok(names[3..].chunks(NAME_WORDS).enumerate().map(describe).collect())
     }
 
@@ -112,6 +132,10 @@ impl Kernel {
     }
 }
 
+fn name_in(words: &[u32]) -> String {
+    text(&words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>())
+}
+
 /// An ioctl's argument that names a link, and is otherwise zero.
 pub(super) fn interface_request(name: &str) -> libc::ifreq {
     let mut ifr_name = [0; libc::IFNAMSIZ];
@@ -119,4 +143,14 @@ pub(super) fn interface_request(name: &str) -> libc::ifreq {
         *to = from as libc::c_char;
     }
     libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: std::ptr::null_mut() } }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn xdp_suits_no_paravirtual_nic_and_none_that_passes_a_vlan_off_as_untagged() {
+        let suits = |driver, on: &[&str]| super::suits_xdp(driver, &Vec::from_iter(on.iter().map(|it| it.to_string())));
+        assert!(suits("igb", &["rx-vlan-hw-parse", "rx-vlan-filter"]) && suits("r8169", &[]));
+        assert!(!suits("r8169", &["rx-vlan-hw-parse"]) && !suits("ena", &[]));
+    }
 }

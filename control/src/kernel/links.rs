@@ -28,6 +28,8 @@ pub struct LinkDetails {
     /// The bridge or bond that it is a port of.
     pub master: Option<u32>,
     pub has_vlans: bool,
+    /// A physical NIC, on which no frame of a VLAN looks untagged to XDP.
+    pub suits_xdp: bool,
     pub ipvlan_parent: Option<u32>,
     /// A bridge that gives its ports' untagged frames a VLAN.
     pub filters_vlans: bool,
@@ -91,7 +93,9 @@ impl Kernel {
         let vlans = links.values().filter(|link| link.details.kind.as_deref() == Some("vlan"));
         let trunks: HashSet<u32> = vlans.filter_map(|link| link.lower).collect();
         let split = |(index, link): (u32, Link)| {
-            (link.spec, (index, LinkDetails { has_vlans: trunks.contains(&index), ..link.details }))
+            let is_nic = link.spec.kind == LinkKind::Ethernet && !link.spec.is_virtual;
+            let suits_xdp = is_nic && self.suits_xdp(&link.spec.name);
+            (link.spec, (index, LinkDetails { has_vlans: trunks.contains(&index), suits_xdp, ..link.details }))
         };
         Ok(links.into_iter().map(split).unzip())
     }
@@ -141,6 +145,7 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         kind: device,
         master: get(libc::IFLA_MASTER).and_then(number),
         has_vlans: false,
+        suits_xdp: false,
         filters_vlans: kind == LinkKind::Bridge
             && info(libc::IFLA_INFO_DATA).and_then(|data| attribute(data, IFLA_BR_VLAN_FILTERING)) == Some(&[1]),
         is_enabled: header.flags.contains(LinkFlags::Up),

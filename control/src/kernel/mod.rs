@@ -35,7 +35,7 @@ use std::io;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use causeway_dataplane::spec::{LinkSpec, NetworkSpec};
+use causeway_dataplane::spec::{LinkKind, LinkSpec, NetworkSpec};
 use causeway_runtime::tcx::{Line, Side};
 use netlink_sys::protocols::{NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_XFRM};
 
@@ -50,6 +50,7 @@ pub use sockets::HostSocket;
 pub(crate) use monitor::register;
 pub(crate) use requirements::{check_capabilities, check_kernel};
 
+use crate::config::{Attach, Config};
 use error::{Context, Result};
 use netlink::Netlink;
 use own_programs::OwnPrograms;
@@ -81,6 +82,16 @@ pub struct HostNetwork {
 }
 
 impl HostNetwork {
+    /// Whether a link is listed, is to have XDP, and is of a kind that can.
+    pub fn wants_xdp(&self, config: &Config, link: &LinkSpec) -> bool {
+        let (Some(interface), Some(details)) = (config.interface(&link.name), self.details.get(&link.index)) else {
+            return false;
+        };
+        let is_asked = interface.attach == Attach::Xdp || interface.attach == Attach::Auto && details.suits_xdp;
+        // A NIC may strip a VLAN's tag before XDP sees the frame, which would then pass for the NIC's own.
+        is_asked && link.kind == LinkKind::Ethernet && details.master.is_none() && !details.has_vlans
+    }
+
     pub fn link(&self, index: u32) -> Option<&LinkSpec> {
         self.spec.links.get(self.spec.links.binary_search_by_key(&index, |link| link.index).ok()?)
     }

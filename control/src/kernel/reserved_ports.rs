@@ -1,5 +1,6 @@
 //! Keeps the kernel from giving the SNAT ports to the host's own sockets.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::OpenOptionsExt;
@@ -18,19 +19,19 @@ const BOOT_ID: &str = "kernel/random/boot_id";
 const RECORD: &str = "reserved-ports";
 
 impl Kernel {
-    /// Reserves `range`, and frees what an earlier call reserved outside it. Others' reservations stay.
+    /// Reserves `range` and `more`, and frees what else an earlier call reserved. Others' reservations stay.
     ///
     /// If the range is reserved already nothing is written, so a read-only `/proc/sys` will do.
-    pub fn reserve_ports(&self, range: RangeInclusive<u16>, state_dir: &Path) -> Result<()> {
+    pub fn reserve_ports(&self, range: RangeInclusive<u16>, more: &BTreeSet<u16>, state_dir: &Path) -> Result<()> {
         let current = Ports::parse(&read(RESERVED)?);
         let recorded = read_record(state_dir)?;
         // The record may have been deleted since this process wrote it.
         let mut remembered = self.reserved.lock().unwrap_or_else(PoisonError::into_inner);
         let others = current.without(&recorded).without(remembered.get_or_insert_with(Ports::none));
-        let ours = Ports::of(range).without(&others);
+        let ours = Ports::of(range.clone().chain(more.iter().copied())).without(&others);
         let wanted = others.with(&ours);
         if wanted != current {
-            check_ports_left(&wanted)?;
+            check_ports_left(&others.with(&Ports::of(range)))?;
             // Old and new are both on record meanwhile, so that a kill at any point leaves no port unaccounted for.
             write_record(state_dir, &recorded.with(&ours))?;
             write_reserved(&wanted)?;

@@ -19,8 +19,8 @@ pub(super) struct Claim {
     pub owner: Arc<ServiceName>,
 }
 
-/// Holds refused claims too. They never keep a frontend from anybody, because whatever refuses one also refuses
-/// all that rank below it.
+/// Holds refused claims too. They never keep a frontend from anybody: whatever refuses one also refuses all that rank
+/// below it, or else names the winner.
 #[derive(Default)]
 pub(super) struct Claims(BTreeMap<Frontend, Vec<Claim>>);
 

@@ -20,6 +20,8 @@ pub struct HostFacts {
     pub node_port_addresses: Vec<IpAddr>,
     /// Listening TCP and SCTP sockets, and unconnected UDP ones. An unspecified address stands for all of `addresses`.
     pub listening: BTreeSet<(Protocol, SocketAddr)>,
+    /// Those that have listened lately, and may be about to again.
+    pub listened: BTreeSet<(Protocol, SocketAddr)>,
     /// Where the gateway reaches the API server. The backends of `default/kubernetes` count without being listed.
     pub api_servers: Vec<SocketAddr>,
     /// Where routes lead to the host or to other machines, and nobody can be asked whether an address is in use.
@@ -68,7 +70,8 @@ impl HostFacts {
     }
 
     pub(super) fn listens_on(&self, protocol: Protocol, address: SocketAddr) -> bool {
-        let bound = |ip: IpAddr| self.listening.contains(&(protocol, SocketAddr::new(ip, address.port())));
+        let socket = |ip: IpAddr| (protocol, SocketAddr::new(ip, address.port()));
+        let bound = |ip: IpAddr| self.listening.contains(&socket(ip)) || self.listened.contains(&socket(ip));
         // An IPv6 wildcard takes IPv4 too, unless it opted out in a way that cannot be seen from outside.
         let wildcard = bound([0u16; 8].into()) || (address.is_ipv4() && bound([0u8; 4].into()));
         bound(address.ip()) || (wildcard && self.addresses.contains(&address.ip()))

@@ -255,6 +255,7 @@ impl Index {
             None => self.nodes.remove(&id),
         };
         let [old_ips, new_ips] = [old, new].map(|node| node.map(|node| node.addresses.as_slice()));
+        self.nodes_changed |= old.map(|node| &node.pod_cidrs) != new.map(|node| &node.pod_cidrs);
         if old_ips != new_ips {
             let mut flipped = Vec::new();
             let [old_ips, new_ips] = [old_ips, new_ips].map(|addresses| addresses.into_iter().flatten().copied());
@@ -263,9 +264,14 @@ impl Index {
             self.stale.extend(self.direct_returners.iter().cloned());
             self.nodes_changed = true;
         }
-        let zone = new.and_then(|node| node.zone);
-        if id == self.here.node && zone != self.here.zone {
-            self.here.zone = zone;
+        self.settle_here(self.here.node);
+    }
+
+    /// Makes this Node the gateway's own.
+    pub fn settle_here(&mut self, node: NameId) {
+        let zone = self.nodes.get(&node).and_then(|node| node.zone);
+        if (node, zone) != (self.here.node, self.here.zone) {
+            self.here = Here { node, zone };
             self.touch_all();
         }
     }

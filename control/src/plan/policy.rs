@@ -6,6 +6,7 @@ use causeway_dataplane::spec::{EgressSpec, InterfaceSpec, LinkSpec, NetworkSpec,
 use ipnet::IpNet;
 
 use super::Planner;
+use super::pods::Pods;
 use crate::config::{Config, InterfaceConfig, ReversePath, name_matches};
 
 type Listed<'a> = Vec<(&'a InterfaceConfig, &'a LinkSpec)>;
@@ -37,14 +38,16 @@ pub fn policy(config: &Config, network: &NetworkSpec, planner: &Planner) -> (Pol
             addresses: rule.addresses.clone(),
         })
     });
-    let mut warnings = Vec::new();
+    let mut warnings = Vec::from_iter(planner.node_name_warning());
+    let pods = Pods::find(config, network, planner.pod_ranges());
     let policy = PolicySpec {
         interfaces: interfaces.collect(),
-        cluster_cidrs: config.cluster_cidrs.clone(),
-        service_cidrs: planner.service_cidrs().to_vec(),
+        service_cidrs: planner.service_cidrs().iter().copied().chain(planner.retired().map(IpNet::from)).collect(),
         own_node_addresses: planner.own_node_addresses().to_vec(),
         zones: zones.collect(),
-        node_ports: node_ports(config, network, &listed, planner, &mut warnings),
+        node_ports: node_ports(config, network, &listed, (planner, &pods), &mut warnings),
+        cluster_cidrs: pods.ranges,
+        pod_sources: pods.sources,
         egress: egress.collect(),
         snat_ports: config.snat.ports.clone(),
         snat_always: config.snat.always,
@@ -84,7 +87,7 @@ fn node_ports(
     config: &Config,
     network: &NetworkSpec,
     listed: &Listed,
-    planner: &Planner,
+    (planner, pods): (&Planner, &Pods),
     warnings: &mut Vec<String>,
 ) -> NodePortSpec {
     let addresses = node_port_addresses(config, network);
@@ -103,7 +106,7 @@ fn node_ports(
         let inside = listed.iter().filter(|(interface, _)| interface.has_internal_side());
         let subnets =
             inside.flat_map(|(_, link)| &link.addresses).filter(|net| net.prefix_len() < net.max_prefix_len());
-        let cluster_network: Vec<_> = subnets.map(IpNet::trunc).chain(config.cluster_cidrs.iter().copied()).collect();
+        let cluster_network: Vec<_> = subnets.map(IpNet::trunc).chain(pods.ranges.iter().copied()).collect();
         let cause = if !config.interfaces.iter().any(InterfaceConfig::has_internal_side) {
             Some("no interface is internal or has `internalSources`")
         } else {

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
 use causeway_dataplane::spec::{
-    AccessSpec, BackendSpec, Forwarding, FrontendKind, FrontendSpec, PortSpec, Protocol, ServiceSpec,
+    AccessSpec, BackendSpec, Forwarding, FrontendKind, FrontendSpec, PortSpec, ServiceSpec,
 };
 use ipnet::IpNet;
 
 use super::backends::{Candidate, Targets, candidates, choose, identity};
 use super::claims::{Frontend, node_port_address, wanted};
 use super::index::Index;
+use super::memory::Memory;
 use super::settings::Settings;
 use super::{HostFacts, Probe, limits};
 use crate::cluster::{Port, Service, Slice};
@@ -33,6 +34,7 @@ pub(super) struct Context<'a> {
     pub index: &'a Index,
     pub service_cidrs: &'a [IpNet],
     pub failing: &'a AHashMap<Probe, String>,
+    pub memory: &'a Memory,
 }
 
 #[derive(Default)]
@@ -169,7 +171,12 @@ impl Context<'_> {
             let on_node_port = kind > FrontendKind::NodePort && self.host.node_port_addresses.contains(&ip);
             let node_port =
                 on_node_port.then(|| self.index.claims.on((node_port_address(ip), number, protocol)).first());
-            let winner = self.index.claims.on(frontend).first().into_iter().chain(node_port.flatten()).min();
+            let winner = self
+                .beside_listener(frontend)
+                .or(self.index.claims.on(frontend).first())
+                .into_iter()
+                .chain(node_port.flatten())
+                .min();
             let Some(winner) = winner else { continue };
             // The Service already has this frontend, as a higher kind.
             if winner.owner == service.name && winner.kind != kind {
@@ -191,54 +198,20 @@ impl Context<'_> {
         frontends
     }
 
-    fn api_servers(&self) -> impl Iterator<Item = &SocketAddr> {
+    pub(super) fn api_servers(&self) -> impl Iterator<Item = &SocketAddr> {
         self.host.api_servers.iter().chain(&self.index.api_servers)
-    }
-
-    /// Why the frontend is not the Service's to claim.
-    fn refusal(&self, kind: FrontendKind, (ip, port, protocol): Frontend) -> Option<String> {
-        if kind < FrontendKind::IngressIp {
-            return None;
-        }
-        let within = |ranges: &[IpNet]| ranges.iter().copied().find(|net| net.contains(&ip));
-        let is_link_local = match ip {
-            IpAddr::V4(ip) => ip.is_link_local(),
-            IpAddr::V6(ip) => ip.is_unicast_link_local(),
-        };
-        let address = SocketAddr::new(ip, port);
-        if ip.is_loopback() || is_link_local {
-            Some("it is a loopback or link-local address; use a routable one".into())
-        } else if let Some(range) = within(self.service_cidrs) {
-            Some(format!("it lies in the service range {range}; use an address outside it"))
-        } else if let Some(range) = within(&self.config.cluster_cidrs) {
-            Some(format!("it lies in the cluster range {range}; use an address outside it"))
-        } else if self.index.cluster_ips.contains(ip) {
-            Some("it is a Service's ClusterIP; use another address".into())
-        } else if kind == FrontendKind::IngressIp {
-            None
-        } else if self.config.external_ips.allow.as_deref().is_some_and(|allowed| within(allowed).is_none()) {
-            Some("it is outside the gateway's `externalIPs.allow`; use an address within it, or widen it".into())
-        } else if protocol == Protocol::Tcp && self.api_servers().any(|server| *server == address) {
-            Some(format!("its port {port} is the API server's; use another address or port"))
-        } else if self.host.listens_on(protocol, address) {
-            Some(format!("the gateway itself listens on its port {port}/{protocol}; use another address or port"))
-        } else {
-            None
-        }
     }
 
     /// Whether nothing else lives on the address, so that its other ports may be rejected; or on a node port's number.
     fn is_exclusive(&self, kind: FrontendKind, (ip, port, protocol): Frontend) -> bool {
         let is_machine = || self.host.addresses.contains(&ip) || self.index.node_addresses.contains(ip);
-        let is_pooled =
-            || self.config.fleet.pools.iter().flat_map(|pool| &pool.addresses).any(|range| range.contains(&ip));
         match kind {
             FrontendKind::ClusterIp => !is_machine(),
             FrontendKind::IngressIp => {
                 !is_machine()
                     && !self.index.backend_addresses.contains(ip)
                     && self.api_servers().all(|server| server.ip() != ip)
-                    && (!self.host.may_be_in_use(ip) || is_pooled())
+                    && (!self.host.may_be_in_use(ip) || self.is_pooled(ip))
             }
             // Who keeps an address from node ports may well have a server of the host's there.
             FrontendKind::NodePort => {

@@ -9,10 +9,11 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::annotations::{
-    DENY, FORWARDING, HEALTH_CHECK, Key, OLD_SOURCE_RANGES, REFUSED, SCHEME, SCHEMES, ZONES, items,
+    ANY, DENY, FORWARDING, HEALTH_CHECK, Key, OLD_SOURCE_RANGES, REFUSED, SCHEME, SCHEMES, ZONES, items,
 };
 use crate::cluster::{Service, parse_address};
 use crate::config::error::{printable, quoted};
+use crate::config::is_mistyped_range;
 
 /// How a backend is asked whether it is well.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -81,6 +82,10 @@ impl Settings {
             None | Some("") => return,
             Some(list) => items(list).collect(),
         };
+        if let Some(mistyped) = written.iter().find(|text| range(text.trim()).is_some_and(is_mistyped_range)) {
+            self.close("loadBalancerSourceRanges", mistyped, "a longer prefix, or the range's first address");
+            return;
+        }
         let (ranges, invalid) = ranges(written);
         match (invalid.as_slice(), ranges.is_empty()) {
             ([], false) => {}
@@ -139,7 +144,7 @@ impl Settings {
             let Some(value) = service.annotation(key).map(str::trim) else { continue };
             // The clouds differ on case; our own value is spelt one way.
             let is = |word: &&str| *word == value || (key != SCHEME && word.eq_ignore_ascii_case(value));
-            if internal.iter().any(is) {
+            if internal.iter().any(is) || internal == [ANY] && !value.is_empty() {
                 inside = Some(key);
             } else if public.iter().any(is) {
                 outside = Some(key);
@@ -164,8 +169,8 @@ fn is_path(path: &str) -> bool {
 fn ranges<'a>(texts: impl IntoIterator<Item = &'a str>) -> (Vec<IpNet>, Vec<&'a str>) {
     let (mut valid, mut invalid) = (Vec::new(), Vec::new());
     for text in texts {
-        match range(text.trim()) {
-            Some(net) => valid.push(net),
+        match range(text.trim()).filter(|&net| !is_mistyped_range(net)) {
+            Some(net) => valid.push(net.trunc()),
             None => invalid.push(text),
         }
     }
@@ -178,5 +183,5 @@ fn range(text: &str) -> Option<IpNet> {
     let Some((written, length)) = text.split_once('/') else { return parse_address(text).map(IpNet::from) };
     let (address, length) = (parse_address(written)?, length.parse::<u8>().ok()?);
     let is_mapped = address.is_ipv4() && written.contains(':');
-    IpNet::new(address, if is_mapped { length.checked_sub(96)? } else { length }).ok().map(|net| net.trunc())
+    IpNet::new(address, if is_mapped { length.checked_sub(96)? } else { length }).ok()
 }

@@ -5,7 +5,7 @@
 //! | 8 | `CWAYSVCS` |
 //! | 4 | the format's version, little-endian |
 //! | 4 | the CRC-32C of the rest, little-endian |
-//! | the rest | two [`Snapshot`]s in the postcard encoding: the guards, then everything. Version 1 lacks the first |
+//! | the rest | in the postcard encoding: the `Memory` (from version 3), the guards (from version 2), and everything |
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -14,12 +14,13 @@ use std::sync::Arc;
 use causeway_dataplane::spec::AccessSpec;
 
 use super::Probe;
+use super::memory::Memory;
 use super::settings::Settings;
 use super::store::File;
 use crate::cluster::Object;
 
 const MAGIC: &[u8; 8] = b"CWAYSVCS";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const HEADER_BYTES: usize = 16;
 
 /// A path need not be UTF-8, so it is stored as bytes.
@@ -41,38 +42,41 @@ pub struct Snapshot {
     pub(super) api: Vec<Object>,
     pub(super) files: Vec<File>,
     pub(super) failing: Vec<Probe>,
+    pub(super) memory: Memory,
 }
 
 impl Snapshot {
     /// The bytes that `decode` takes.
     pub fn encode(self) -> Vec<u8> {
         let header = [MAGIC.as_slice(), &VERSION.to_le_bytes(), &[0; 4]].concat();
-        let bodies = [self.guards(), self].map(|Self { api, files, failing }| -> Body {
+        let memory = self.memory.clone();
+        let bodies = [self.guards(), self].map(|Self { api, files, failing, .. }| -> Body {
             let files = files.into_iter().map(|(path, objects)| (path.as_os_str().as_bytes().to_vec(), objects));
             (api, files.collect(), failing)
         });
-        let mut bytes = postcard::to_extend(&bodies, header).expect("plain data always encodes into a vector");
+        let mut bytes =
+            postcard::to_extend(&(memory, bodies), header).expect("plain data always encodes into a vector");
         let checksum = crc32c::crc32c(&bytes[HEADER_BYTES..]);
         bytes[HEADER_BYTES - 4..HEADER_BYTES].copy_from_slice(&checksum.to_le_bytes());
         bytes
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, SnapshotError> {
-        let (version, body) = Self::checked(bytes)?;
+        let (version, memory, body) = Self::checked(bytes)?;
         let (first, rest) = Self::take(body)?;
-        Ok(if version == 1 { first } else { Self::take(rest)?.0 })
+        Ok(Self { memory, ..if version == 1 { first } else { Self::take(rest)?.0 } })
     }
 
     /// Just enough to tell whether an open flow is still admitted, and far less to read and to plan: no backends, and no
     /// Service that admits whoever it once did.
     pub(crate) fn decode_guards(bytes: &[u8]) -> Result<Self, SnapshotError> {
-        let (version, body) = Self::checked(bytes)?;
+        let (version, memory, body) = Self::checked(bytes)?;
         let (first, _) = Self::take(body)?;
-        Ok(if version == 1 { first.guards() } else { first })
+        Ok(Self { memory, ..if version == 1 { first.guards() } else { first } })
     }
 
-    /// The version, and what follows the header.
-    fn checked(bytes: &[u8]) -> Result<(u32, &[u8]), SnapshotError> {
+    /// The version, the memory, and what follows that.
+    fn checked(bytes: &[u8]) -> Result<(u32, Memory, &[u8]), SnapshotError> {
         let (magic, rest) = bytes.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
         if magic != MAGIC {
             return Err(SnapshotError::Foreign);
@@ -86,20 +90,24 @@ impl Snapshot {
         if u32::from_le_bytes(*checksum) != crc32c::crc32c(body) {
             return Err(SnapshotError::Corrupt);
         }
-        Ok((version, body))
+        let (memory, rest) = match version {
+            1 | 2 => (Memory::default(), body),
+            _ => postcard::take_from_bytes(body).or(Err(SnapshotError::Corrupt))?,
+        };
+        Ok((version, memory, rest))
     }
 
     fn take(bytes: &[u8]) -> Result<(Self, &[u8]), SnapshotError> {
         let ((api, files, failing), rest): (Body, _) =
             postcard::take_from_bytes(bytes).or(Err(SnapshotError::Corrupt))?;
         let files = files.into_iter().map(|(path, objects)| (OsString::from_vec(path).into(), objects));
-        Ok((Self { api, files: files.collect(), failing }, rest))
+        Ok((Self { api, files: files.collect(), failing, ..Self::default() }, rest))
     }
 
     fn guards(&self) -> Self {
         let guards = |objects: &[Object]| objects.iter().filter(|object| is_guard(object)).cloned().collect::<Vec<_>>();
         let files = self.files.iter().map(|(path, objects)| (path.clone(), guards(objects).into()));
-        Self { api: guards(&self.api), files: files.collect(), failing: Vec::new() }
+        Self { api: guards(&self.api), files: files.collect(), ..Self::default() }
     }
 }
 

@@ -22,11 +22,14 @@ fn a_changed_range_frees_only_the_ports_that_we_reserved() {
         host.sysctl(RESERVED, "80,50000");
         for (range, expected) in [(49152..=65535, "80,49152-65535"), (60000..=61000, "80,50000,60000-61000")] {
             for _ in 0..2 {
-                Kernel::open().unwrap().reserve_ports(range.clone(), state.path()).unwrap();
+                Kernel::open().unwrap().reserve_ports(range.clone(), &[].into(), state.path()).unwrap();
                 assert_eq!(reserved(), expected);
             }
         }
-        assert_mentions(kernel.reserve_ports(1024..=65535, state.path()).unwrap_err(), &["snat.ports", "32768-60999"]);
+        assert_mentions(
+            kernel.reserve_ports(1024..=65535, &[].into(), state.path()).unwrap_err(),
+            &["snat.ports", "32768-60999"],
+        );
         kernel.cleanup(state.path()).unwrap();
         assert_eq!(reserved(), "80,50000");
     });
@@ -37,7 +40,7 @@ fn a_long_list_of_reserved_ports_survives() {
     in_host(|host, kernel| {
         let (state, list) = (scratch_dir("state"), Vec::from_iter((1..3000).map(|n| (n * 2).to_string())).join(","));
         host.sysctl(RESERVED, &list);
-        kernel.reserve_ports(60000..=61000, state.path()).unwrap();
+        kernel.reserve_ports(60000..=61000, &[].into(), state.path()).unwrap();
         assert_eq!(host.run(&format!("cat /proc/sys/{RESERVED}")).trim(), format!("{list},60000-61000"));
     });
 }

@@ -124,7 +124,7 @@ fn cleanup_leaves_the_host_as_it_was_found() {
         }
         kernel.attach(host.index("lo"), programs.tc()).unwrap();
         kernel.set_service_routes(port, &ranges(), 1500).unwrap();
-        kernel.reserve_ports(49152..=65535, state.path()).unwrap();
+        kernel.reserve_ports(49152..=65535, &[].into(), state.path()).unwrap();
         for _ in 0..2 {
             without(&[CAP_SYS_ADMIN], || Kernel::open().unwrap().cleanup(state.path()).unwrap());
             assert_eq!(snapshot(), before);

@@ -30,10 +30,10 @@ fn only_links_that_the_internet_cannot_reach_are_internal() {
         let config = load(&text);
         let listed = Vec::from_iter(config.interfaces.iter().map(|entry| (&*entry.name, entry.scheme, entry.attach)));
         let expected = [
-            ("lan", Internal, Attach::Xdp),
+            ("lan", Internal, Attach::Auto),
             ("wan", InternetFacing, Attach::Tc),
-            ("no", InternetFacing, Attach::Xdp),
-            ("#\"1", Internal, Attach::Xdp),
+            ("no", InternetFacing, Attach::Auto),
+            ("#\"1", Internal, Attach::Auto),
         ];
         assert_eq!(listed, expected);
         assert_mentions(&text, &["10.42.3.0/24"]);

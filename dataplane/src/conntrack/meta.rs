@@ -55,7 +55,7 @@ impl Flags {
     pub const DIRECT: Self = Self(1 << 18);
     /// The client has reused its port. Only the reply tuple is indexed, to hold the SNAT port and catch stragglers.
     pub const SUPERSEDED: Self = Self(1 << 19);
-    /// A SYN came on an open connection, and the backend has not yet said what it thinks of it.
+    /// A SYN or an INIT came on an open connection, and the backend has not yet said what it thinks of it.
     pub const SYN_AGAIN: Self = Self(1 << 20);
 
     #[inline(always)]

@@ -333,6 +333,11 @@ impl Progress {
             // An ABORT may carry either side's tag (RFC 9260 section 8.5.1).
             return if phase == Phase::Opening || self.marks.contains(&sctp.tag) { Phase::Closed } else { phase };
         }
+        if direction == Direction::Reply || self.meta.has(Flags::DIRECT) && !sctp.opens() {
+            self.meta = self.meta.without(Flags::SYN_AGAIN);
+        } else if sctp.opens() && phase == Phase::Established {
+            self.meta = self.meta.with(Flags::SYN_AGAIN);
+        }
         let next = match (phase, direction) {
             _ if sctp.opens() => return phase,
             (Phase::Opening, Direction::Reply) => Phase::Accepted,

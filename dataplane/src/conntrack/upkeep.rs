@@ -92,10 +92,20 @@ impl FlowTable {
 
     /// Shows each unexpired flow among `records` to `visit`, and ends those for which it returns `true`.
     pub fn visit(&self, records: Range<usize>, now: Tick, tables: &Tables, mut visit: impl FnMut(&FlowInfo) -> bool) {
+        self.end_each(records, now, tables, |flow| visit(&FlowInfo::new(flow, now)));
+    }
+
+    pub(crate) fn end_each(
+        &self,
+        records: Range<usize>,
+        now: Tick,
+        tables: &Tables,
+        mut ends: impl FnMut(&Flow) -> bool,
+    ) {
         let flows = self.flows();
         for flow in flows.used(records).filter_map(|id| flows.get(id)) {
             let is_gone = flow.meta.phase() == Phase::Deleted || tables.lifetimes().is_expired(flow.meta, now);
-            if !is_gone && visit(&FlowInfo::new(&flow, now)) {
+            if !is_gone && ends(&flow) {
                 let mut current = Some(flow);
                 while current.is_some_and(|current| !flows.delete(&current, now)) {
                     current = flows.get(flow.id).filter(|later| flow.meta.continues_as(later.meta));

@@ -15,6 +15,7 @@ mod judge;
 mod limiter;
 mod lookahead;
 mod reassembly;
+mod review;
 #[cfg(test)]
 mod tests;
 
@@ -23,6 +24,7 @@ use std::sync::Arc;
 pub use explain::{Explanation, Question, Step, explain};
 pub use frame::{Fate, Frame, Outbox};
 pub use reassembly::Abandoned;
+pub use review::end_refused;
 
 use self::deliver::{Courier, Datagram};
 use self::fast::Fast;

@@ -92,6 +92,7 @@ impl Host<'_> {
 
     fn link(&self, spec: &LinkSpec, wiring: &Wiring) -> Link {
         let interface = self.interface(spec.index);
+        let inside = interface.map(|it| &it.internal_sources).or_else(|| self.policy.pod_sources.get(&spec.index));
         Link {
             index: spec.index,
             name: spec.name.clone(),
@@ -106,7 +107,7 @@ impl Host<'_> {
             },
             addresses: spec.addresses.clone(),
             scheme: interface.map(|interface| interface.scheme),
-            internal_sources: PrefixSet::new(interface.map_or(&[], |interface| &interface.internal_sources)),
+            internal_sources: PrefixSet::new(inside.map_or(&[], Vec::as_slice)),
             loose: interface.is_some_and(|interface| interface.loose_reverse_path),
         }
     }

@@ -1,5 +1,6 @@
 //! The gateway's own rules, with interface names and defaults already resolved.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
@@ -20,6 +21,8 @@ pub struct PolicySpec {
     /// The listed interfaces that exist now, in the config's order.
     pub interfaces: Vec<InterfaceSpec>,
     pub cluster_cidrs: Vec<IpNet>,
+    /// By the index of a link that is not listed: the sources that are pods when they arrive there.
+    pub pod_sources: BTreeMap<u32, Vec<IpNet>>,
     pub service_cidrs: Vec<IpNet>,
     /// This Node's addresses: the SNAT source for a link that has none of its own.
     pub own_node_addresses: Vec<IpAddr>,
@@ -37,6 +40,7 @@ impl Default for PolicySpec {
         Self {
             interfaces: Vec::new(),
             cluster_cidrs: Vec::new(),
+            pod_sources: BTreeMap::new(),
             service_cidrs: Vec::new(),
             own_node_addresses: Vec::new(),
             zones: Vec::new(),
@@ -127,7 +131,7 @@ impl Default for Timeouts {
     fn default() -> Self {
         Self {
             tcp_opening: 240,
-            tcp_established: 7440,
+            tcp_established: 86_400,
             tcp_half_closed: 7440,
             tcp_closed: 120,
             tcp_reset: 10,

@@ -86,6 +86,7 @@ impl TablesBuilder {
             stamps: Arc::new(vec![0; Meter::EGRESS.0 as usize + 1]),
             readiness: Readiness::Starting,
             halted: false,
+            has_lost_services: false,
         };
         let ledger = Ledger::new(workers);
         Self {
@@ -136,6 +137,13 @@ impl TablesBuilder {
 
     pub fn set_readiness(&mut self, readiness: Readiness) {
         if std::mem::replace(&mut self.tables.readiness, readiness) != readiness {
+            self.restamp_all();
+        }
+    }
+
+    /// While they are lost, what has no frontend and no egress rule is dropped as `starting`.
+    pub fn set_services_lost(&mut self, are_lost: bool) {
+        if std::mem::replace(&mut self.tables.has_lost_services, are_lost) != are_lost {
             self.restamp_all();
         }
     }

@@ -55,6 +55,8 @@ pub struct Tables {
     pub(crate) readiness: Readiness,
     /// The host has a policy that forwarding would bypass, so all our traffic is dropped.
     pub(crate) halted: bool,
+    /// The last run's Services are lost, so a flow or a steered packet with no frontend may be one that they refused.
+    pub(crate) has_lost_services: bool,
 }
 
 impl Tables {

@@ -151,6 +151,7 @@ impl Default for Host {
         let policy = PolicySpec {
             interfaces: [WAN, LAN, PODS, TUN].map(interface).into(),
             cluster_cidrs: nets(&["10.42.0.0/16"]),
+            pod_sources: [BRIDGE, UNHOOKED].map(|link| (link, nets(&["10.42.0.0/16"]))).into(),
             service_cidrs: nets(&["10.43.0.0/16"]),
             zones: vec![
                 ZoneSpec { name: "vpn".into(), links: Some(vec![TUN]), sources: None },

@@ -25,6 +25,9 @@ volumes:
   # The flows outlive the pod here.
   - name: state
     hostPath: {path: {{ .Values.config.stateDir | quote }}, type: DirectoryOrCreate}
+  # The last Services outlive a reboot here.
+  - name: data
+    hostPath: {path: {{ .Values.config.dataDir | quote }}, type: DirectoryOrCreate}
   # A container's own /proc/sys is read-only, and dpd must reserve its SNAT ports.
   - name: network-settings
     hostPath: {path: /proc/sys/net, type: Directory}
@@ -60,6 +63,7 @@ containers:
     volumeMounts:
       - {name: config, mountPath: /etc/causeway, readOnly: true}
       - {name: state, mountPath: {{ .Values.config.stateDir | quote }}}
+      - {name: data, mountPath: {{ .Values.config.dataDir | quote }}}
       - {name: network-settings, mountPath: /host/proc/sys/net}
       - {name: pins, mountPath: /sys/fs/bpf}
       {{- if .Values.config.fleet.bgp }}

@@ -41,7 +41,7 @@ pub enum StateError {
     NoSpace { path: PathBuf, mebibytes: u64 },
     #[error("{} was cut short while in use, and its flows are lost; restart dpd", .0.display())]
     Truncated(PathBuf),
-    #[error("{}: {}; check that `stateDir` is a directory that dpd may write, with room to spare", .0.display(), .1)]
+    #[error("{}: {}; check that `stateDir` and `dataDir` are directories that dpd may write, with room to spare", .0.display(), .1)]
     Io(PathBuf, io::Error),
 }
 
@@ -156,6 +156,11 @@ impl StateDir {
         Self::open_as(path, boot_id.trim())
     }
 
+    /// As `open`, for a directory whose documents hold in every boot.
+    pub fn open_lasting(path: &Path) -> Result<Self, StateError> {
+        Self::open_as(path, "")
+    }
+
     /// As `open`, in the boot with this id.
     pub fn open_as(path: &Path, boot_id: &str) -> Result<Self, StateError> {
         let held = Held { lock: lock(path)?, documents: BTreeMap::new() };
@@ -184,7 +189,7 @@ impl StateDir {
         Ok(Some(content.to_vec()))
     }
 
-    /// Replaces a document in one step. It is not synced to disk, since no state outlives a boot.
+    /// Replaces a document in one step. It is not synced to disk.
     pub fn write(&self, document: Document, content: &[u8]) -> Result<(), StateError> {
         let (path, draft) = (self.path.join(document.name()), self.draft(document.name()));
         let write = || {
@@ -198,6 +203,13 @@ impl StateDir {
             remove(&draft).ok();
             StateError::Io(path.clone(), cause)
         })
+    }
+
+    /// Waits until a document that has been written is on disk.
+    pub fn sync(&self, document: Document) -> Result<(), StateError> {
+        let sync =
+            |path: PathBuf| File::open(&path).and_then(|it| it.sync_all()).map_err(|cause| StateError::Io(path, cause));
+        sync(self.path.join(document.name())).and_then(|()| sync(self.path.clone()))
     }
 
     /// Leaves a document that `read` refuses. If there was one, this takes no space, inode or descriptor.

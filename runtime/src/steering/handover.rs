@@ -1,4 +1,4 @@
-//! Asks the last run's programs which conversations came in without us. They go on learning while no `dpd` runs.
+//! Asks the last run's programs what only they know: which conversations came in without us, and what they guard.
 //!
 //! The question is a frame sent into the host port, and `bpf/handover.h` writes the answer into it. The next release
 //! asks this one, so the frame is stored format.
@@ -7,22 +7,23 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use bytemuck::Pod;
 use causeway_dataplane::ETHERNET_LEN;
 use nix::sys::socket::{self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, sockopt};
 use nix::sys::time::TimeVal;
 
+use super::maps::Frontend;
+
 /// IEEE 802's first local experimental EtherType.
 const ETHER_TYPE: u16 = 0x88b5;
-/// The start of the source MAC: a label, and the order to recall.
-const ORDER: [u8; 2] = [0x02, 4];
-const ENTRIES_PER_FRAME: usize = 4000;
+/// The start of the source MAC: a label, and what to recall.
+const INBOUND: [u8; 2] = [0x02, 4];
+const FRONTENDS: [u8; 2] = [0x02, 5];
+const PAYLOAD: usize = 64_000;
 /// Entries that go between two frames shift the rest, so each frame repeats the end of the last.
 const OVERLAP: usize = 64;
 /// The kernel usually answers before `sendto` returns. With no program there, it does not answer at all.
 const PATIENCE: TimeVal = TimeVal::new(0, 500_000);
-
-/// A conversation's hash, and when it was last seen.
-pub(super) type Entry = [[u8; 8]; 2];
 
 /// The way to the programs on the host port. Dropping it blocks for a grace period of the kernel's.
 pub struct Predecessor {
@@ -48,16 +49,28 @@ impl Predecessor {
         Ok(Self { socket, worker_end: address(worker_end)? })
     }
 
-    pub(super) fn inbound(&self) -> io::Result<Vec<Entry>> {
-        let mut all = Vec::new();
-        for skip in (0u32..).step_by(ENTRIES_PER_FRAME - OVERLAP) {
-            let mut frame = [&[0; 6][..], &ORDER, &skip.to_le_bytes(), &ETHER_TYPE.to_be_bytes()].concat();
-            frame.resize(ETHERNET_LEN + ENTRIES_PER_FRAME * size_of::<Entry>(), 0);
+    /// Each conversation's hash, and when it was last seen.
+    pub(super) fn inbound(&self) -> io::Result<Vec<[[u8; 8]; 2]>> {
+        self.recall(INBOUND)
+    }
+
+    /// Each key of the map `frontends`, and its flags.
+    pub(super) fn frontends(&self) -> io::Result<Vec<(Frontend, u64)>> {
+        let entries = self.recall::<[u64; 4]>(FRONTENDS)?;
+        Ok(entries.into_iter().map(|[key @ .., flags]| (bytemuck::cast(key), flags)).collect())
+    }
+
+    fn recall<E: Pod + PartialEq>(&self, order: [u8; 2]) -> io::Result<Vec<E>> {
+        let (mut all, per_frame) = (Vec::new(), PAYLOAD / size_of::<E>());
+        for skip in (0u32..).step_by(per_frame - OVERLAP) {
+            let mut frame = [&[0; 6][..], &order, &skip.to_le_bytes(), &ETHER_TYPE.to_be_bytes()].concat();
+            frame.resize(ETHERNET_LEN + PAYLOAD, 0);
             socket::sendto(self.socket.as_raw_fd(), &frame, &self.worker_end, MsgFlags::empty())?;
             socket::recv(self.socket.as_raw_fd(), &mut frame, MsgFlags::empty())?;
-            let entries: &[Entry] = bytemuck::cast_slice(&frame[ETHERNET_LEN..]);
-            all.extend(entries.iter().take_while(|&&entry| entry != Entry::default()));
-            if entries.last() == Some(&Entry::default()) {
+            let entries = frame[ETHERNET_LEN..].chunks(size_of::<E>()).map(bytemuck::pod_read_unaligned::<E>);
+            let before = all.len();
+            all.extend(entries.take_while(|entry| *entry != E::zeroed()));
+            if all.len() - before < per_frame {
                 break;
             }
         }

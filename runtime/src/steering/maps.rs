@@ -27,7 +27,8 @@ pub struct Settings {
 #[repr(C)]
 pub struct Link {
     pub mac: Mac,
-    pub header_length: u16,
+    pub header_length: u8,
+    pub leads_out: u8,
     pub first_socket: u32,
     pub owner: u32,
 }

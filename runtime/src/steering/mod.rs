@@ -83,6 +83,7 @@ pub struct Steering {
     /// How many Services, and the host, want each role of an entry.
     wanted: HashMap<Frontend, [u32; 4]>,
     host_entries: Vec<(Frontend, Role)>,
+    inherited_entries: Vec<(Frontend, Role)>,
 }
 
 impl Steering {
@@ -121,6 +122,7 @@ impl Steering {
             ranges: Mirror::new(ranges),
             wanted: HashMap::default(),
             host_entries: Vec::new(),
+            inherited_entries: Vec::new(),
         })
     }
 
@@ -133,10 +135,20 @@ impl Steering {
         let direct: Vec<u32> = hooked.iter().filter(|it| it.has_sockets).map(|it| it.link).collect();
         self.sockets.assign(&direct);
         let owners: HashMap<u32, u32> = hooked.iter().map(|it| (it.link, it.owner.unwrap_or(0))).collect();
+        let outer = rules::outer_links(network, policy);
         let links = network.links.iter().filter_map(|link| {
-            let header_length = if link.kind == LinkKind::Tunnel { 0 } else { ETHERNET_LEN as u16 };
+            let header_length = if link.kind == LinkKind::Tunnel { 0 } else { ETHERNET_LEN as u8 };
             let (first_socket, owner) = (self.sockets.first(link.index).unwrap_or(0), *owners.get(&link.index)?);
-            Some((link.index, Link { mac: link.mac, header_length, first_socket, owner }))
+            Some((
+                link.index,
+                Link {
+                    mac: link.mac,
+                    header_length,
+                    leads_out: outer.contains(&link.index).into(),
+                    first_socket,
+                    owner,
+                },
+            ))
         });
         self.links.replace(&links.collect());
         self.ranges.replace(&rules::ranges(network, policy));
@@ -176,6 +188,23 @@ impl Steering {
     /// Repeats the writes that failed. For each map that still lacks some, gives their number and the cause.
     pub fn retry(&mut self) -> impl Iterator<Item = (usize, &SteeringError)> {
         [self.settings.0.retry(), self.links.retry(), self.ranges.retry(), self.frontends.retry()].into_iter().flatten()
+    }
+
+    /// Goes on taking all that the last run's programs took for a frontend, until `forget_inherited`.
+    pub fn inherit_frontends(&mut self, predecessor: &Predecessor) -> io::Result<()> {
+        let roles = |(key, flags): (Frontend, u64)| {
+            let held = [Role::Exclusive, Role::Shared].into_iter().filter(move |&role| flags >> role as u32 & 1 != 0);
+            held.map(move |role| (key, role))
+        };
+        let entries: Vec<_> = predecessor.frontends()?.into_iter().flat_map(roles).collect();
+        self.want(&entries, 1);
+        self.inherited_entries.extend(entries);
+        Ok(())
+    }
+
+    pub fn forget_inherited(&mut self) {
+        let entries = std::mem::take(&mut self.inherited_entries);
+        self.want(&entries, -1);
     }
 
     /// Takes over the inbound conversations that egress rules leave alone, keeping any that these programs have seen.

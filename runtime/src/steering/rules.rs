@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ahash::{HashMap, HashSet};
-use causeway_dataplane::spec::{FrontendKind, NetworkSpec, PolicySpec, ServiceSpec};
+use causeway_dataplane::spec::{FrontendKind, NetworkSpec, PolicySpec, Scheme, ServiceSpec};
 use ipnet::IpNet;
 
 use super::maps::{Frontend, Range, Role};
@@ -38,6 +38,13 @@ pub fn of_host(network: &NetworkSpec, policy: &PolicySpec) -> Vec<(Frontend, Rol
     let node_ports = policy.node_ports.addresses.iter().map(|&address| (address, Role::NodePorts));
     let own = local.iter().map(|&address| (address, Role::Local));
     own.chain(node_ports).chain(foreign).map(|(address, role)| (Frontend::address(address), role)).collect()
+}
+
+/// The links that are internet-facing, or have a default route.
+pub fn outer_links(network: &NetworkSpec, policy: &PolicySpec) -> HashSet<u32> {
+    let defaults = network.routes.iter().filter(|route| route.destination.prefix_len() == 0);
+    let facing = policy.interfaces.iter().filter(|interface| interface.scheme == Scheme::InternetFacing);
+    defaults.flat_map(|route| &route.next_hops).map(|next| next.link).chain(facing.map(|it| it.link)).collect()
 }
 
 pub fn ranges(network: &NetworkSpec, policy: &PolicySpec) -> HashMap<Range, u32> {

@@ -62,7 +62,7 @@ impl Pod {
                 let data = map["data"].as_object().expect("files").iter();
                 write_files(&files.path().join(source), data.map(|(name, content)| (name.as_str(), text(content))));
             } else if volume["hostPath"]["type"] == "DirectoryOrCreate" {
-                assert!(source.starts_with("/run/"), "only /run is the lab host's own");
+                assert!(source.starts_with("/run/") || source == "/var/lib/causeway", "it is not the lab host's own");
                 script += &format!("mkdir -p {source}\n");
             }
             let mode = if mount["readOnly"] == true { "ro" } else { "rw" };

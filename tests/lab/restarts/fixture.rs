@@ -11,7 +11,8 @@ use super::{await_status, wrapped};
 use crate::cluster;
 
 /// Each release must open all of these, so none is ever made again.
-const FIXTURES: [&str; 2] = ["runtime/src/state/fixtures/v1", "runtime/src/state/fixtures/v2"];
+const FIXTURES: [&str; 3] =
+    ["runtime/src/state/fixtures/v1", "runtime/src/state/fixtures/v2", "runtime/src/state/fixtures/v3"];
 /// Names a new folder to keep a state directory in, for a new format.
 const SAVE_VARIABLE: &str = "CAUSEWAY_SAVE_STATE";
 const FILES: [&str; 2] = ["flows", "services"];

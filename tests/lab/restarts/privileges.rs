@@ -13,7 +13,9 @@ const NOBODY: u32 = 65534;
 
 fn as_nobody(net: &Topology, dpd: &Dpd, without: &str) -> Command {
     std::fs::create_dir_all(dpd.state_dir()).unwrap();
-    std::os::unix::fs::chown(dpd.state_dir(), Some(NOBODY), Some(NOBODY)).unwrap();
+    for dir in [&dpd.state_dir(), net.gateway.data_dir()] {
+        std::os::unix::fs::chown(dir, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
     let kept: String = CAPABILITIES.iter().filter(|&&name| name != without).map(|name| format!(",+{name}")).collect();
     let line = format!(
         "prlimit --memlock=65536 setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups --no-new-privs \

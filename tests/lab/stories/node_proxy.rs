@@ -43,7 +43,8 @@ fn start(net: &Topology, services: &[Service]) -> (ApiServer, Dpd) {
     api.apply(&[node(plan::NODE, plan::GATEWAY_LAN)]);
     services.iter().for_each(|service| api.apply(&service.objects()));
     let kubeconfig = api.kubeconfig(plan::GATEWAY_LAN.port(Family::V4, ApiServer::PORT), Role::NodeProxier);
-    let mut dpd = manual::gateway(&net.gateway, RECIPE, &format!("kubeconfig: {}", kubeconfig.display()));
+    let more = format!("kubeconfig: {}\nexternalIPs: {{allow: {:?}}}", kubeconfig.display(), plan::INGRESS_CIDRS);
+    let mut dpd = manual::gateway(&net.gateway, RECIPE, &more);
     dpd.start();
     (api, dpd)
 }

@@ -51,7 +51,10 @@ fn cross(side: Side, is_own_link: bool, mss_clamp: bool) -> (u64, [bool; 2]) {
     let mut config = config();
     config["mssClamp"] = json!(mss_clamp);
     if is_own_link {
-        config["interfaces"].as_array_mut().unwrap().push(json!({"name": "thin", "scheme": "internal"}));
+        config["interfaces"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"name": "thin", "scheme": "internal", "attach": "xdp"}));
     } else {
         net.gateway.route(NarrowHop::LEAF.subnets(), via);
     }

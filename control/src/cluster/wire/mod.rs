@@ -94,6 +94,10 @@ struct Spec<'a> {
     session_affinity_config: Option<service::AffinityConfig>,
     health_check_node_port: Option<i64>,
     taints: List<Taint<'a>>,
+    #[serde(rename = "podCIDR")]
+    pod_cidr: Option<Text<'a>>,
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: List<Text<'a>>,
     cidrs: List<Text<'a>>,
 }
 
@@ -157,8 +161,7 @@ impl Document<'_> {
             Kind::Node => Object::Node(Arc::new(self.node(name))),
             Kind::ServiceCidr => {
                 let cidrs = self.spec.iter().flat_map(|spec| items(&spec.cidrs));
-                let cidrs = cidrs.filter_map(|text| text.trim().parse().ok()).map(|net: ipnet::IpNet| net.trunc());
-                Object::ServiceCidr(Arc::new(ServiceCidr { name, cidrs: cidrs.collect() }))
+                Object::ServiceCidr(Arc::new(ServiceCidr { name, cidrs: ranges(cidrs) }))
             }
         })
     }
@@ -177,6 +180,7 @@ impl Document<'_> {
         let mut taints = self.spec.iter().flat_map(|spec| items(&spec.taints));
         Node {
             name,
+            pod_cidrs: ranges(self.spec.iter().flat_map(|spec| items(&spec.pod_cidrs).iter().chain(&spec.pod_cidr))),
             addresses,
             zone: self.metadata.label("topology.kubernetes.io/zone").filter(|zone| !zone.is_empty()).map(NameId::of),
             leaving: given(&self.metadata.deletion_timestamp).is_some()
@@ -199,6 +203,10 @@ impl WirePort<'_> {
         };
         Ok(Port { name: given(&self.name).unwrap_or_default().into(), port, protocol, node_port: None })
     }
+}
+
+fn ranges<'a>(texts: impl Iterator<Item = &'a Text<'a>>) -> Vec<ipnet::IpNet> {
+    texts.filter_map(|text| text.trim().parse().ok()).map(|net: ipnet::IpNet| net.trunc()).collect()
 }
 
 fn port_number(number: i64) -> Option<u16> {

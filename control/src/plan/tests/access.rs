@@ -170,3 +170,42 @@ fn the_manual_names_every_annotation_that_is_read() {
         assert!(manual.contains(&format!("`{key}")), "{key}");
     }
 }
+
+#[test]
+fn each_large_clouds_word_for_private_makes_a_service_internal() {
+    let private = [
+        "load-balancer.hetzner.cloud/disable-public-network: 'true'",
+        "service.beta.kubernetes.io/oci-load-balancer-internal: 'true'",
+        "oci-network-load-balancer.oraclecloud.com/internal: 'true'",
+        "service.kubernetes.io/ibm-load-balancer-cloud-provider-ip-type: private",
+        "service.beta.kubernetes.io/alibaba-cloud-loadbalancer-address-type: intranet",
+        "service.kubernetes.io/qcloud-loadbalancer-internal-subnetid: subnet-1",
+        "service.beta.kubernetes.io/do-loadbalancer-network: INTERNAL",
+        "service.beta.kubernetes.io/scw-loadbalancer-private: 'true'",
+    ];
+    let access = |annotation: &str| {
+        let service = service_with("s", 1, &format!("annotations: {{{annotation}}}"), "", "");
+        let access = spec(&planned("", &[service]), "s").access.clone();
+        (access.internal_only, access.closed)
+    };
+    private.into_iter().for_each(|annotation| assert_eq!(access(annotation), (true, false), "{annotation}"));
+    for public in ["load-balancer.hetzner.cloud/disable-private-ingress: 'true'", "example.com/internal: 'true'"] {
+        assert_eq!(access(public), (false, false), "{public}");
+    }
+}
+
+#[test]
+fn a_range_that_has_lost_a_digit_closes_its_service_and_breaks_a_config() {
+    for (range, is_mistyped) in
+        [("198.51.100.0/2", true), ("2001:db8::/4", true), ("198.51.100.10/24", false), ("128.0.0.0/1", false)]
+    {
+        let allowing =
+            service("s", 1, &format!("type: LoadBalancer, loadBalancerSourceRanges: ['{range}', 192.0.2.0/24]"));
+        let denying = service_with("s", 1, &format!("annotations: {{causeway/deny-source-ranges: '{range}'}}"), "", "");
+        for service in [allowing, denying] {
+            assert_eq!(spec(&planned("", &[service]), "s").access.closed, is_mistyped, "{range}");
+        }
+        let config = format!("interfaces: [{{name: a, scheme: internal}}]\nzones: {{z: {{sources: ['{range}']}}}}");
+        assert_eq!(Config::parse(&config, Path::new("c")).is_err(), is_mistyped, "{range}");
+    }
+}

@@ -122,7 +122,7 @@ fn a_damaged_snapshot_is_never_trusted() {
     let encoded = synced(&[service("a", 1, ""), slice("a", &["1"])]).snapshot().encode();
     for at in 0..encoded.len() {
         let mut damaged = encoded.clone();
-        damaged[at] ^= 2;
+        damaged[at] ^= 4;
         let error = Snapshot::decode(&damaged).err();
         match at {
             0..8 => assert_eq!(error, Some(SnapshotError::Foreign)),
@@ -142,7 +142,7 @@ fn the_stored_form_changes_only_with_its_version() {
     let objects =
         [service, slice("a", &["1 local draining zone=a"]), node("n", "a", "::9"), service_cidr("10.43.0.0/16")];
     let encoded = planned("", &objects).snapshot().encode();
-    assert_eq!((&encoded[..12], crc32c::crc32c(&encoded)), (b"CWAYSVCS\x02\0\0\0".as_slice(), 1_493_760_012));
+    assert_eq!((&encoded[..12], crc32c::crc32c(&encoded)), (b"CWAYSVCS\x03\0\0\0".as_slice(), 1_966_818_377));
 }
 
 /// Few names and addresses, so that objects keep getting in each other's way.

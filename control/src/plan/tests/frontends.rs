@@ -105,14 +105,15 @@ fn no_service_claims_what_is_not_its_own() {
         let tenant =
             service_with("t", 9, "", &format!("ports: [{{port: {port}}}], externalIPs: [{external}]"), &ingress);
         let api = slice_with("kubernetes", "kubernetes", "{port: 6443}", &["192.168.60.1"]);
-        let mut planner = planned(changes, &[tenant, api, service("dns", 53, ""), service_cidr("10.43.0.0/16")]);
 
         let config = config(changes);
+        let mut planner = Planner::new(&config);
         let mut host = HostFacts::new(&config, &offline_network(&config).unwrap());
         let sockets = [(Protocol::Tcp, "[::]:22"), (Protocol::Tcp, "192.168.50.1:25"), (Protocol::Udp, "0.0.0.0:1194")];
         host.listening = sockets.map(|(protocol, address)| (protocol, address.parse().unwrap())).into();
         host.api_servers = vec!["192.168.60.2:6443".parse().unwrap()];
         planner.set_host(host);
+        planner.apply(file(&[tenant, api, service("dns", 53, ""), service_cidr("10.43.0.0/16")]));
         planner.take_changes();
 
         assert_eq!(frontends(&planner, "t").contains(address), warning.is_empty(), "{address}:{port}");

@@ -21,6 +21,7 @@ const CONFIG: &str = "
 nodeName: gw
 manifests: [m]
 clusterCIDRs: [10.42.0.0/16]
+externalIPs: {allow: [0.0.0.0/0, '::/0']}
 interfaces: [{name: wan, scheme: internet-facing}, {name: lan, scheme: internal}, {name: 'tun*', scheme: internal}]
 zones: {vpn: {interfaces: [tun0]}, office: {interfaces: [wan], sources: [198.51.100.0/24]}}
 offline:

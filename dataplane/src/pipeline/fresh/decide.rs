@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use super::{Decided, of_family, to_wire};
 use crate::acl::Client;
 use crate::address::Tuple;
-use crate::conntrack::{Flags, HashKey, Shortcut};
+use crate::conntrack::{Direction, Flags, HashKey, Shortcut};
 use crate::counters::Counters;
 use crate::cpu::Cpu;
 use crate::hint::{expect, prefetch, usually};
@@ -144,7 +144,7 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
         let (tuple, _) = self.ends(candidate);
         let frontend = self.tables.fetched_frontend(&tuple, candidate.frontend_hint)?;
         frontend.port.prefetch();
-        candidate.scheme = self.judge().vouch_for(tuple.src, candidate.arrival.link).ok()?.scheme;
+        candidate.scheme = self.judge().vouch_for(tuple.src, candidate.arrival.link, Direction::Forward).ok()?.scheme;
         candidate.frontend = Some(frontend);
         Some(())
     }

@@ -46,7 +46,7 @@ impl<'a, O: Observer> Judge<'a, O> {
         if let Target::Frontend(frontend) | Target::NodePortElsewhere(frontend) = target {
             self.service = frontend.port.id;
         }
-        let client = self.vet(query)?;
+        let client = self.vet(query, Direction::Forward)?;
         match (target, query.tuple) {
             (Target::Void(reason), _) => Err(reason.into()),
             _ if !self.context.tables.readiness.admits_new_flows() => Err(DropReason::Starting.into()),

@@ -2,6 +2,7 @@
 
 use super::{Action, Forward, Judge, Note, Observer, Query, Stop};
 use crate::acl::Client;
+use crate::address::Addr;
 use crate::conntrack::{Direction, Flags, Flow, Phase, Shortcut};
 use crate::counters::{Counters, Meter};
 use crate::route::{Exit, LinkId};
@@ -30,7 +31,7 @@ impl<O: Observer> Judge<'_, O> {
         direction: Direction,
     ) -> Result<Option<Action>, Stop> {
         let (flows, now) = (&self.context.flows, self.context.now);
-        let sender = self.vet(query)?;
+        let sender = self.vet(query, direction)?;
         if !self.is_expected(flow, direction, &sender) {
             return Err(DropReason::Spoofed.into());
         }
@@ -87,17 +88,21 @@ impl<O: Observer> Judge<'_, O> {
         Ok(Some(action))
     }
 
-    /// A direction must keep to the scheme that it first came by. The first reply may not come from further out than
-    /// the backend lies.
+    /// A direction must keep to the scheme that it first came by, while any route back has that scheme. The first reply
+    /// may not come from further out than the backend lies.
     #[inline]
     pub(super) fn is_expected(&self, flow: &Flow, direction: Direction, sender: &Client) -> bool {
         let meta = flow.meta;
+        let keeps_to = |flag: Flags, source: Addr| {
+            let mut ways = self.context.tables.network.next_hops(source).iter();
+            sender.scheme == scheme(meta.has(flag))
+                || ways.all(|next| self.scheme_on(next.link, source) == sender.scheme)
+        };
         match direction {
             Direction::Forward => {
-                sender.scheme == scheme(meta.has(Flags::CLIENT_INTERNAL))
-                    && sender.is_host() == meta.has(Flags::FROM_HOST)
+                keeps_to(Flags::CLIENT_INTERNAL, flow.forward().src) && sender.is_host() == meta.has(Flags::FROM_HOST)
             }
-            Direction::Reply if meta.has(Flags::REPLIED) => sender.scheme == scheme(meta.has(Flags::REPLY_INTERNAL)),
+            Direction::Reply if meta.has(Flags::REPLIED) => keeps_to(Flags::REPLY_INTERNAL, flow.reply().src),
             Direction::Reply => {
                 let backend = flow.reply().src;
                 let mut ways = self.context.tables.network.next_hops(backend).iter();
@@ -121,7 +126,8 @@ impl<O: Observer> Judge<'_, O> {
         }
         let is_certain = tables.readiness == Readiness::Synced;
         let Some(frontend) = tables.frontend(flow.forward()) else {
-            return Ok(Standing { meter: Meter::NONE, orphaned: is_certain });
+            let unserved = Standing { meter: Meter::NONE, orphaned: is_certain };
+            return if tables.has_lost_services { Err(DropReason::Starting) } else { Ok(unserved) };
         };
         let client = if direction == Direction::Forward { *sender } else { self.client_of(flow) };
         self.service = frontend.port.id;
@@ -135,14 +141,22 @@ impl<O: Observer> Judge<'_, O> {
     }
 
     /// The client as far as it can be known without a packet from it.
-    pub(super) fn client_of(&self, flow: &Flow) -> Client {
+    pub fn client_of(&self, flow: &Flow) -> Client {
         let (address, meta) = (flow.forward().src, flow.meta);
         let link = if meta.has(Flags::FROM_HOST) {
             Some(LinkId::HOST)
         } else {
             self.context.tables.network.only_link_from(address)
         };
-        Client { address, scheme: scheme(meta.has(Flags::CLIENT_INTERNAL)), link }
+        let mut ways = self.context.tables.network.next_hops(address).iter();
+        let mut may_be_internal = || {
+            meta.has(Flags::CLIENT_INTERNAL) || ways.any(|next| self.scheme_on(next.link, address) == Scheme::Internal)
+        };
+        Client {
+            address,
+            scheme: link.map_or_else(|| scheme(may_be_internal()), |link| self.scheme_on(link, address)),
+            link,
+        }
     }
 
     #[inline]

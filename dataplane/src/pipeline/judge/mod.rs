@@ -163,6 +163,12 @@ enum Target<'a> {
     Void(DropReason),
 }
 
+/// The kernel's firewall must see masqueraded packets first. They come back at the egress hook.
+#[inline]
+fn is_early(query: &Query<'_>, flow: &Flow, direction: Direction) -> bool {
+    query.arrival.hook == Hook::Ingress && direction == Direction::Forward && flow.meta.has(Flags::EGRESS)
+}
+
 pub(super) struct Judge<'a, O> {
     context: &'a Context<'a>,
     pub observer: O,
@@ -194,7 +200,11 @@ impl<'a, O: Observer> Judge<'a, O> {
 
     #[inline]
     fn attempt(&mut self, query: &Query<'_>) -> Result<Action, Stop> {
-        if let Some((flow, direction)) = self.flow_of(query) {
+        let mut found = query.flow_tuple().and_then(|tuple| self.context.flows.find(&tuple));
+        if let Some((flow, _)) = found.take_if(|(flow, direction)| self.is_overtaken(flow, *direction)) {
+            self.end(&flow)?;
+        }
+        if let Some((flow, direction)) = found.filter(|(flow, direction)| !is_early(query, flow, *direction)) {
             let expired = self.context.tables.lifetimes().is_expired(flow.meta, self.context.now);
             if query.tuple.is_none() && !expired {
                 return self.relay(query, &flow, direction);
@@ -242,11 +252,15 @@ impl<'a, O: Observer> Judge<'a, O> {
 
     #[inline]
     fn flow_of(&self, query: &Query<'_>) -> Option<(Flow, Direction)> {
-        let (flow, direction) = self.context.flows.find(&query.flow_tuple()?)?;
-        // The kernel's firewall must see masqueraded packets first. They come back at the egress hook.
-        let early =
-            query.arrival.hook == Hook::Ingress && direction == Direction::Forward && flow.meta.has(Flags::EGRESS);
-        (!early).then_some((flow, direction))
+        self.context.flows.find(&query.flow_tuple()?).filter(|(flow, direction)| !is_early(query, flow, *direction))
+    }
+
+    /// Whether a Service has taken the destination of a masqueraded flow.
+    #[inline]
+    fn is_overtaken(&self, flow: &Flow, direction: Direction) -> bool {
+        direction == Direction::Forward
+            && flow.meta.has(Flags::EGRESS)
+            && self.context.tables.frontend(flow.forward()).is_some()
     }
 
     #[inline]
@@ -276,6 +290,13 @@ impl<'a, O: Observer> Judge<'a, O> {
         {
             return Some(Target::Void(DropReason::Starting));
         }
+        let is_forgotten = || tables.has_lost_services && !self.is_taken_unseen(query.packet);
+        self.egress_target(query).or_else(|| is_forgotten().then_some(Target::Void(DropReason::Starting)))
+    }
+
+    #[inline]
+    fn egress_target(&self, query: &Query<'_>) -> Option<Target<'a>> {
+        let (tables, destination) = (self.context.tables, query.packet.dst);
         let link = match query.arrival.hook {
             Hook::Egress => query.arrival.exit,
             Hook::Capture if !query.answers_inbound => tables.network.exit_to(destination, LinkId::UNKNOWN)?.link(),
@@ -292,7 +313,7 @@ impl<'a, O: Observer> Judge<'a, O> {
 
     /// The checks that every packet of ours must pass. XDP runs before `rp_filter`, and every ACL rests on the source.
     #[inline]
-    fn vet(&mut self, query: &Query<'_>) -> Result<Client, DropReason> {
+    fn vet(&mut self, query: &Query<'_>, direction: Direction) -> Result<Client, DropReason> {
         let (tables, packet, id) = (self.context.tables, query.packet, query.arrival.link);
         match () {
             () if tables.halted => return Err(DropReason::HostPolicy),
@@ -300,22 +321,25 @@ impl<'a, O: Observer> Judge<'a, O> {
             () if packet.source_routed => return Err(DropReason::SourceRoute),
             () => {}
         }
-        let client = self.vouch_for(packet.src, id)?;
+        let client = self.vouch_for(packet.src, id, direction)?;
         self.observer.note(Note::Vetted(&client));
         Ok(client)
     }
 
     /// Whether `source` belongs on the link that it came in on.
     #[inline(always)]
-    pub fn vouch_for(&self, source: Addr, id: LinkId) -> Result<Client, DropReason> {
+    pub fn vouch_for(&self, source: Addr, id: LinkId, direction: Direction) -> Result<Client, DropReason> {
         let tables = self.context.tables;
         let mut client = Client { address: source, scheme: Scheme::Internal, link: Some(id) };
         if !client.is_host() {
             let link = tables.network.link(id).ok_or(DropReason::Spoofed)?;
             client.scheme = self.scheme_on(id, source);
+            // Where the network itself routes to pods, their answers come by the uplink.
+            let may_be_pod =
+                client.scheme == Scheme::Internal || direction == Direction::Reply && link.scheme.is_none();
             if !source.is_routable()
                 || !tables.network.has_reverse_path(source, id, link)
-                || client.scheme == Scheme::InternetFacing && tables.policy.cluster_cidrs.contains(source)
+                || !may_be_pod && tables.policy.cluster_cidrs.contains(source)
             {
                 return Err(DropReason::Spoofed);
             }
@@ -331,7 +355,7 @@ impl<'a, O: Observer> Judge<'a, O> {
         let internal = match link.scheme {
             Some(Scheme::Internal) => true,
             Some(Scheme::InternetFacing) => link.internal_sources.contains(source),
-            None => id == LinkId::HOST || tables.policy.cluster_cidrs.contains(source),
+            None => id == LinkId::HOST || link.internal_sources.contains(source),
         };
         if internal { Scheme::Internal } else { Scheme::InternetFacing }
     }

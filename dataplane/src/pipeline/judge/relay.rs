@@ -16,7 +16,7 @@ impl<'a, O: Observer> Judge<'a, O> {
     /// `direction` is the one in which the error travels.
     pub(super) fn relay(&mut self, query: &Query<'_>, flow: &Flow, direction: Direction) -> Result<Action, Stop> {
         // The sender is any router on the path. It may be nearer than the peer, but never further out.
-        let router = self.vet(query)?;
+        let router = self.vet(query, direction)?;
         if router.scheme != Scheme::Internal && !self.is_expected(flow, direction, &router) {
             return Err(DropReason::Spoofed.into());
         }

@@ -129,3 +129,17 @@ fn in_a_capture_rules_apply_at_once_and_replies_to_inbound_conversations_pass() 
         }
     });
 }
+
+#[test]
+fn a_service_that_takes_the_destination_of_a_masqueraded_flow_gets_its_packets() {
+    in_both_families(|g| {
+        g.configure(|host| _ = host.masquerade());
+        for way in [Way::In(PODS), Way::Routed(PODS, WAN)] {
+            let (client, spec) = (port(POD, if way == Way::In(PODS) { 1 } else { 2 }), service(0, &[A]));
+            g.delete_service();
+            g.open_by(Way::Routed(PODS, WAN), &udp(client, INGRESS_IP));
+            g.serve(spec);
+            assert_eq!(g.open_by(way, &udp(client, INGRESS_IP)).backend, A);
+        }
+    });
+}

@@ -66,7 +66,7 @@ fn closed_and_expired_flows_make_room_without_a_sweep() {
         g.close(&talks[9]);
         g.connect(CLIENT, INGRESS_IP);
         g.send(&syn(OFFICE, INGRESS_IP)).dropped(DropReason::TableFull);
-        g.wait(8000);
+        g.wait(90_000);
         (100..116).for_each(|n| _ = g.connect(stranger(n), INGRESS_IP));
     });
 }

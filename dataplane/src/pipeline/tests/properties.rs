@@ -55,7 +55,7 @@ proptest! {
         }
         g.drop_held_fragments();
         prop_assert_eq!(g.total().packets(), count);
-        g.wait(8000);
+        g.wait(90_000);
         g.sweep();
         prop_assert!(g.worker.table.is_empty());
     }

@@ -345,3 +345,14 @@ fn a_flow_that_ends_within_a_batch_lends_nothing_to_the_next_in_its_record() {
         assert_ne!(outcomes[1].verdict, Verdict::Forwarded);
     });
 }
+
+#[test]
+fn an_init_that_a_removed_backend_leaves_unanswered_goes_to_one_that_serves() {
+    in_both_families(|g| {
+        let [.., init] = openers(OFFICE, CLUSTER_IP);
+        g.backends(&[A]);
+        g.establish(&init);
+        g.backends(&[B]);
+        assert_eq!([(); 2].map(|()| g.open(&init).backend), [A, B]);
+    });
+}

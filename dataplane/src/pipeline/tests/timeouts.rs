@@ -142,3 +142,12 @@ fn a_flow_lives_through_the_wrap_of_the_clock() {
         assert_eq!(g.phase(&talk), None);
     });
 }
+
+#[test]
+fn a_backend_is_heard_after_hours_of_silence() {
+    in_both_families(|g| {
+        let talk = g.connect(CLIENT, INGRESS_IP);
+        g.wait(23 * 3600);
+        g.relay(&talk, &talk.down());
+    });
+}

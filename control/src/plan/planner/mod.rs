@@ -1,5 +1,8 @@
 //! Keeps every Service's plan current, and says what has changed.
 
+mod learning;
+mod nodes;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -9,6 +12,7 @@ use causeway_dataplane::spec::{ServiceName, ServiceSpec};
 use ipnet::IpNet;
 
 use super::index::{Index, Names};
+use super::memory::Memory;
 use super::service::{Context, INVALID, Plan};
 use super::store::{Change, Key, Store, key_of};
 use super::{Amendments, HostFacts, Probe, Snapshot};
@@ -53,6 +57,7 @@ pub struct Planner {
     probe_users: AHashMap<Probe, Names>,
     /// With the cause of each.
     failing: AHashMap<Probe, String>,
+    memory: Memory,
     warnings: Vec<Warning>,
     revision: u64,
     /// The objects other than slices that the saved snapshot may lack, each with the revision that brought it.
@@ -77,6 +82,7 @@ impl Planner {
             health: BTreeMap::new(),
             probe_users: AHashMap::new(),
             failing: AHashMap::new(),
+            memory: Memory::default(),
             warnings: Vec::new(),
             revision: 0,
             unsaved: AHashMap::new(),
@@ -97,7 +103,8 @@ impl Planner {
         let amendments = amendments.unwrap_or_default();
         amendments.apply_to(&mut snapshot);
         planner.unsaved.extend(amendments.0.into_iter().map(|(object, _)| (key_of(&object), (0, object))));
-        let Snapshot { api, files, failing } = snapshot;
+        let Snapshot { api, files, failing, memory } = snapshot;
+        planner.memory = memory;
         planner.failing.extend(failing.into_iter().map(|probe| (probe, "it failed before the restart".into())));
         let changes = planner.store.restore(api, files);
         planner.absorb(changes);
@@ -123,7 +130,7 @@ impl Planner {
     /// Shares the objects rather than copying them.
     pub fn snapshot(&self) -> Snapshot {
         let (api, files) = self.store.contents();
-        Snapshot { api, files, failing: self.failing.keys().cloned().collect() }
+        Snapshot { api, files, failing: self.failing.keys().cloned().collect(), memory: self.memory.clone() }
     }
 
     /// Grows whenever a new snapshot is worth taking.
@@ -141,18 +148,21 @@ impl Planner {
             self.unsaved.insert(key_of(object), (self.revision + 1, object.clone()));
             self.amended = true;
         }
+        self.index.nodes_changed |= was_synced != self.is_synced();
         self.absorb(changes);
         if self.is_doubted && (self.is_synced() || unread != self.store.unread()) {
             (self.is_doubted, self.amended) = (!self.is_synced(), true);
             self.index.touch_all();
         }
-        self.policy_changed |= was_synced != self.is_synced();
     }
 
     fn absorb(&mut self, changes: Vec<Change>) {
         self.revision += u64::from(!changes.is_empty());
         self.index.apply(changes, &self.host.node_port_addresses);
-        self.policy_changed |= std::mem::take(&mut self.index.nodes_changed);
+        if std::mem::take(&mut self.index.nodes_changed) {
+            self.settle_nodes();
+            self.policy_changed = true;
+        }
         if std::mem::take(&mut self.index.cidrs_changed) {
             self.settle_service_cidrs();
         }
@@ -188,7 +198,14 @@ impl Planner {
                 self.index.touch_node_port(address.port(), protocol);
             }
             self.index.touch_claimants();
-            self.host = host;
+            self.policy_changed |= !self.memory.retired.is_empty() && host.inhabited != self.host.inhabited;
+            if self.memory.listeners != host.listened {
+                self.memory.listeners.clone_from(&host.listened);
+                self.revision += 1;
+            }
+            if std::mem::replace(&mut self.host, host).addresses != self.host.addresses {
+                self.settle_nodes();
+            }
         }
     }
 
@@ -212,7 +229,7 @@ impl Planner {
         let stale = std::mem::take(&mut self.index.stale);
         let at_least_new = stale.len().saturating_sub(self.plans.len());
         self.plans.reserve(at_least_new);
-        let mut changes = Vec::with_capacity(stale.len());
+        let (mut changes, mut replaced) = (Vec::with_capacity(stale.len()), Vec::new());
         for name in stale {
             let planned = self.plan(&name);
             let exists = planned.is_some();
@@ -225,11 +242,13 @@ impl Planner {
                 new.spec = old.spec;
             } else {
                 changes.push(((*name).clone(), new.spec.clone()));
+                replaced.push((name.clone(), old.spec));
             }
             if exists {
                 self.plans.insert(name, new);
             }
         }
+        self.remember(&replaced);
         if self.probes_changed {
             self.failing.retain(|probe, _| self.probe_users.contains_key(probe));
         }
@@ -239,8 +258,9 @@ impl Planner {
     fn plan(&self, name: &Arc<ServiceName>) -> Option<Plan> {
         let group = self.index.groups.get(name)?;
         let (service, settings) = group.service.as_ref()?;
-        let Self { config, host, index, service_cidrs, failing, .. } = self;
-        let mut plan = Context { config, host, index, service_cidrs, failing }.plan(service, settings, &group.slices);
+        let Self { config, host, index, service_cidrs, failing, memory, .. } = self;
+        let mut plan =
+            Context { config, host, index, service_cidrs, failing, memory }.plan(service, settings, &group.slices);
         if self.is_doubted && !self.store.is_current(&(Kind::Service, name.clone())) {
             plan.close(
                 "its latest change could not be stored, so it admits nobody until it has been read again".into(),
@@ -354,19 +374,9 @@ impl Planner {
         services
     }
 
-    /// Whether this Node is being deleted, or is tainted for deletion.
-    pub fn node_is_leaving(&self) -> bool {
-        self.index.own_node().is_some_and(|node| node.leaving)
-    }
-
     /// The configured service ranges, else the cluster's.
     pub fn service_cidrs(&self) -> &[IpNet] {
         &self.service_cidrs
-    }
-
-    /// Every Node's addresses, in no order.
-    pub fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.index.node_addresses.iter()
     }
 
     /// What no pool may hand out: the addresses of machines, of translation, and of Services in manifests.
@@ -390,9 +400,5 @@ impl Planner {
     /// Whether a cluster has been fully listed and has not said where its ClusterIPs come from.
     pub(super) fn lacks_service_range(&self) -> bool {
         self.config.api != ApiAccess::None && self.is_synced() && self.service_cidrs.is_empty()
-    }
-
-    pub(super) fn own_node_addresses(&self) -> &[IpAddr] {
-        self.index.own_node().map_or(&[], |node| &node.addresses)
     }
 }
