@@ -107,8 +107,22 @@ impl Dpd {
     /// Starts it without waiting.
     #[track_caller]
     pub fn spawn(&mut self) {
+        self.spawn_command(self.command());
+    }
+
+    /// Starts it without waiting, after a shell script that prepares its surroundings. The script ends by running `"$@"`.
+    #[track_caller]
+    pub fn spawn_through(&mut self, script: &str) {
+        let (dpd, mut shell) = (self.command(), self.host.command("sh"));
+        shell.args(["-ec", script, "sh"]).arg(dpd.get_program()).args(dpd.get_args());
+        shell.env("NODE_NAME", plan::NODE).current_dir(self.dir());
+        self.spawn_command(shell);
+    }
+
+    #[track_caller]
+    fn spawn_command(&mut self, command: Command) {
         assert!(!self.is_running(), "dpd is already running");
-        self.process = Some(Process::spawn(self.command()));
+        self.process = Some(Process::spawn(command));
     }
 
     /// Starts it and waits for `/readyz`.

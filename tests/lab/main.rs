@@ -25,4 +25,5 @@ mod services;
 mod startup;
 mod stories;
 mod traffic;
+mod upkeep;
 mod watching;

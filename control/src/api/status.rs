@@ -12,9 +12,11 @@ pub struct Status {
     pub pid: u32,
     pub uptime_seconds: u64,
     pub config_path: String,
-    /// State is restored and every source has been listed.
+    /// State is restored and every source has been listed. With no Service at all, every manifest has been read too.
     pub ready: bool,
     pub draining: bool,
+    /// Why `draining` is not stored, so that a restart would undo it.
+    pub drain_error: Option<String>,
     /// The gateway that answers ARP and NDP for the fleet, as far as this one knows.
     pub announcer: Option<String>,
     /// What is wrong with the dataplane now, such as a stuck worker. Empty when it is healthy.
@@ -38,6 +40,8 @@ pub struct Status {
     /// The latest repairs, oldest first.
     pub repairs: Vec<Repair>,
     pub repairs_total: u64,
+    /// Lines that the log's reader was too slow for.
+    pub log_lines_lost: u64,
 }
 
 /// The API server, or the manifests.

@@ -24,6 +24,7 @@ pub(crate) use client::escaped;
 pub use client::{Api, ApiError, check_access, try_access};
 pub use events::{Events, Warning};
 pub use file_watch::FileWatcher;
+pub(crate) use file_watch::UNFINISHED;
 pub use object::{Endpoint, Hints, Kind, NameId, Node, Object, Port, Service, ServiceCidr, ServiceType, Slice};
 pub use sources::{ApiStatus, Sources, SourcesStatus};
 pub(crate) use wire::parse_address;

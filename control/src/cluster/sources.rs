@@ -77,7 +77,7 @@ impl Sources {
         Self { api, events, manifests, state: state_receiver, _tasks: tasks }
     }
 
-    /// Takes the `manifests` of a reloaded config, and reads them at once.
+    /// Takes the `manifests` of a reloaded config, and reads them as soon as they are at rest.
     pub fn reconfigure(&self, config: &Config) {
         self.manifests.send_replace(config.manifests.clone());
     }
@@ -134,30 +134,32 @@ async fn follow_manifests(
     state: watch::Sender<State>,
 ) {
     let mut warned = Vec::new();
+    let mut watcher = FileWatcher::new(wanted.borrow_and_update().clone());
     loop {
-        let paths = wanted.borrow_and_update().clone();
-        let mut watcher = FileWatcher::new(paths.clone());
+        let listing = watcher.listing().clone();
+        let read = tokio::task::spawn_blocking(move || (reader.read(listing), reader));
+        let Ok((Reading { manifests, broken: errors, warnings }, returned)) = read.await else { return };
+        reader = returned;
+        for warning in warnings.iter().filter(|warning| !warned.contains(*warning)) {
+            tracing::warn!("{warning}");
+        }
+        warned = warnings;
+        state.send_if_modified(|state| {
+            for error in errors.iter().filter(|error| !state.broken_files.contains(error)) {
+                tracing::warn!("{error} (its last good content stays in force)");
+            }
+            std::mem::replace(&mut state.broken_files, errors) != state.broken_files
+        });
+        if updates.send(Update::Manifests(manifests)).await.is_err() {
+            return;
+        }
         loop {
-            let listed = paths.clone();
-            let read = tokio::task::spawn_blocking(move || (reader.read(&listed), reader));
-            let Ok((Reading { manifests, broken: errors, warnings }, returned)) = read.await else { return };
-            reader = returned;
-            for warning in warnings.iter().filter(|warning| !warned.contains(*warning)) {
-                tracing::warn!("{warning}");
-            }
-            warned = warnings;
-            state.send_if_modified(|state| {
-                for error in errors.iter().filter(|error| !state.broken_files.contains(error)) {
-                    tracing::warn!("{error} (its last good content stays in force)");
-                }
-                std::mem::replace(&mut state.broken_files, errors) != state.broken_files
-            });
-            if updates.send(Update::Manifests(manifests)).await.is_err() {
-                return;
-            }
             tokio::select! {
-                () = watcher.changed(), if !paths.is_empty() => {}
-                reloaded = wanted.changed() => if reloaded.is_ok() { break } else { return },
+                () = watcher.changed() => break,
+                reloaded = wanted.changed() => match reloaded {
+                    Ok(()) => watcher.set_paths(wanted.borrow_and_update().clone()),
+                    Err(_) => return,
+                },
             }
         }
     }

@@ -227,7 +227,10 @@ impl Config {
 
     /// What is in force after a reload: this config, but for the keys that need a restart.
     pub fn reloaded_over(self, running: &Self) -> Self {
+        // The API server that is to take over from the manifests is not asked until a restart.
+        let awaits_api = running.api == ApiAccess::None && self.api != ApiAccess::None;
         Self {
+            manifests: if awaits_api { running.manifests.clone() } else { self.manifests },
             node_name: running.node_name.clone(),
             node_name_is_guessed: running.node_name_is_guessed,
             api: running.api.clone(),

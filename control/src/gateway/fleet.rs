@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
 use causeway_dataplane::spec::{Forwarding, FrontendKind, LinkKind, LinkSpec, Scheme};
-use causeway_runtime::state::Document;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
@@ -21,7 +20,7 @@ pub(super) struct Fleet {
     /// The next allocator waits for this one, which would otherwise give up the Lease under it.
     stopping_pools: Option<AbortHandle>,
     /// As the state directory has it, so that a restart does not give the addresses away.
-    was_leading: bool,
+    pub was_leading: bool,
     /// What is announced and exported must be worked out again now; for `services_changed`, at the next tick.
     pub is_stale: bool,
     pub services_changed: bool,
@@ -128,10 +127,9 @@ impl Gateway {
                 "this gateway {} the addresses",
                 if leads { "now announces" } else { "no longer announces" }
             );
-            let saved =
-                if leads { self.state.write(Document::Leading, &[]) } else { self.state.delete(Document::Leading) };
-            problems.extend(saved.err().map(|error| error.to_string()));
+            self.store_marks();
         }
+        let config = &self.config.fleet;
         if let Some(bgp) = &config.bgp {
             let exported = offered.iter().filter(|offered| is_fit && offered.is_served_here);
             let routes: Vec<_> = exported.map(|offered| (offered.address, offered.scheme)).collect();

@@ -148,6 +148,7 @@ impl Gateway {
     /// Reads the config again. A bad one is refused whole.
     pub(super) fn reload(&mut self) {
         let checked = Config::load(&self.config_path).map_err(|error| error.to_string()).and_then(|config| {
+            crate::cluster::manifests::check_paths(&config.manifests).map_err(|error| error.to_string())?;
             super::start::check_host(&config, &self.kernel, &self.network).map_err(|error| error.to_string())?;
             if config.snat.ports != self.config.snat.ports {
                 self.leftover_ports.add(self.config.snat.ports.clone());
@@ -157,11 +158,7 @@ impl Gateway {
         });
         let config = match checked {
             Ok(config) => config,
-            Err(error) => {
-                tracing::error!("{error}; the config is refused, and the old one stays");
-                self.reload_error = Some(error);
-                return;
-            }
+            Err(error) => return self.refuse_reload(error),
         };
         self.reload_error = None;
         self.restart_needed = config.keys_needing_restart(&self.config);

@@ -2,8 +2,8 @@
 //!
 //! `start` brings it up, and `resume` first gets the last run's flows moving. Then news of Services goes through
 //! `services`, and news of the kernel or the config through `host`, which has `links` attach the programs and sockets.
-//! `upkeep` is what time alone calls for, `saving` what the next start needs, `fleet` what is shared with other gateways,
-//! and `report` and `streams` answer `dpctl`.
+//! `reloading` says when the config is read, `upkeep` is what time alone calls for, `saving` what the next start needs,
+//! `fleet` what is shared with other gateways, and `report` and `streams` answer `dpctl`.
 
 mod data_dir;
 mod error;
@@ -13,6 +13,7 @@ mod links;
 mod listeners;
 mod lost_routes;
 mod notices;
+mod reloading;
 mod report;
 mod resume;
 mod saving;
@@ -52,20 +53,23 @@ use crate::api::{self, Call};
 use crate::cluster::{FileWatcher, Object, Sources, Update};
 use crate::config::Config;
 use crate::fleet::Prober;
-use crate::http::{Health, HealthChecks};
+use crate::http::{Audience, Health, HealthChecks};
 use crate::kernel::{self, Changes, HostNetwork, HostPort, Kernel, Monitor};
 use crate::plan::{HostFacts, Planner, Probe};
 
 const TICK: Duration = Duration::from_millis(250);
 
 /// Runs the gateway until SIGTERM or SIGINT. Its programs and its state stay, for the next start.
-pub fn run(config_path: &Path, config: Config) -> Result<(), GatewayError> {
+///
+/// `log_lines_lost` counts the lines that the log's reader was too slow for.
+pub fn run(config_path: &Path, config: Config, log_lines_lost: impl Fn() -> u64) -> Result<(), GatewayError> {
     heap::share_between_threads();
     FlowStore::explain_bus_errors(&config.state_dir);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(GatewayError::Runtime)?;
     let outcome = LocalSet::new().block_on(&runtime, async {
         let (mut gateway, mut inputs) = start::start(config_path, config)?;
         loop {
+            gateway.upkeep.log_lines_lost = log_lines_lost();
             match inputs.next(&mut gateway).await {
                 Event::Stop => break,
                 event => gateway.handle(event, &mut inputs),
@@ -135,6 +139,7 @@ struct Gateway {
     flows_restored: usize,
 
     health: watch::Sender<Health>,
+    audience: watch::Sender<Audience>,
     health_checks: watch::Sender<HealthChecks>,
     health_check_failures: watch::Receiver<Vec<api::Warning>>,
     fleet: Fleet,
@@ -148,7 +153,8 @@ struct Gateway {
 
 enum Event {
     Stop,
-    Reload,
+    HangUp,
+    ConfigFile,
     Objects(Update),
     Probed(Probe, Option<String>),
     Sources,
@@ -185,11 +191,16 @@ impl Inputs {
         let (updates, probes, calls) = (mpsc::channel(1024), mpsc::channel(1024), mpsc::channel(64));
         let mut tick = tokio::time::interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut config_file = FileWatcher::new(vec![config_path.to_owned()]);
+        // A start takes the file as it is, and says that more may come.
+        if config_file.is_unfinished() {
+            config_file.report_again();
+        }
         let inputs = Self {
             terminate: listen(SignalKind::terminate())?,
             interrupt: listen(SignalKind::interrupt())?,
             hang_up: listen(SignalKind::hangup())?,
-            config_file: FileWatcher::new(vec![config_path.to_owned()]),
+            config_file,
             monitor: Monitor::open()?,
             updates: updates.1,
             probes: probes.1,
@@ -205,8 +216,8 @@ impl Inputs {
         tokio::select! {
             _ = self.terminate.recv() => Event::Stop,
             _ = self.interrupt.recv() => Event::Stop,
-            _ = self.hang_up.recv() => Event::Reload,
-            () = self.config_file.changed() => Event::Reload,
+            _ = self.hang_up.recv() => Event::HangUp,
+            () = self.config_file.changed() => Event::ConfigFile,
             Some(update) = self.updates.recv() => Event::Objects(update),
             Some((probe, failure)) = self.probes.recv() => Event::Probed(probe, failure),
             () = gateway.sources.status_changed() => Event::Sources,
@@ -230,12 +241,16 @@ fn lists_external_ips(update: &Update) -> bool {
 impl Gateway {
     fn handle(&mut self, event: Event, inputs: &mut Inputs) {
         match event {
-            Event::Reload => self.reload(),
+            Event::HangUp => inputs.config_file.report_again(),
+            Event::ConfigFile => self.follow_config(&inputs.config_file),
             Event::Objects(update) => {
                 let mut may_claim_host_port = false;
                 // What has piled up meanwhile goes into the same snapshot.
                 for update in [update].into_iter().chain(std::iter::from_fn(|| inputs.updates.try_recv().ok())) {
-                    self.manifests_read |= matches!(update, Update::Manifests(_));
+                    if let Update::Manifests(manifests) = &update {
+                        self.manifests_read = true;
+                        self.upkeep.lacks_a_manifest = manifests.iter().any(|manifest| manifest.objects.is_none());
+                    }
                     may_claim_host_port |= lists_external_ips(&update);
                     self.planner.apply(update);
                 }
@@ -249,16 +264,18 @@ impl Gateway {
             Event::Kernel(changes) => self.follow_kernel(changes),
             Event::Leadership => self.fleet.is_stale = true,
             Event::Call(call) => self.answer(call),
-            Event::Tick => self.tick(),
+            Event::Tick => self.tick(&mut inputs.config_file),
             Event::Stop => {}
         }
         self.follow_planner();
+        self.update_audience();
         self.update_health();
         self.update_fleet();
     }
 
     fn publish(&mut self) {
         self.tables.publish(self.builder.tables().clone());
+        self.upkeep.is_audience_stale = true;
     }
 
     async fn stop(mut self) {

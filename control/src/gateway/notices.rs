@@ -15,6 +15,8 @@ pub(super) enum Topic {
     Services,
     Amendments,
     StateDir,
+    Drain,
+    Leading,
     Ipv6,
     Links,
     Policy,

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 
 use causeway_dataplane::spec::{LinkSpec, ServiceName, ServiceSpec};
 use causeway_dataplane::{DropReason, LinkId, Tally, Traffic};
-use causeway_runtime::state::Document;
 use causeway_runtime::worker::{self, WorkerReport};
 
 use super::links::Role;
@@ -53,13 +52,10 @@ impl Gateway {
 
     /// Draining outlasts a restart, since maintenance is what it is for.
     fn drain(&mut self, draining: bool) -> Reply {
-        let saved = if draining { self.state.write(Document::Drain, &[]) } else { self.state.delete(Document::Drain) };
-        if let Err(error) = saved {
-            return Reply::Error(error.to_string());
-        }
         if std::mem::replace(&mut self.draining, draining) != draining {
             tracing::info!("{}", if draining { "draining" } else { "no longer draining" });
         }
+        self.store_marks();
         self.update_health();
         self.update_fleet();
         Reply::Status(Box::new(self.status()))
@@ -87,6 +83,7 @@ impl Gateway {
             config_path: self.config_path.display().to_string(),
             ready: self.is_ready(),
             draining: self.draining,
+            drain_error: self.notices.lines(|topic| topic == Topic::Drain).next().cloned(),
             announcer: self.fleet.announcer(&self.config.node_name),
             faults: self.notices.lines(Topic::is_fault).cloned().collect(),
             unapplied: self.notices.lines(Topic::is_unapplied).count(),
@@ -103,6 +100,7 @@ impl Gateway {
             warnings: general.chain(self.health_check_failures.borrow().iter().cloned()).chain(of_services).collect(),
             repairs: repairs.collect(),
             repairs_total: self.links.repairs_total,
+            log_lines_lost: self.upkeep.log_lines_lost,
         }
     }
 

@@ -28,7 +28,7 @@ use crate::api::Server;
 use crate::cluster::{self, Sources};
 use crate::config::{Attach, Config};
 use crate::fleet::Prober;
-use crate::http::{self, Health, HealthChecks, Listener};
+use crate::http::{self, Audience, Health, HealthChecks, Listener};
 use crate::kernel::{self, HostNetwork, Kernel};
 use crate::plan::{HostFacts, Planner, Snapshot, SnapshotError};
 
@@ -85,16 +85,26 @@ fn assemble(
 ) -> Result<Gateway, GatewayError> {
     let (health, health_checks) = (watch::Sender::new(Health::default()), watch::Sender::new(HealthChecks::default()));
     let (failures, health_check_failures) = watch::channel(Vec::new());
+    let audience = watch::Sender::new(Audience::default());
     let mut tasks = JoinSet::new();
     let listen = |key, address| Listener::bind(address).map_err(|cause| GatewayError::Listen { key, cause });
     if let Some(address) = config.healthz_bind_address {
-        tasks.spawn_local(http::serve_health(listen("healthzBindAddress", address)?, health.subscribe()));
+        tasks.spawn_local(http::serve_health(
+            listen("healthzBindAddress", address)?,
+            health.subscribe(),
+            audience.subscribe(),
+        ));
     }
     if let Some(address) = config.metrics_bind_address {
         tasks.spawn_local(http::serve_metrics(listen("metricsBindAddress", address)?, senders.calls.clone()));
     }
     tasks.spawn_local(saving::serve_control_socket(Server::bind(state.path())?, state.path().into(), senders.calls));
-    tasks.spawn_local(http::serve_health_checks(health_checks.subscribe(), health.subscribe(), failures));
+    tasks.spawn_local(http::serve_health_checks(
+        health_checks.subscribe(),
+        health.subscribe(),
+        audience.subscribe(),
+        failures,
+    ));
 
     let cores = cores(&config, &kernel, &network);
     kernel.pin_programs_for(state.path());
@@ -166,6 +176,7 @@ fn assemble(
         workers,
         flows,
         health,
+        audience,
         health_checks,
         health_check_failures,
         tasks,

@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use causeway_dataplane::DropReason;
+use causeway_runtime::state::Document;
 use causeway_runtime::worker;
 use sd_notify::NotifyState;
 
 use super::{Gateway, TICK, Topic};
-use crate::http::Health;
+use crate::cluster::FileWatcher;
+use crate::http::{Audience, Health};
 use crate::kernel::Changes;
 
 const TICKS_PER_SECOND: u64 = 1000 / TICK.as_millis() as u64;
@@ -19,6 +21,8 @@ const RECONCILE_TICKS: u64 = 10 * TICKS_PER_SECOND;
 const STUCK_AFTER: Duration = Duration::from_secs(3);
 /// Restored Services make the gateway ready once the API server has failed, or has had this long to answer.
 const API_PATIENCE: Duration = Duration::from_secs(5);
+/// How often a refused config is tried again.
+const RELOAD_TICKS: u64 = 5 * TICKS_PER_SECOND;
 /// How often the log repeats what could not be applied.
 const REMINDER_TICKS: u64 = 60 * TICKS_PER_SECOND;
 /// A warning about capacity stands until this long after the last such drop.
@@ -31,10 +35,19 @@ pub(super) struct Upkeep {
     shortages: [u64; 2],
     short_at: Option<Instant>,
     pub announced_ready: bool,
+    told_supervisor: bool,
+    /// Some manifest is broken, missing or still being written.
+    pub lacks_a_manifest: bool,
+    /// Nobody asked for the next reload, so the same refusal is not logged again.
+    pub is_retrying_reload: bool,
+    pub is_audience_stale: bool,
+    /// Log lines that were dropped, and how many of them the log has owned up to.
+    pub log_lines_lost: u64,
+    log_lines_admitted: u64,
 }
 
 impl Gateway {
-    pub(super) fn tick(&mut self) {
+    pub(super) fn tick(&mut self, config_file: &mut FileWatcher) {
         self.upkeep.ticks += 1;
         let ticks = self.upkeep.ticks;
         let (table, part) = (self.flows.table(), (ticks % SWEEP_TICKS) as usize);
@@ -59,6 +72,10 @@ impl Gateway {
         // A reconciliation would write into a directory that is not there.
         if is_due {
             self.mend_state_dir();
+            self.retry_marks();
+        }
+        if ticks.is_multiple_of(RELOAD_TICKS) {
+            self.retry_reload(config_file);
         }
         if ticks.is_multiple_of(RECONCILE_TICKS) {
             self.follow_kernel(Changes::ALL);
@@ -67,6 +84,10 @@ impl Gateway {
         }
         if ticks.is_multiple_of(REMINDER_TICKS) {
             self.notices.remind();
+            let lost = self.upkeep.log_lines_lost;
+            if std::mem::replace(&mut self.upkeep.log_lines_admitted, lost) != lost {
+                tracing::warn!("{lost} lines of this log have been dropped so far, as its reader did not keep up");
+            }
         }
         if is_due {
             self.retry_steering();
@@ -78,15 +99,33 @@ impl Gateway {
             self.read_host_sockets().ok();
             self.resolve_direct_neighbours(self.builder.services());
             self.watch_capacity();
+            // A Service can gain a `healthCheckNodePort` with no change to the tables.
+            self.upkeep.is_audience_stale = true;
         }
     }
 
-    pub(super) fn is_ready(&self) -> bool {
+    /// Every source has been heard, or the last run's Services stand in for it.
+    fn is_loaded(&self) -> bool {
         let api_is_silent =
             || self.started.elapsed() > API_PATIENCE || self.sources.status().api.is_some_and(|api| api.errors > 0);
-        self.upkeep.announced_ready
-            || self.planner.is_synced()
-            || self.restored && self.manifests_read && api_is_silent()
+        self.planner.is_synced() || self.restored && self.manifests_read && api_is_silent()
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        // To have no Service is the truth only if every manifest could be read.
+        let knows_nothing = || self.upkeep.lacks_a_manifest && self.builder.services().next().is_none();
+        self.upkeep.announced_ready || self.is_loaded() && !knows_nothing()
+    }
+
+    pub(super) fn update_audience(&mut self) {
+        if !std::mem::take(&mut self.upkeep.is_audience_stale) {
+            return;
+        }
+        let checks = self.health_checks.borrow();
+        let services = checks.ports.values().filter_map(|check| self.builder.service(&check.service));
+        let public = services.filter(|it| !it.access.internal_only && !it.access.closed && it.access.zones.is_none());
+        let public = public.map(|service| service.name.clone()).collect();
+        self.audience.send_replace(Audience { tables: Some(self.builder.tables().clone()), public });
     }
 
     pub(super) fn update_health(&mut self) {
@@ -100,9 +139,39 @@ impl Gateway {
         if health.ready && !std::mem::replace(&mut self.upkeep.announced_ready, true) {
             // A gateway that says it is ready must have something to restart from.
             self.save_services_now();
+        }
+        // A supervisor would end a start that waits for a broken manifest, and another start would not mend it.
+        if !self.upkeep.told_supervisor && self.is_loaded() {
+            self.upkeep.told_supervisor = true;
             sd_notify::notify(&[NotifyState::Ready]).ok();
         }
         self.fleet.is_stale |= self.health.send_if_modified(|old| std::mem::replace(old, health.clone()) != health);
+    }
+
+    /// Stores whether the gateway drains, and whether it leads. Both hold whether or not they can be stored.
+    pub(super) fn store_marks(&mut self) {
+        let marks = [
+            (Topic::Drain, Document::Drain, self.draining),
+            (Topic::Leading, Document::Leading, self.fleet.was_leading),
+        ];
+        for (topic, document, is_set) in marks {
+            let stored = match is_set {
+                true if matches!(self.state.read(document), Ok(Some(_))) => Ok(()),
+                true => self.state.write(document, &[]),
+                false => self.state.delete(document),
+            };
+            let explain = |error| {
+                format!("the change to `{}` is not stored, so a restart would undo it: {error}", document.name())
+            };
+            self.notices.set(topic, stored.err().map(explain));
+        }
+    }
+
+    fn retry_marks(&mut self) {
+        if self.notices.lines(|topic| matches!(topic, Topic::StateDir | Topic::Drain | Topic::Leading)).next().is_some()
+        {
+            self.store_marks();
+        }
     }
 
     /// Warns when flows are refused for want of SNAT ports or of room in the table.

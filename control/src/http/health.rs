@@ -5,7 +5,8 @@ use std::future::ready;
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::listener::{Listener, Response, not_found, verdict};
+use super::Audience;
+use super::listener::{Listener, Pool, Response, not_found, verdict, without_body};
 
 /// The facts that the health endpoints rest on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -41,7 +42,11 @@ impl Health {
     }
 }
 
-/// Serves the three health endpoints from the latest `health`.
-pub async fn serve_health(listener: Listener, health: watch::Receiver<Health>) {
-    listener.serve(move |path| ready(health.borrow().respond(&path))).await;
+/// Serves the three health endpoints from the latest `health`. An outsider gets only the status code.
+pub async fn serve_health(listener: Listener, health: watch::Receiver<Health>, audience: watch::Receiver<Audience>) {
+    let respond = move |peer, path: String| {
+        let response = health.borrow().respond(&path);
+        ready(if audience.borrow().is_insider(peer) { response } else { without_body(&response) })
+    };
+    listener.serve(Pool::for_one_listener(), respond).await;
 }

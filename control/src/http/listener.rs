@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use http::{StatusCode, header};
@@ -17,7 +18,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
-/// Past this many connections on one listener the oldest is closed, so idle ones never keep a probe out.
+/// Past this many connections in a pool of one listener the oldest is closed, so idle ones never keep a probe out.
 pub(super) const MAX_CONNECTIONS: usize = 64;
 /// The whole life of a connection, which carries one request.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,8 +39,38 @@ pub struct ListenError {
 fn remedy(cause: &io::Error) -> &'static str {
     match cause.kind() {
         io::ErrorKind::AddrInUse => "stop what holds the port (kube-proxy?) or choose another",
+        _ if cause.raw_os_error() == Some(libc::EMFILE) => "raise dpd's hard limit on open files",
         io::ErrorKind::PermissionDenied => "choose a port above 1023",
         _ => "choose an address that this host has",
+    }
+}
+
+/// The open connections of one or more listeners, oldest first.
+#[derive(Clone)]
+pub(super) struct Pool {
+    capacity: usize,
+    by_age: Arc<Mutex<VecDeque<AbortHandle>>>,
+}
+
+impl Pool {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, by_age: Arc::default() }
+    }
+
+    pub fn for_one_listener() -> Self {
+        Self::new(MAX_CONNECTIONS)
+    }
+
+    /// Closes the oldest connection if there is no room for this one.
+    fn admit(&self, connection: AbortHandle) {
+        let mut by_age = self.by_age.lock().unwrap_or_else(PoisonError::into_inner);
+        by_age.retain(|connection| !connection.is_finished());
+        by_age.push_back(connection);
+        if by_age.len() > self.capacity
+            && let Some(oldest) = by_age.pop_front()
+        {
+            oldest.abort();
+        }
     }
 }
 
@@ -67,28 +98,21 @@ impl Listener {
         self.0.local_addr()
     }
 
-    /// Answers each request with what `respond` makes of its path.
-    pub(super) async fn serve<F>(self, respond: impl Fn(String) -> F + Clone + Send + 'static)
+    /// Answers each request with what `respond` makes of its sender and its path.
+    pub(super) async fn serve<F>(self, pool: Pool, respond: impl Fn(IpAddr, String) -> F + Clone + Send + 'static)
     where
         F: Future<Output = Response> + Send + 'static,
     {
         let mut connections = JoinSet::new();
-        let mut by_age = VecDeque::<AbortHandle>::new();
         loop {
-            let Ok((stream, _)) = self.0.accept().await else {
+            let Ok((stream, peer)) = self.0.accept().await else {
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             };
             while connections.try_join_next().is_some() {}
-            by_age.retain(|connection| !connection.is_finished());
-            if by_age.len() >= MAX_CONNECTIONS
-                && let Some(oldest) = by_age.pop_front()
-            {
-                oldest.abort();
-            }
             let respond = respond.clone();
             let service = service_fn(move |request| {
-                let response = respond(request.uri().path().to_owned());
+                let response = respond(peer.ip().to_canonical(), request.uri().path().to_owned());
                 async { Ok::<_, Infallible>(response.await) }
             });
             let connection = http1::Builder::new()
@@ -97,7 +121,7 @@ impl Listener {
                 .title_case_headers(true)
                 .max_buf_size(MAX_HEAD_BYTES)
                 .serve_connection(TokioIo::new(stream), service);
-            by_age.push_back(connections.spawn(timeout(CONNECTION_TIMEOUT, connection)));
+            pool.admit(connections.spawn(timeout(CONNECTION_TIMEOUT, connection)));
             // A burst of connections must not push out those that have not yet had their turn.
             tokio::task::yield_now().await;
         }
@@ -116,6 +140,13 @@ pub(super) fn response(status: StatusCode, content_type: &'static str, body: Str
 pub(super) fn verdict(good: bool, body: &serde_json::Value) -> Response {
     let status = if good { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     response(status, "application/json", format!("{body}\n"))
+}
+
+/// Only the status code of `full`.
+pub(super) fn without_body(full: &Response) -> Response {
+    let mut response = Response::default();
+    *response.status_mut() = full.status();
+    response
 }
 
 pub(super) fn not_found(paths: &str) -> Response {

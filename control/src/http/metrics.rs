@@ -13,7 +13,7 @@ use prometheus_client::registry::Registry;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::listener::{Listener, Response, not_found, response};
+use super::listener::{Listener, Pool, Response, not_found, response};
 use crate::api::{Attachment, BackendStats, Call, InterfaceStats, Reply, Request, ServiceStats, Stats, Status};
 use crate::printable;
 
@@ -25,7 +25,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Serves `/metrics`, asking the control loop for its status and its counters at each scrape.
 pub async fn serve_metrics(listener: Listener, calls: mpsc::Sender<Call>) {
-    listener.serve(move |path| scrape(path, calls.clone())).await;
+    listener.serve(Pool::for_one_listener(), move |_, path| scrape(path, calls.clone())).await;
 }
 
 async fn scrape(path: String, calls: mpsc::Sender<Call>) -> Response {
@@ -124,6 +124,7 @@ fn condition(out: &mut Families, status: &Status) -> fmt::Result {
     out.gauge("warnings", "Warnings that `dpctl status` lists.", status.warnings.len() as u64)?;
     out.gauge("unapplied", "Things that could not be done, and are being tried again.", status.unapplied as u64)?;
     out.counter("repairs", "Things of ours that were removed from the kernel and put back.", status.repairs_total)?;
+    out.counter("log_lines_lost", "Lines that the log's reader was too slow for.", status.log_lines_lost)?;
     let failed = status.interfaces.iter().filter(|interface| interface.attachment == Attachment::Failed);
     out.gauge("interfaces_failed", "Interfaces that exist but could not be attached to.", failed.count() as u64)?;
     let sources = status

@@ -2,6 +2,7 @@
 //!
 //! Each `serve_*` future runs until it is dropped, and takes its connections with it.
 
+mod audience;
 mod health;
 mod listener;
 mod metrics;
@@ -9,6 +10,7 @@ mod node_ports;
 #[cfg(test)]
 mod tests;
 
+pub use audience::Audience;
 pub use health::{Health, serve_health};
 pub use listener::{ListenError, Listener};
 pub use metrics::{encode_metrics, serve_metrics};

@@ -33,6 +33,10 @@ fn ready() -> Health {
     Health { ready: true, ..Health::default() }
 }
 
+fn audience() -> watch::Receiver<Audience> {
+    watch::channel(Audience::default()).1
+}
+
 fn name(name: &str) -> ServiceName {
     ServiceName { namespace: "shop".into(), name: name.into() }
 }
@@ -41,7 +45,7 @@ fn name(name: &str) -> ServiceName {
 async fn each_health_endpoint_fails_for_its_own_causes() {
     let (listener, address) = listen();
     let (health, receiver) = watch::channel(ready());
-    tokio::spawn(serve_health(listener, receiver));
+    tokio::spawn(serve_health(listener, receiver, audience()));
     for (state, expected) in [
         (ready(), [200, 200, 200]),
         (Health::default(), [200, 503, 503]),
@@ -61,7 +65,7 @@ async fn each_health_endpoint_fails_for_its_own_causes() {
 #[tokio::test]
 async fn silent_clients_give_way_to_a_probe() {
     let (listener, address) = listen();
-    tokio::spawn(serve_health(listener, watch::channel(ready()).1));
+    tokio::spawn(serve_health(listener, watch::channel(ready()).1, audience()));
     let mut silent = Vec::new();
     for _ in 0..2 * MAX_CONNECTIONS {
         silent.push(TcpStream::connect(address).await.unwrap());
@@ -83,7 +87,7 @@ async fn health_check_port_is_retried_follows_its_endpoints_and_closes() {
     let (wanted, wanted_receiver) = watch::channel(checks(2));
     let (health, health_receiver) = watch::channel(ready());
     let (failures_sender, mut failures) = watch::channel(Vec::new());
-    tokio::spawn(serve_health_checks(wanted_receiver, health_receiver, failures_sender));
+    tokio::spawn(serve_health_checks(wanted_receiver, health_receiver, audience(), failures_sender));
 
     let failure = failures.wait_for(|list| !list.is_empty()).await.unwrap()[0].clone();
     assert_eq!(failure.service, Some(name("web")));

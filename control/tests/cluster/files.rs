@@ -82,8 +82,11 @@ async fn a_file_counts_as_changed_only_once_its_writer_has_finished() {
     assert!(timeout(SILENCE, watcher.changed()).await.is_err(), "a neighbour is no change");
 
     let mut writer = File::create(&path).unwrap();
-    assert!(timeout(SILENCE, watcher.changed()).await.is_err(), "the file is empty only for now");
+    timeout(DEADLINE, watcher.changed()).await.unwrap();
+    assert!(watcher.is_unfinished(), "the file is empty only for now");
     writer.write_all(b"new").unwrap();
+    assert!(timeout(SILENCE, watcher.changed()).await.is_err(), "more may come");
     drop(writer);
     timeout(DEADLINE, watcher.changed()).await.unwrap();
+    assert!(!watcher.is_unfinished());
 }

@@ -21,7 +21,7 @@ use crate::counters::Meter;
 use crate::hint::prefetch;
 use crate::nat::PortPool;
 use crate::route::{Arrival, Hook, LinkId, Network, Wiring};
-use crate::spec::{NetworkSpec, PolicySpec, Protocol, ServiceName, ServiceSpec};
+use crate::spec::{NetworkSpec, PolicySpec, Protocol, Scheme, ServiceName, ServiceSpec};
 
 /// How far the Services in the tables can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,6 +114,26 @@ impl Tables {
     /// The interface indexes by which the host reaches `address`.
     pub fn links_towards(&self, address: IpAddr) -> impl Iterator<Item = u32> {
         self.network.next_hops(address.into()).iter().filter_map(|next| self.link_index(next.link))
+    }
+
+    /// The scheme with which `source` arrives on a link.
+    #[inline(always)]
+    pub(crate) fn scheme_on(&self, id: LinkId, source: Addr) -> Scheme {
+        let Some(link) = self.network.link(id) else { return Scheme::InternetFacing };
+        let internal = match link.scheme {
+            Some(Scheme::Internal) => true,
+            Some(Scheme::InternetFacing) => link.internal_sources.contains(source),
+            None => id == LinkId::HOST || link.internal_sources.contains(source),
+        };
+        if internal { Scheme::Internal } else { Scheme::InternetFacing }
+    }
+
+    /// Whether `address` is the host's own, or is internal on every link that leads to it.
+    pub fn is_inside(&self, address: IpAddr) -> bool {
+        let address = address.into();
+        let ways = self.network.next_hops(address);
+        self.network.is_local(address)
+            || !ways.is_empty() && ways.iter().all(|next| self.scheme_on(next.link, address) == Scheme::Internal)
     }
 
     /// The interface index and address of the neighbour that direct server return uses for a backend.

@@ -3,7 +3,7 @@
 use causeway_control::api::Status;
 use causeway_dataplane::spec::Scheme;
 
-use crate::output::{BAD, DOUBTFUL, GOOD, Output, PLAIN};
+use crate::output::{BAD, DOUBTFUL, GOOD, Output, PLAIN, note};
 use crate::table;
 use crate::units::{age, counted, exact, list, percent, share};
 
@@ -35,6 +35,9 @@ pub fn show(status: &Status, out: &mut Output) -> anyhow::Result<()> {
     }
     if !status.restart_needed.is_empty() {
         out.field("", DOUBTFUL, format!("restart dpd to apply: {}", list(&status.restart_needed)))?;
+    }
+    if status.log_lines_lost > 0 {
+        out.field("Log", DOUBTFUL, format!("{} lost to a slow reader", counted(status.log_lines_lost, "line")))?;
     }
     for source in &status.sources {
         let (style, state) = match (&source.error, source.synced) {
@@ -81,6 +84,7 @@ pub fn show(status: &Status, out: &mut Output) -> anyhow::Result<()> {
 
 pub fn show_draining(status: &Status, out: &mut Output) -> anyhow::Result<()> {
     let node = &status.node_name;
+    status.drain_error.iter().for_each(|error| note(format_args!("warning: {error}")));
     if out.is_json {
         out.json(status)?;
     } else if status.draining {

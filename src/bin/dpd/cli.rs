@@ -24,6 +24,9 @@ pub struct Cli {
     /// Validate the config and the manifests, and touch nothing
     #[arg(long, conflicts_with = "cleanup")]
     pub check: bool,
+    /// With --check: ask of the manifests only that their paths exist, as a reload does
+    #[arg(long, requires = "check")]
+    pub skip_manifests: bool,
     /// Remove what dpd put into the kernel and into the state directory
     #[arg(long)]
     pub cleanup: bool,

@@ -1,50 +1,67 @@
 //! `dpd`: reads its command line and its config, sets up logging, and runs the gateway.
 
 mod cli;
+mod log;
 mod panics;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use causeway_control::config::{Config, LogConfig, LogFormat};
+use causeway_control::config::Config;
 use causeway_control::{cluster, gateway, plan};
 use clap::Parser;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use cli::Cli;
+use log::Log;
+
+/// Each `healthCheckNodePort` takes a descriptor on each address, so the usual soft limit of 1,024 is soon reached.
+const WANTED_DESCRIPTORS: u64 = 1 << 20;
 
 fn main() -> ExitCode {
-    match run(&Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            writeln!(io::stderr(), "dpd: {error}").ok();
-            ExitCode::FAILURE
-        }
-    }
+    run(&Cli::parse()).unwrap_or_else(|error| {
+        complain(error);
+        ExitCode::FAILURE
+    })
 }
 
-fn run(cli: &Cli) -> anyhow::Result<()> {
+fn complain(error: impl std::fmt::Display) {
+    writeln!(io::stderr(), "dpd: {error}").ok();
+}
+
+fn run(cli: &Cli) -> anyhow::Result<ExitCode> {
     let config = Config::load(&cli.config)?;
     if cli.check {
-        return check(cli, &config);
+        check(cli, config)?;
+    } else if cli.cleanup {
+        gateway::cleanup(&config)?;
+    } else {
+        return Ok(serve(cli, config));
     }
-    if cli.cleanup {
-        return Ok(gateway::cleanup(&config)?);
-    }
-    start_logging(config.log);
+    Ok(ExitCode::SUCCESS)
+}
+
+fn serve(cli: &Cli, config: Config) -> ExitCode {
+    let log = Log::start(config.log);
     panics::end_the_process();
-    Ok(gateway::run(&cli.config, config)?)
+    if let Err(error) = rlimit::increase_nofile_limit(WANTED_DESCRIPTORS) {
+        tracing::warn!("cannot raise the limit on open files: {error}; raise it where dpd is started");
+    }
+    let failure = gateway::run(&cli.config, config, || log.lines_lost()).err().map(|error| error.to_string());
+    let code = if failure.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+    log.finish(|| failure.into_iter().for_each(complain));
+    code
 }
 
 /// Warnings are shown, and fail nothing: the gateway would run with them, as it would through an API server's outage.
-fn check(cli: &Cli, config: &Config) -> anyhow::Result<()> {
+fn check(cli: &Cli, mut config: Config) -> anyhow::Result<()> {
     use causeway_control::config::ApiAccess;
 
+    if cli.skip_manifests {
+        cluster::manifests::check_paths(&std::mem::take(&mut config.manifests))?;
+    }
     let warn = |warning: &dyn std::fmt::Display| drop(writeln!(io::stderr(), "dpd: warning: {warning}"));
     let mut planner = plan::Planner::new(&Config { api: ApiAccess::None, ..config.clone() });
-    let (objects, warnings) = cluster::manifests::review(config)?;
+    let (objects, warnings) = cluster::manifests::review(&config)?;
     planner.apply(objects);
     let services = planner.take_changes().len();
     warnings.iter().for_each(|warning| warn(warning));
@@ -64,21 +81,4 @@ fn check(cli: &Cli, config: &Config) -> anyhow::Result<()> {
     };
     writeln!(io::stdout(), "{} is valid{manifests}", cli.config.display()).ok();
     Ok(())
-}
-
-fn start_logging(config: LogConfig) {
-    // The libraries' complaints repeat what the gateway says in its own words.
-    let others =
-        if config.level == Level::TRACE { Level::DEBUG.into() } else { tracing::level_filters::LevelFilter::OFF };
-    let filter = Targets::new().with_target("causeway", config.level).with_default(others);
-    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
-    let registry = tracing_subscriber::registry().with(filter);
-    match config.format {
-        LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
-        LogFormat::Text => {
-            let colour =
-                io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-            registry.with(layer.with_ansi(colour)).init();
-        }
-    }
 }

@@ -4,6 +4,12 @@
 pub fn end_the_process() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
+        // The report waits for the log's reader, which may have stalled.
+        let give_up = || {
+            std::thread::sleep(crate::log::PATIENCE);
+            std::process::abort()
+        };
+        std::thread::Builder::new().spawn::<_, ()>(give_up).ok();
         report(panic);
         std::process::abort();
     }));

@@ -10,7 +10,7 @@ use ahash::{AHashMap, AHashSet};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::file_watch::{Found, Stamp, scan};
+use super::file_watch::{Found, Listing, Stamp, UNFINISHED, scan};
 use super::tree::Tree;
 use super::wire::{Document, Endpoints};
 use super::{Kind, Manifest, Object, Update};
@@ -26,12 +26,22 @@ const MAX_WARNINGS: usize = 100;
 
 /// Reads every manifest once. A broken one is an error.
 pub fn load(paths: &[PathBuf]) -> Result<Update, ConfigError> {
-    Reader::default().read(paths).whole().map(|(update, _)| update)
+    Reader::default().read(scan(paths)).whole().map(|(update, _)| update)
 }
 
 /// Like [`load`], and also gives the warnings about what has no effect.
 pub fn review(config: &Config) -> Result<(Update, Vec<ConfigError>), ConfigError> {
-    Reader::new(&config.api).read(&config.manifests).whole()
+    Reader::new(&config.api).read(scan(&config.manifests)).whole()
+}
+
+/// Fails if a listed path leads nowhere. That is a fault of the config, which a broken manifest is not.
+pub fn check_paths(paths: &[PathBuf]) -> Result<(), ConfigError> {
+    paths.iter().try_for_each(|path| path.metadata().map(drop).map_err(|error| text::unreadable(error).in_file(path)))
+}
+
+/// The files that [`load`] reads.
+pub fn files(paths: &[PathBuf]) -> impl Iterator<Item = PathBuf> {
+    scan(paths).into_iter().filter_map(|(path, found)| matches!(found, Found::File(_)).then_some(path))
 }
 
 /// Reads `text` as if it stood in the file `path`.
@@ -94,10 +104,10 @@ impl Reader {
         Self { known: AHashMap::new(), has_api: *api != ApiAccess::None }
     }
 
-    pub fn read(&mut self, paths: &[PathBuf]) -> Reading {
+    pub fn read(&mut self, listing: Listing) -> Reading {
         let mut before = std::mem::take(&mut self.known);
         let (mut manifests, mut broken, mut seen) = (Vec::new(), Vec::new(), AHashSet::new());
-        for (path, found) in scan(paths) {
+        for (path, found) in listing {
             if !seen.insert(path.clone()) {
                 continue;
             }
@@ -107,6 +117,7 @@ impl Reader {
                     Some(known) if known.stamp == stamp => Ok(known),
                     _ => read_file(&path, stamp),
                 },
+                Found::Unfinished => Err(Fault::anywhere(UNFINISHED).in_file(&path)),
                 Found::Unreadable(errno) => Err(text::unreadable(errno.into()).in_file(&path)),
             };
             let objects = file.as_ref().ok().map(|file| file.objects.clone());
@@ -131,6 +142,14 @@ impl Reader {
 
 fn read_file(path: &Path, stamp: Stamp) -> Result<File, ConfigError> {
     let text = text::read(path, MAX_FILE_MEBIBYTES).map_err(|fault| fault.in_file(path))?;
+    if stamp.is_outdated(path) {
+        return Err(Fault::anywhere("it changed while it was being read; it is read once it rests").in_file(path));
+    }
+    // This is what a generator leaves when it fails.
+    if text.trim_start_matches('\u{feff}').trim().is_empty() {
+        return Err(Fault::anywhere("the file is empty; to remove its objects, delete it or leave a comment in it")
+            .in_file(path));
+    }
     let Content { objects, remarks } = parse_content(&text, path)?;
     Ok(File { stamp, objects: objects.into(), remarks })
 }

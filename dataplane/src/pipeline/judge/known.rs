@@ -96,7 +96,7 @@ impl<O: Observer> Judge<'_, O> {
         let keeps_to = |flag: Flags, source: Addr| {
             let mut ways = self.context.tables.network.next_hops(source).iter();
             sender.scheme == scheme(meta.has(flag))
-                || ways.all(|next| self.scheme_on(next.link, source) == sender.scheme)
+                || ways.all(|next| self.context.tables.scheme_on(next.link, source) == sender.scheme)
         };
         match direction {
             Direction::Forward => {
@@ -107,7 +107,7 @@ impl<O: Observer> Judge<'_, O> {
                 let backend = flow.reply().src;
                 let mut ways = self.context.tables.network.next_hops(backend).iter();
                 sender.scheme == Scheme::Internal
-                    || ways.any(|next| self.scheme_on(next.link, backend) == sender.scheme)
+                    || ways.any(|next| self.context.tables.scheme_on(next.link, backend) == sender.scheme)
             }
         }
     }
@@ -150,11 +150,12 @@ impl<O: Observer> Judge<'_, O> {
         };
         let mut ways = self.context.tables.network.next_hops(address).iter();
         let mut may_be_internal = || {
-            meta.has(Flags::CLIENT_INTERNAL) || ways.any(|next| self.scheme_on(next.link, address) == Scheme::Internal)
+            meta.has(Flags::CLIENT_INTERNAL)
+                || ways.any(|next| self.context.tables.scheme_on(next.link, address) == Scheme::Internal)
         };
         Client {
             address,
-            scheme: link.map_or_else(|| scheme(may_be_internal()), |link| self.scheme_on(link, address)),
+            scheme: link.map_or_else(|| scheme(may_be_internal()), |link| self.context.tables.scheme_on(link, address)),
             link,
         }
     }

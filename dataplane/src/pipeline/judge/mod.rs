@@ -333,7 +333,7 @@ impl<'a, O: Observer> Judge<'a, O> {
         let mut client = Client { address: source, scheme: Scheme::Internal, link: Some(id) };
         if !client.is_host() {
             let link = tables.network.link(id).ok_or(DropReason::Spoofed)?;
-            client.scheme = self.scheme_on(id, source);
+            client.scheme = tables.scheme_on(id, source);
             // Where the network itself routes to pods, their answers come by the uplink.
             let may_be_pod =
                 client.scheme == Scheme::Internal || direction == Direction::Reply && link.scheme.is_none();
@@ -345,19 +345,6 @@ impl<'a, O: Observer> Judge<'a, O> {
             }
         }
         Ok(client)
-    }
-
-    /// The scheme with which `source` arrives on a link.
-    #[inline(always)]
-    fn scheme_on(&self, id: LinkId, source: Addr) -> Scheme {
-        let tables = self.context.tables;
-        let Some(link) = tables.network.link(id) else { return Scheme::InternetFacing };
-        let internal = match link.scheme {
-            Some(Scheme::Internal) => true,
-            Some(Scheme::InternetFacing) => link.internal_sources.contains(source),
-            None => id == LinkId::HOST || link.internal_sources.contains(source),
-        };
-        if internal { Scheme::Internal } else { Scheme::InternetFacing }
     }
 
     /// Forwards the packet by `exit`, unless it has no hop left or does not fit.
