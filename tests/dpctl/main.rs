@@ -5,6 +5,7 @@ mod documents;
 mod gateway;
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
 use causeway_control::api::{ExplainRequest, Filter, FlowQuery, Request, SampleQuery, parse_service_name};
@@ -193,6 +194,18 @@ fn capture_pipes_both_sides_of_the_translation_into_tshark() {
     );
     assert_eq!(daemon.json("capture --count 2 --write out.pcapng"), json!({"packets": 2, "lost": 5}));
     assert_eq!(daemon.on_terminal("capture").output().unwrap().status.code(), Some(2));
+}
+
+#[test]
+fn capture_onto_a_file_that_all_can_read_makes_it_private() {
+    let daemon = gateway::start();
+    let path = daemon.state_dir.path().join("old.pcapng");
+    std::fs::write(&path, [0; 1 << 16]).unwrap();
+    std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644)).unwrap();
+    daemon.json("capture --count 2 --write old.pcapng");
+    let written = path.metadata().unwrap();
+    assert_eq!(written.permissions().mode() & 0o777, 0o600);
+    assert!((1..1 << 16).contains(&written.len()), "the old content is gone");
 }
 
 #[test]

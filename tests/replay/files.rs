@@ -71,6 +71,10 @@ fn each_refusal_is_one_line_with_its_cause_and_destroys_nothing() {
     fs::write(folder.path("lost.yaml"), "{interfaces: [{name: wan, scheme: internal}], manifests: [gone.yaml]}")
         .unwrap();
     fs::write(folder.path("old.pcap"), "kept").unwrap();
+    fs::create_dir_all(folder.path("deep/er")).unwrap();
+    fs::copy(folder.path("services.yaml"), folder.path("deep/er/m.yaml")).unwrap();
+    let config = fs::read_to_string(folder.path("causeway.yaml")).unwrap();
+    fs::write(folder.path("folder.yaml"), config.replace("[services.yaml]", "[deep]\nkubeconfig: old.pcap")).unwrap();
     fs::hard_link(folder.path("clients.pcap"), folder.path("same.pcap")).unwrap();
     for (arguments, status, cause) in [
         ("gone.pcap -w old.pcap", 1, "cannot read gone.pcap: No such file"),
@@ -83,6 +87,10 @@ fn each_refusal_is_one_line_with_its_cause_and_destroys_nothing() {
         ("clients.pcap -w gone/out.pcap", 1, "cannot write gone/out.pcap"),
         ("snapped.pcap -w /dev/full", 1, "cannot write /dev/full: No space left"),
         ("clients.pcap -w same.pcap", 2, "would destroy the capture"),
+        ("clients.pcap --config causeway.yaml -w ./causeway.yaml", 2, "would destroy the config"),
+        ("clients.pcap --config causeway.yaml -w services.yaml", 2, "would destroy a manifest"),
+        ("clients.pcap --config folder.yaml -w deep/er/m.yaml", 2, "would destroy a manifest"),
+        ("clients.pcap --config folder.yaml -w old.pcap", 2, "would destroy the kubeconfig"),
     ] {
         let output = folder.dpctl(&format!("replay {arguments}")).output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);

@@ -1,8 +1,8 @@
 //! `dpctl capture`.
 
-use std::fs::OpenOptions;
+use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -75,13 +75,27 @@ pub fn refuse_terminal(path: &Path, out: &Output) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Starts a capture at `path`, or on standard output. A new file is private, since it holds people's traffic.
+/// Starts a capture at `path`, or on standard output.
 pub fn create(path: &Path, resolution: Resolution) -> anyhow::Result<Writer<Box<dyn Write>>> {
     let sink: Box<dyn Write> = if is_standard_stream(path) {
         Box::new(BufWriter::new(io::stdout()))
     } else {
-        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path);
-        Box::new(BufWriter::new(file.with_context(|| format!("cannot write {}", path.display()))?))
+        Box::new(BufWriter::new(open_private(path).with_context(|| format!("cannot write {}", path.display()))?))
     };
     Ok(Writer::new(sink, Format::for_path(path), resolution)?)
+}
+
+/// A capture holds people's traffic. A file that cannot be made private keeps its content, and a device its mode.
+fn open_private(path: &Path) -> anyhow::Result<File> {
+    const PRIVATE: u32 = 0o600;
+    let file = File::options().write(true).create(true).truncate(false).mode(PRIVATE).open(path)?;
+    let metadata = file.metadata()?;
+    if metadata.is_file() {
+        if metadata.permissions().mode() & 0o077 != 0 {
+            let made_private = file.set_permissions(Permissions::from_mode(PRIVATE));
+            made_private.context("others can read it; name another file, or redirect `--write -`")?;
+        }
+        file.set_len(0)?;
+    }
+    Ok(file)
 }

@@ -1,6 +1,6 @@
 //! `dpctl replay`.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io;
 use std::num::NonZeroU32;
 use std::os::fd::AsFd;
@@ -8,7 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail};
-use causeway_control::config::Config;
+use causeway_control::cluster::manifests;
+use causeway_control::config::{ApiAccess, Config};
 use causeway_control::replay::{Gateway, Options, ReplayError, Summary, replay};
 use causeway_runtime::capture::Reader;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -39,7 +40,11 @@ pub struct Args {
 
 /// Reads a config for an offline command, and shows its warnings.
 pub fn load_gateway(config: &Path) -> anyhow::Result<Gateway> {
-    let gateway = Gateway::from_config(&Config::load(config)?)?;
+    gateway_of(&Config::load(config)?)
+}
+
+fn gateway_of(config: &Config) -> anyhow::Result<Gateway> {
+    let gateway = Gateway::from_config(config)?;
     gateway.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
     Ok(gateway)
 }
@@ -49,15 +54,12 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<()> {
         if is_standard_stream(&args.capture) { "standard input".into() } else { args.capture.display().to_string() };
     let file = open(&args.capture).with_context(|| format!("cannot read {name}"))?;
     let metadata = file.metadata()?;
+    let config = args.config.as_deref().map(Config::load).transpose()?;
     if let Some(path) = &args.write {
         refuse_terminal(path, out)?;
-        if fs::metadata(path)
-            .is_ok_and(|theirs| theirs.is_file() && (theirs.dev(), theirs.ino()) == (metadata.dev(), metadata.ino()))
-        {
-            bail!(WrongCall(format!("--write {} would destroy the capture; name another file", path.display())));
-        }
+        refuse_inputs(path, &metadata, args.config.as_deref().zip(config.as_ref()))?;
     }
-    let gateway = args.config.as_deref().map_or_else(|| Ok(Gateway::made_up()), load_gateway)?;
+    let gateway = config.as_ref().map_or_else(|| Ok(Gateway::made_up()), gateway_of)?;
 
     let bar = progress_bar(metadata.is_file().then_some(metadata.len()));
     let mut reader = Reader::new(bar.wrap_read(file)).context(name.clone())?;
@@ -85,6 +87,28 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<()> {
         out.move_to_standard_error();
     }
     if out.is_json { out.json(&summary) } else { show(&summary, args.passes.get(), out) }.map_err(Into::into)
+}
+
+/// Fails if `target` is the capture, the config or a file that the config names, under whatever name.
+fn refuse_inputs(target: &Path, capture: &Metadata, config: Option<(&Path, &Config)>) -> anyhow::Result<()> {
+    let Some(old) = fs::metadata(target).ok().filter(|old| old.is_file() && !is_standard_stream(target)) else {
+        return Ok(());
+    };
+    let mut inputs = vec![("the capture", Ok(capture.clone()))];
+    if let Some((path, config)) = config {
+        inputs.push(("the config", path.metadata()));
+        inputs.extend(manifests::files(&config.manifests).map(|path| ("a manifest", path.metadata())));
+        if let ApiAccess::Kubeconfig(path) = &config.api {
+            inputs.push(("the kubeconfig", path.metadata()));
+        }
+    }
+    let is_target = |input: &Metadata| (input.dev(), input.ino()) == (old.dev(), old.ino());
+    match inputs.iter().find(|(_, input)| input.as_ref().is_ok_and(is_target)) {
+        Some((what, _)) => {
+            bail!(WrongCall(format!("--write {} would destroy {what}; name another file", target.display())))
+        }
+        None => Ok(()),
+    }
 }
 
 fn open(path: &Path) -> io::Result<File> {
