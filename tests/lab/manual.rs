@@ -30,7 +30,7 @@ pub fn start(host: &Netns, heading: &str, objects: &[Value]) -> Dpd {
 #[track_caller]
 pub fn start_with_example(host: &Netns, heading: &str, example: &str, objects: &[Value]) -> Dpd {
     let mut dpd = gateway(host, heading, "manifests: [services/]");
-    dpd.write("services/example.yaml", example);
+    dpd.write("services/example.yaml", &format!("# From the manual.\n{example}"));
     dpd.set_manifests(objects);
     dpd.start();
     dpd

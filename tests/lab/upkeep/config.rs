@@ -55,8 +55,9 @@ fn a_config_change_is_not_starved_by_route_events() {
     let net = Topology::new();
     let mut dpd = started(&net);
     let mut command = net.gateway.command("bash");
-    let round = "echo route add 100.70.0.0/24 dev lan; sleep .004; echo route del 100.70.0.0/24; sleep .004";
-    command.args(["-c", &format!("exec ip -batch <(for _ in {{1..20000}}; do {round}; done)")]);
+    // With no pause, since any gap between two events would let a reload through.
+    let round = "route add 100.70.0.0/24 dev lan\nroute del 100.70.0.0/24";
+    command.args(["-c", r#"exec ip -batch <(yes "$0" | head -n 50000000)"#, round]);
     let mut churn = Process::spawn(command);
     eventually("the routes change", || net.gateway.run("ip route").contains("100.70.0.0"));
     let mut config = dpd.config();

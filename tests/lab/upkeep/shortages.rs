@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::fs::OpenOptionsExt;
 
-use causeway_lab::{DEADLINE, Dpd, Service, Topology, eventually, http, plan};
+use causeway_lab::{Client, DEADLINE, Dpd, SILENCE, Service, Topology, eventually, http, plan};
 use nix::sys::stat::Mode;
 use serde_json::{Value, json};
 
 use super::outsiders::{checked, port};
-use super::{assert_served, await_status, catch_up, health, service, unstarted};
+use super::{assert_served, await_status, catch_up, health, service, text_of, unstarted};
 
 /// 600 Services, each of which draws several warnings.
 fn doubtful(round: u16) -> Vec<Value> {
@@ -30,7 +30,9 @@ fn a_stalled_reader_of_the_log_costs_only_lines() {
     dpd.wait_ready();
     let is_counted = (0..20).any(|round| {
         dpd.set_manifests(&doubtful(round.into()));
-        catch_up(&dpd, round);
+        // Unlike dpctl, a client gives up on a gateway that hangs.
+        dpd.write(&format!("services/s{round}.json"), &text_of(&service(round)));
+        Client::tcp(&net.lan).await_server(service(round).cluster_ip().ports(80)[0], "a");
         dpd.metrics().lines().any(|line| line.starts_with("causeway_log_lines_lost_total ") && !line.ends_with(" 0"))
     });
     assert!(is_counted);
@@ -78,12 +80,13 @@ fn a_low_hard_limit_costs_only_the_health_ports_that_do_not_fit() {
 fn idle_clients_of_many_ports_use_up_no_descriptors() {
     rlimit::increase_nofile_limit(1 << 14).unwrap();
     let net = Topology::new();
-    let dpd = with_health_ports(&net, 20, "1024:1024");
+    let mut dpd = with_health_ports(&net, 20, "1024:1024");
     let connect = |n: u16| TcpStream::connect_timeout(&health_port((n % 20) as u8), DEADLINE).unwrap();
-    let idle: Vec<_> = net.lan.enter(|| (0..1200).map(connect).collect());
+    let _idle: Vec<_> = net.lan.enter(|| (0..1200).map(connect).collect());
+    std::thread::sleep(SILENCE);
+    let open = fs::read_dir(format!("/proc/{}/fd", dpd.process().id())).unwrap().count();
+    assert!(open < 512, "{open} descriptors are open");
     assert_responsive(&net, &dpd);
-    idle.iter().for_each(|client| client.set_nonblocking(true).unwrap());
-    assert!(idle.iter().any(|client| client.peek(&mut [0]).is_err()), "it did not just outwait the clients");
 }
 
 #[test]
