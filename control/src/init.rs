@@ -12,7 +12,7 @@ use crate::kernel::{HostNetwork, Kernel, KernelError, is_own_link};
 use crate::plan::pods::is_plugins_link;
 
 /// Devices that carry no clients' traffic.
-const UNSERVED_LINKS: [&str; 5] = ["docker", "kube-ipvs", "lxc", "nodelocaldns", "veth"];
+const UNSERVED_LINKS: [&str; 7] = ["cni", "tunl", "docker", "kube-ipvs", "lxc", "nodelocaldns", "veth"];
 /// Where kubeconfigs are kept: by us, then by the distributions that make one for a service proxy.
 const KUBECONFIGS: [&str; 4] = [
     "/etc/causeway/kubeconfig",

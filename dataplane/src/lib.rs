@@ -47,7 +47,7 @@ pub use hint::prefetch;
 pub use packet::label::divert_to_host_port;
 pub use packet::{ETHERNET_LEN, Summary, inspect, readdress};
 pub use pipeline::{
-    Abandoned, Explanation, Fate, Frame, MAX_BATCH, Outbox, Pipeline, Question, Step, end_refused, explain,
+    Abandoned, Explanation, Fate, Frame, MAX_BATCH, Outbox, Pipeline, Question, Refuser, Step, end_refused, explain,
 };
 pub use route::{Arrival, LinkId, Outlet, Wiring};
 pub use tables::{BackendTotals, Readiness, ServiceTotals, Tables, TablesBuilder};

@@ -170,7 +170,7 @@ impl Gateway {
         self.check_host_policy();
         self.reconcile();
         self.read_host_sockets().ok();
-        self.end_refused(|_| false);
+        self.end_refused(|refuser| !refuser.is_closed);
         match self.restart_needed.as_slice() {
             [] => tracing::info!("the config is reloaded"),
             keys => tracing::warn!("the config is reloaded, but for what needs a restart: {}", keys.join(", ")),

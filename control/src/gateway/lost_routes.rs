@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use ahash::{AHashMap, AHashSet};
-use causeway_dataplane::spec::Scheme;
+use causeway_dataplane::spec::{LinkKind, Scheme};
 use ipnet::IpNet;
 
 use crate::config::Config;
@@ -12,9 +12,17 @@ use crate::kernel::HostNetwork;
 /// How long a route may take to come back after its link has.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// For each prefix that lies inside: the name of its link, and when it last had its route or a reason to lack it.
+/// A prefix that lies inside.
+struct Way {
+    link: String,
+    /// When it last had its route, or a link that is expected back.
+    since: Instant,
+    /// One address behind a device that is no tunnel. Once that is gone, the address may turn up anywhere.
+    is_pods: bool,
+}
+
 #[derive(Default)]
-pub(super) struct LostRoutes(AHashMap<IpNet, (String, Instant)>);
+pub(super) struct LostRoutes(AHashMap<IpNet, Way>);
 
 impl LostRoutes {
     /// The prefixes that lack their route now, sorted.
@@ -27,19 +35,21 @@ impl LostRoutes {
         let subnets = down.flat_map(|link| link.addresses.iter().map(move |address| (address.trunc(), link)));
         for (prefix, link) in subnets.chain(routed) {
             if prefix.prefix_len() > 0 && is_inside(&link.name) {
-                self.0.insert(prefix, (link.name.clone(), now));
+                let is_pods = prefix.prefix_len() == prefix.max_prefix_len() && link.kind != LinkKind::Tunnel;
+                self.0.insert(prefix, Way { link: link.name.clone(), since: now, is_pods });
             } else {
                 self.0.remove(&prefix);
             }
         }
 
         let is_up: AHashMap<&str, bool> = network.spec.links.iter().map(|link| (&*link.name, link.up)).collect();
-        self.0.retain(|_, (name, since)| {
-            match is_up.get(name.as_str()) {
-                Some(true) => return now - *since < GRACE,
-                // A pod's link is gone for good, and its address may turn up anywhere.
-                None if config.interface(name).is_none_or(|it| it.is_pattern()) => return false,
-                _ => *since = now,
+        let longest_flow = Duration::from_secs(config.conntrack.timeouts.tcp_established.into());
+        self.0.retain(|_, way| {
+            match (is_up.get(way.link.as_str()), config.interface(&way.link)) {
+                (Some(true), _) => return now - way.since < GRACE,
+                (None, None) => return false,
+                (None, Some(listed)) if listed.is_pattern() => return !way.is_pods && now - way.since < longest_flow,
+                _ => way.since = now,
             }
             true
         });

@@ -17,6 +17,7 @@ use crate::api::{Call, SOCKET_NAME, Server};
 
 /// Saving the Services takes at most one part in this many of one core.
 const SAVE_DUTY: u32 = 20;
+const DATA_RETRY: Duration = Duration::from_secs(5);
 const SOCKET_CHECK: Duration = Duration::from_millis(500);
 
 /// In the state directory, and in the data directory.
@@ -29,6 +30,8 @@ pub(super) struct Saving {
     /// Gives the outcome, and when the next may start.
     running: Option<JoinHandle<(Saved, Instant)>>,
     next: Option<Instant>,
+    /// When the data directory, which failed, is worth a save for its own sake.
+    data_retry: Option<Instant>,
     /// The file is in place, if only with an empty list, so that it can be spoilt when nothing can be made.
     has_amendments: bool,
 }
@@ -91,7 +94,7 @@ impl Gateway {
         }
         let (revision, saving) = (Some(self.planner.revision()), &mut self.saving);
         if self.upkeep.announced_ready
-            && saving.revision != revision
+            && (saving.revision != revision || saving.data_retry.is_some_and(|at| at <= Instant::now()))
             && saving.next.is_none_or(|next| next <= Instant::now())
         {
             saving.revision = revision;
@@ -123,7 +126,8 @@ impl Gateway {
 
     fn note_saved(&mut self, [in_state, in_data]: Saved) {
         self.saving.revision.filter(|_| in_state.is_ok()).inspect(|&revision| self.planner.note_saved(revision));
-        self.saving.revision.take_if(|_| in_state.is_err() || in_data.is_err());
+        self.saving.revision.take_if(|_| in_state.is_err());
+        self.saving.data_retry = in_data.is_err().then(|| Instant::now() + DATA_RETRY);
         self.saving.has_amendments &= std::mem::replace(&mut self.data.is_behind, in_data.is_err()) == in_data.is_err();
         self.notices.set(Topic::Services, [in_state, in_data].into_iter().filter_map(Result::err));
     }

@@ -1,14 +1,19 @@
 //! Takes what the planner has decided about Services into the steering maps and the tables.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ahash::AHashSet;
-use causeway_dataplane::Readiness;
-use causeway_dataplane::spec::{Forwarding, ServiceName, ServiceSpec};
+use causeway_dataplane::spec::{Forwarding, Protocol, ServiceName, ServiceSpec};
+use causeway_dataplane::{Readiness, Refuser};
 use causeway_runtime::worker;
 
 use super::Gateway;
 use crate::http::HealthCheck;
+
+fn frontends(service: &Arc<ServiceSpec>) -> impl Iterator<Item = (Protocol, SocketAddr)> {
+    service.ports.iter().flat_map(|port| port.frontends.iter().map(|frontend| (port.protocol, frontend.address)))
+}
 
 impl Gateway {
     pub(super) fn follow_planner(&mut self) {
@@ -25,7 +30,7 @@ impl Gateway {
             self.builder.set_services_lost(false);
             self.steering.forget_inherited();
             self.reconcile();
-            self.end_refused(|_| false);
+            self.end_refused(|refuser| !refuser.is_closed);
             tracing::info!("in step with {} Services", self.builder.services().count());
         }
 
@@ -51,16 +56,22 @@ impl Gateway {
         if new.iter().flat_map(|service| &service.ports).any(|port| port.ipv6) {
             self.make_room_for_ipv6();
         }
-        let is_leaving = |old: &&Arc<ServiceSpec>| old.access.closed && self.planner.spec(&old.name).is_none();
-        let leaving: AHashSet<_> = old.iter().filter(is_leaving).map(|old| &old.name).collect();
+        // A closed Service's flows wait for it, and would go free with their frontend.
+        let mut leaving: AHashSet<_> = old.iter().filter(|old| old.access.closed).flat_map(frontends).collect();
         if !leaving.is_empty() {
-            self.end_refused(|name| leaving.contains(name));
+            new.iter().flat_map(frontends).for_each(|frontend| _ = leaving.remove(&frontend));
+        }
+        if !leaving.is_empty() {
+            self.end_refused(|refuser| leaving.contains(&refuser.frontend));
         }
         self.steering.add_services(&new);
         self.builder.set_services(changes);
         self.publish();
-        if old.iter().any(|old| self.planner.spec(&old.name).is_some_and(|new| new.access != old.access)) {
-            self.end_refused(|_| false);
+        let has_new_rules =
+            |old: &&Arc<ServiceSpec>| self.planner.spec(&old.name).is_some_and(|it| it.access != old.access);
+        let edited: AHashSet<_> = old.iter().filter(has_new_rules).map(|old| &old.name).collect();
+        if !edited.is_empty() {
+            self.end_refused(|refuser| !refuser.is_closed && edited.contains(refuser.service));
         }
         old.iter().for_each(|service| self.steering.remove_service(service));
         self.retry_steering();
@@ -69,8 +80,8 @@ impl Gateway {
     }
 
     /// Call it when access may have narrowed.
-    pub(super) fn end_refused(&self, is_leaving: impl Fn(&ServiceName) -> bool) {
-        causeway_dataplane::end_refused(self.builder.tables(), self.flows.table(), worker::now(), is_leaving);
+    pub(super) fn end_refused(&self, is_final: impl Fn(Refuser<'_>) -> bool) {
+        causeway_dataplane::end_refused(self.builder.tables(), self.flows.table(), worker::now(), is_final);
     }
 
     /// Direct server return addresses a neighbour that the packet does not name, so the kernel cannot be left to find it.

@@ -3,6 +3,7 @@
 //! They are stored in the postcard encoding, after one byte for the format's version.
 
 use std::ffi::OsStr;
+use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -41,6 +42,14 @@ impl Amendments {
     pub fn decode(bytes: &[u8]) -> Result<Self, SnapshotError> {
         let body = bytes.strip_prefix(&[VERSION]).ok_or(SnapshotError::Foreign)?;
         postcard::from_bytes(body).map(Self).or(Err(SnapshotError::Corrupt))
+    }
+
+    pub(super) fn deleted_cluster_ips(&self) -> Vec<IpAddr> {
+        let deleted = self.0.iter().filter_map(|amendment| match amendment {
+            (Object::Service(service), Origin::Gone) if !service.ignored => Some(&service.cluster_ips),
+            _ => None,
+        });
+        deleted.flatten().copied().collect()
     }
 
     pub(super) fn apply_to(&self, Snapshot { api, files, .. }: &mut Snapshot) {

@@ -69,9 +69,13 @@ impl HostFacts {
         self.inhabited.contain(address) || self.subnets.contain(address) && !self.vacant.contains(&address)
     }
 
+    /// Whether a socket has, or lately had, just this address.
+    pub(super) fn is_bound(&self, protocol: Protocol, address: SocketAddr) -> bool {
+        self.listening.contains(&(protocol, address)) || self.listened.contains(&(protocol, address))
+    }
+
     pub(super) fn listens_on(&self, protocol: Protocol, address: SocketAddr) -> bool {
-        let socket = |ip: IpAddr| (protocol, SocketAddr::new(ip, address.port()));
-        let bound = |ip: IpAddr| self.listening.contains(&socket(ip)) || self.listened.contains(&socket(ip));
+        let bound = |ip: IpAddr| self.is_bound(protocol, SocketAddr::new(ip, address.port()));
         // An IPv6 wildcard takes IPv4 too, unless it opted out in a way that cannot be seen from outside.
         let wildcard = bound([0u16; 8].into()) || (address.is_ipv4() && bound([0u8; 4].into()));
         bound(address.ip()) || (wildcard && self.addresses.contains(&address.ip()))

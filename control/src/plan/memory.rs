@@ -40,10 +40,15 @@ pub(super) fn own_cluster_ips(spec: Option<&ServiceSpec>) -> BTreeSet<IpAddr> {
 }
 
 impl Memory {
-    /// Adds `addresses`, and keeps each of the latest once.
-    pub fn retire(&mut self, addresses: BTreeSet<IpAddr>) {
-        self.retired.retain(|address| !addresses.contains(address));
-        self.retired.extend(addresses);
+    pub fn retire(&mut self, address: IpAddr) {
+        self.retired.retain(|&known| known != address);
+        self.retired.push_back(address);
         self.retired.drain(..self.retired.len().saturating_sub(MOST_RETIRED));
+    }
+
+    /// The range of `pod_ranges` that holds `address`. Those of different Nodes do not overlap.
+    pub fn pod_range_of(&self, address: IpAddr) -> Option<IpNet> {
+        let after = self.pod_ranges.partition_point(|range| range.network() <= address);
+        self.pod_ranges[..after].last().copied().filter(|range| range.contains(&address))
     }
 }

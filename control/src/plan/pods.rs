@@ -9,24 +9,15 @@ use ipnet::IpNet;
 use crate::config::Config;
 use crate::kernel::is_own_link;
 
-/// Devices that network plugins make, by the start of their names.
-const PLUGINS_LINKS: [&str; 12] = [
-    "cni",
-    "cbr",
-    "flannel",
-    "cali",
-    "cilium_",
-    "kube-bridge",
-    "vxlan.calico",
-    "wireguard.cali",
-    "tunl",
-    "weave",
-    "antrea-gw",
-    "ovn-k8s-mp",
-];
+/// Devices that only network plugins make, by the start of their names.
+const PLUGINS_LINKS: [&str; 9] =
+    ["flannel", "cali", "cilium_", "kube-bridge", "vxlan.calico", "wireguard.cali", "weave", "antrea-gw", "ovn-k8s-mp"];
+/// With a number, these are a plugin's bridge. Podman's is `cni-podman0`.
+const PLUGINS_BRIDGES: [&str; 2] = ["cni", "cbr"];
 
 pub(crate) fn is_plugins_link(name: &str) -> bool {
     PLUGINS_LINKS.iter().any(|start| name.starts_with(start))
+        || PLUGINS_BRIDGES.contains(&name.trim_end_matches(|letter: char| letter.is_ascii_digit()))
 }
 
 /// What stands for `clusterCIDRs`, and by link the sources that are pods there.

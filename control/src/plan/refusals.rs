@@ -19,15 +19,15 @@ impl Context<'_> {
             IpAddr::V4(ip) => ip.is_link_local(),
             IpAddr::V6(ip) => ip.is_unicast_link_local(),
         };
-        let pods =
-            if self.config.cluster_cidrs.is_empty() { &self.memory.pod_ranges } else { &self.config.cluster_cidrs };
+        let given = &self.config.cluster_cidrs;
+        let pods = if given.is_empty() { self.memory.pod_range_of(ip) } else { within(given) };
         let (address, is_external) = (SocketAddr::new(ip, port), kind == FrontendKind::ExternalIp);
         let allowed = self.config.external_ips.allow.as_deref();
         Some(if ip.is_loopback() || is_link_local {
             "it is a loopback or link-local address; use a routable one".into()
         } else if let Some(range) = within(self.service_cidrs) {
             format!("it lies in the service range {range}; use an address outside it")
-        } else if let Some(range) = within(pods) {
+        } else if let Some(range) = pods {
             format!("it lies in the cluster range {range}; use an address outside it")
         } else if self.index.cluster_ips.contains(ip) {
             "it is a Service's ClusterIP; use another address".into()
@@ -58,7 +58,7 @@ impl Context<'_> {
                 slice.ports.iter().any(|target| (target.port, target.protocol) == (port, protocol))
                     && slice.endpoints.iter().any(|endpoint| {
                         // A listener on one address is no endpoint at another.
-                        let is_bound = || self.host.listening.contains(&(protocol, SocketAddr::new(ip, port)));
+                        let is_bound = || self.host.is_bound(protocol, SocketAddr::new(ip, port));
                         endpoint.address == ip || self.host.addresses.contains(&endpoint.address) && !is_bound()
                     })
             })

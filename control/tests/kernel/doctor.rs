@@ -29,7 +29,7 @@ fn gateway(host: &Netns, services: &[Service], changes: Value) -> Config {
         "stateDir": ".",
         "clusterCIDRs": plan::CLUSTER_CIDRS,
         "serviceCIDRs": plan::SERVICE_CIDRS,
-        "interfaces": [{"name": "lan", "scheme": "internal"}, {"name": "wan", "scheme": "internet-facing"}],
+        "interfaces": [{"name": "lan", "scheme": "internal", "attach": "xdp"}, {"name": "wan", "scheme": "internet-facing", "attach": "xdp"}],
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     Config::parse(&config.to_string(), &host.run_dir().join("causeway.yaml")).unwrap()
@@ -67,7 +67,8 @@ fn a_sound_gateway_lacks_only_its_daemon() {
 #[test]
 fn each_fault_of_the_host_comes_with_its_remedy() {
     in_host(|host, _| {
-        let listed = ["lan", "wan", "tun0", "wg*"].map(|name| json!({"name": name, "scheme": "internal"}));
+        let listed =
+            ["lan", "wan", "tun0", "wg*"].map(|name| json!({"name": name, "scheme": "internal", "attach": "xdp"}));
         let changes = json!({
             "interfaces": listed,
             "egress": [{"from": ["10.42.0.0/16"], "interface": "wan"}],

@@ -24,7 +24,7 @@ use std::sync::Arc;
 pub use explain::{Explanation, Question, Step, explain};
 pub use frame::{Fate, Frame, Outbox};
 pub use reassembly::Abandoned;
-pub use review::end_refused;
+pub use review::{Refuser, end_refused};
 
 use self::deliver::{Courier, Datagram};
 use self::fast::Fast;

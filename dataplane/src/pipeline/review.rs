@@ -1,10 +1,12 @@
 //! Ends the open flows that their Service no longer admits, so that they stay ended whatever becomes of its rules.
 
+use std::net::SocketAddr;
+
 use super::Context;
 use super::judge::{Judge, Observer};
 use crate::clock::Tick;
 use crate::conntrack::{Flags, FlowTable};
-use crate::spec::ServiceName;
+use crate::spec::{FrontendKind, Protocol, ServiceName};
 use crate::tables::Tables;
 use crate::verdict::DropReason;
 
@@ -14,17 +16,30 @@ impl Observer for Nobody {
     const DRY_RUN: bool = true;
 }
 
-/// A closed Service may only be mistyped or in doubt, so its flows wait for it unless it `is_leaving`.
-pub fn end_refused(tables: &Tables, table: &FlowTable, now: Tick, is_leaving: impl Fn(&ServiceName) -> bool) {
+/// Who refuses a flow.
+pub struct Refuser<'a> {
+    pub service: &'a ServiceName,
+    /// A node port has its family's unspecified address.
+    pub frontend: (Protocol, SocketAddr),
+    /// The Service admits nobody, and may only be mistyped or in doubt.
+    pub is_closed: bool,
+}
+
+/// Ends each refused flow for which `is_final`. One whose client has no route now waits for its link.
+pub fn end_refused(tables: &Tables, table: &FlowTable, now: Tick, is_final: impl Fn(Refuser<'_>) -> bool) {
     let context = Context { tables, flows: table.flows(), now };
     let judge = Judge::new(&context, Nobody);
     table.end_each(0..usize::MAX, now, tables, |flow| {
-        let Some(frontend) = tables.frontend(flow.forward()).filter(|_| !flow.meta.has(Flags::EGRESS)) else {
-            return false;
-        };
-        match frontend.port.access.admit(&tables.policy.gate, frontend.kind, &judge.client_of(flow)) {
-            Err(DropReason::ServiceClosed) => is_leaving(&frontend.port.service.name),
-            verdict => verdict.is_err(),
+        let mut tuple = *flow.forward();
+        let Some(frontend) = tables.frontend(&tuple).filter(|_| !flow.meta.has(Flags::EGRESS)) else { return false };
+        let client = judge.client_of(flow);
+        let Err(reason) = frontend.port.access.admit(&tables.policy.gate, frontend.kind, &client) else { return false };
+        if frontend.kind == FrontendKind::NodePort {
+            tuple.dst = tuple.dst.unspecified();
         }
+        let is_away = !client.is_host() && tables.network.next_hops(tuple.src).is_empty();
+        let is_unplaced = is_away && matches!(reason, DropReason::Zone | DropReason::NodePortRange);
+        let (service, is_closed) = (&frontend.port.service.name, reason == DropReason::ServiceClosed);
+        !is_unplaced && is_final(Refuser { service, frontend: (tuple.protocol, tuple.destination()), is_closed })
     });
 }

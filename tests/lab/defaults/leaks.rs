@@ -6,17 +6,19 @@ use serde_json::json;
 use super::config_without;
 use crate::reports::await_drop;
 use crate::traffic::wire::{Packet, Wire, data, udp_header};
-use crate::traffic::{self, KEPT, WEB_CLUSTER_IP, receive, udp_socket};
+use crate::traffic::{self, KEPT, WEB, WEB_CLUSTER_IP, receive, udp_socket};
 
 #[test]
-fn replies_to_a_client_whose_link_is_down_take_no_default_route() {
-    for family in Family::BOTH {
-        let net = Topology::new();
-        let (dpd, backend) = (traffic::gateway(&net), udp_socket(&net.pods, plan::A.port(family, plan::BACKEND_PORT)));
+fn replies_to_a_client_whose_link_is_down_or_gone_take_no_default_route() {
+    for (family, name, change) in [(Family::V4, "lan", "set lan down"), (Family::V6, "la*", "del lan")] {
+        let (net, mut config) = (Topology::new(), Topology::config());
+        config["interfaces"][1]["name"] = json!(name);
+        let dpd = Dpd::with_manifests(&net.gateway, config, &traffic::services(plan::A));
+        let backend = udp_socket(&net.pods, plan::A.port(family, plan::BACKEND_PORT));
         let client = udp_socket(&net.lan, plan::LAN.port(family, 4000));
-        client.send_to(b"hello", WEB_CLUSTER_IP.port(family, 80)).unwrap();
+        client.send_to(b"hello", WEB.port(family, 80)).unwrap();
         let translated = receive(&backend).1;
-        net.gateway.ip("link set lan down");
+        net.gateway.ip(&format!("link {change}"));
         eventually("the reply is dropped", || {
             backend.send_to(b"secret", translated).unwrap();
             traffic::count(&dpd, "/drops/no-route") > 0
@@ -72,9 +74,9 @@ fn a_vlan_whose_tag_is_stripped_does_not_pass_for_the_links_own_traffic() {
     const SENDER: Dual = Dual::new([172, 28, 0, 2], [0xfd00, 0x28, 0, 0], 2);
     let (net, switch, sender) = (Topology::new(), Netns::new("switch"), Netns::new("sender"));
     // A bridge passes a tag on beside the frame, as a NIC does that strips it.
-    Veth::default().join((&net.gateway, "trunk"), (&switch, "up"));
-    Veth::default().join((&sender, "eth0"), (&switch, "down"));
-    bridge(&switch, "br0", &["up", "down"]);
+    Veth::default().join((&net.gateway, "trunk"), (&switch, "near"));
+    Veth::default().join((&sender, "eth0"), (&switch, "far"));
+    bridge(&switch, "br0", &["near", "far"]);
     net.gateway.add_address("trunk", TRUNK);
     let mut config = Topology::config();
     config["interfaces"].as_array_mut().unwrap().push(json!({"name": "trunk", "scheme": "internal"}));

@@ -16,9 +16,14 @@ fn web() -> Vec<Value> {
 fn with_no_cluster_cidrs_pods_keep_their_cluster_ips_whether_or_not_the_cni_uses_the_nodes_ranges() {
     const BRIDGE: Dual = Dual::new([172, 29, 0, 1], [0xfd00, 0x29, 0, 0], 1);
     const STRAY: Dual = Dual::new([172, 29, 0, 2], [0xfd00, 0x29, 0, 0], 2);
+    const PODMAN: Dual = Dual::new([10, 88, 0, 1], [0xfd00, 0x88, 0, 0], 1);
+    const CONTAINER: Dual = Dual::new([10, 88, 0, 2], [0xfd00, 0x88, 0, 0], 2);
     let (net, stray) = (Topology::new(), Netns::new("stray"));
     Veth::default().connect((&net.gateway, "cni0", BRIDGE), (&stray, "eth0", STRAY));
     stray.default_route(BRIDGE);
+    let container = Netns::new("container");
+    Veth::default().connect((&net.gateway, "cni-podman0", PODMAN), (&container, "eth0", CONTAINER));
+    container.default_route(PODMAN);
     let mut own = node(plan::NODE, plan::GATEWAY_LAN);
     own["spec"] = json!({"podCIDRs": plan::POD.subnets()});
     let _servers = net.serve_backends();
@@ -28,6 +33,7 @@ fn with_no_cluster_cidrs_pods_keep_their_cluster_ips_whether_or_not_the_cni_uses
             let seen = WEB.ports(80).map(|to| Client::tcp(host).ask(to).source.ip());
             assert_eq!(seen, address.both());
         }
+        Client::tcp(&container).assert_silent(WEB.ports(80));
         dpd.restart();
     }
 }

@@ -79,14 +79,20 @@ fn a_connection_that_was_cut_off_stays_so_when_its_service_is_deleted() {
     let other = Service::new("other", plan::cluster_ip(11)).objects();
     let (_servers, dpd) = (net.serve_backends(), Dpd::with_manifests(&net.gateway, Topology::config(), &web.objects()));
     let stranger = Client::tcp(&net.internet).source(plan::STRANGER);
-    for narrowed in [web.clone().source_ranges(plan::OFFICE.subnets()), web.clone().annotate("causeway/scheme", "?")] {
+    let closed = web.clone().annotate("causeway/scheme", "?");
+    let endings = [
+        (web.clone().source_ranges(plan::OFFICE.subnets()), other.clone()),
+        (closed.clone(), other),
+        (closed.clone(), closed.load_balancer([]).objects()),
+    ];
+    for (narrowed, afterwards) in endings {
         let frontends = plan::ingress_ip(1).ports(80);
         dpd.set_manifests(&web.objects());
         stranger.await_server(frontends[0], "a");
         let mut open = frontends.map(|to| stranger.open(to));
         open.iter_mut().for_each(|open| drop(open.ask()));
         let question = format!("explain --from {} --to {}", plan::STRANGER.v4, frontends[0]);
-        for (objects, verdict) in [(narrowed.objects(), "dropped"), (other.clone(), "passed")] {
+        for (objects, verdict) in [(narrowed.objects(), "dropped"), (afterwards, "passed")] {
             dpd.set_manifests(&objects);
             eventually("the change is in force", || dpd.ctl(&question)["verdict"] == verdict);
         }
@@ -106,4 +112,22 @@ fn ipv6_that_only_a_stored_service_has_is_served_when_the_flows_are_set_aside() 
     fs::write(dpd.state_dir().join("flows"), "rubbish").unwrap();
     dpd.start();
     web.cluster_ip().ports(80).into_iter().for_each(|to| assert_eq!(Client::tcp(&net.lan).ask(to).server, "a"));
+}
+
+#[test]
+fn a_reload_while_a_clients_link_is_away_does_not_end_its_connection() {
+    let (net, mut config) = (Topology::new(), Topology::config());
+    config["zones"] = json!({"staff": {"interfaces": ["lan"]}});
+    let web = Service::new("web", plan::cluster_ip(10)).annotate("causeway/zones", "staff").backends([plan::A]);
+    let (_servers, mut dpd) = (net.serve_backends(), Dpd::with_manifests(&net.gateway, config, &web.objects()));
+    let mut open = Client::tcp(&net.lan).open(web.cluster_ip().ports(80)[0]);
+    open.ask();
+    net.gateway.ip("link set lan down\nlink set lan name away");
+    let mut config = dpd.config();
+    config["mssClamp"] = json!(false);
+    dpd.set_config(&config);
+    eventually("the config is reloaded", || dpd.log().contains("the config is reloaded"));
+    net.gateway.ip("link set away name lan\nlink set lan up");
+    Client::tcp(&net.lan).await_server(web.cluster_ip().ports(80)[0], "a");
+    assert_eq!(open.ask().server, "a");
 }

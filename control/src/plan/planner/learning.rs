@@ -7,35 +7,39 @@ use std::sync::Arc;
 use causeway_dataplane::spec::{Protocol, ServiceName, ServiceSpec};
 
 use super::Planner;
+use crate::plan::claims::Frontend;
 use crate::plan::memory::{outer_frontends, own_cluster_ips};
 
 impl Planner {
-    /// `replaced` are the Services that have a new plan, each with its old spec.
-    pub(super) fn remember(&mut self, replaced: &[(Arc<ServiceName>, Option<Arc<ServiceSpec>>)]) {
-        if replaced.is_empty() {
-            return;
+    /// Notes who has which frontend on the host, and the ClusterIPs that have gone. Call it for each new plan.
+    pub(super) fn remember(&mut self, name: &Arc<ServiceName>, [old, new]: [Option<&ServiceSpec>; 2]) {
+        let host = &self.host;
+        let is_hosts = |&(ip, port, protocol): &Frontend| {
+            host.addresses.contains(&ip) || host.listens_on(protocol, SocketAddr::new(ip, port))
+        };
+        let held: BTreeSet<_> = outer_frontends(new).filter(is_hosts).collect();
+        // An address that is away for now stays with its holder.
+        for frontend in outer_frontends(old).filter(|it| !held.contains(it) && (new.is_none() || is_hosts(it))) {
+            if self.memory.holders.get(&frontend) == Some(name) {
+                self.memory.holders.remove(&frontend);
+                // Another may have been waiting for it beside a listener.
+                self.index.stale.extend(self.index.claims.on(frontend).iter().map(|claim| claim.owner.clone()));
+                self.revision += 1;
+            }
         }
-        let spec = |name: &ServiceName| self.plans.get(name).and_then(|plan| plan.spec.as_deref());
-        let changed: BTreeSet<_> = replaced.iter().map(|(name, _)| name).collect();
-        let mut holders = self.memory.holders.clone();
-        holders.retain(|_, name| !changed.contains(name) && self.plans.contains_key(name));
-        for &name in &changed {
-            let own = outer_frontends(spec(name)).filter(|(address, ..)| self.host.addresses.contains(address));
-            holders.extend(own.map(|frontend| (frontend, name.clone())));
+        for frontend in held {
+            self.revision += u64::from(self.memory.holders.insert(frontend, name.clone()).as_ref() != Some(name));
         }
-        let gone = replaced.iter().flat_map(|(_, old)| own_cluster_ips(old.as_deref()));
-        let is_ranged = |address: &IpAddr| self.service_cidrs.iter().any(|range| range.contains(address));
-        let retired: BTreeSet<_> = gone.filter(|it| !self.index.cluster_ips.contains(*it) && !is_ranged(it)).collect();
+        self.retire(own_cluster_ips(old));
+    }
 
-        if holders != self.memory.holders {
-            self.memory.holders = holders;
-            // Another may have been waiting for a frontend beside a listener.
-            self.index.touch_claimants();
-            self.revision += 1;
-        }
-        if !retired.is_empty() {
-            self.memory.retire(retired);
-            (self.revision, self.policy_changed) = (self.revision + 1, true);
+    /// Takes former ClusterIPs, and keeps those that nothing else guards.
+    pub(super) fn retire(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
+        for address in addresses {
+            if !self.index.cluster_ips.contains(address) && !self.service_cidrs.iter().any(|it| it.contains(&address)) {
+                self.memory.retire(address);
+                (self.revision, self.policy_changed) = (self.revision + 1, true);
+            }
         }
     }
 

@@ -102,12 +102,15 @@ impl Planner {
         let mut planner = Self { is_doubted: amendments.is_none(), ..Self::new(config) };
         let amendments = amendments.unwrap_or_default();
         amendments.apply_to(&mut snapshot);
+        let deleted = amendments.deleted_cluster_ips();
         planner.unsaved.extend(amendments.0.into_iter().map(|(object, _)| (key_of(&object), (0, object))));
         let Snapshot { api, files, failing, memory } = snapshot;
         planner.memory = memory;
         planner.failing.extend(failing.into_iter().map(|probe| (probe, "it failed before the restart".into())));
         let changes = planner.store.restore(api, files);
         planner.absorb(changes);
+        planner.memory.holders.retain(|_, name| planner.index.groups.contains_key(name));
+        planner.retire(deleted);
         planner
     }
 
@@ -229,7 +232,7 @@ impl Planner {
         let stale = std::mem::take(&mut self.index.stale);
         let at_least_new = stale.len().saturating_sub(self.plans.len());
         self.plans.reserve(at_least_new);
-        let (mut changes, mut replaced) = (Vec::with_capacity(stale.len()), Vec::new());
+        let mut changes = Vec::with_capacity(stale.len());
         for name in stale {
             let planned = self.plan(&name);
             let exists = planned.is_some();
@@ -237,18 +240,17 @@ impl Planner {
             self.note_warnings(&name, &old, &new);
             self.note_health(&name, &old, &new);
             self.note_probes(&name, &old, &new);
+            self.remember(&name, [old.spec.as_deref(), new.spec.as_deref()]);
             if new.spec == old.spec {
                 // The tables hold the old one; keeping it too saves holding a second copy.
                 new.spec = old.spec;
             } else {
                 changes.push(((*name).clone(), new.spec.clone()));
-                replaced.push((name.clone(), old.spec));
             }
             if exists {
                 self.plans.insert(name, new);
             }
         }
-        self.remember(&replaced);
         if self.probes_changed {
             self.failing.retain(|probe, _| self.probe_users.contains_key(probe));
         }

@@ -75,3 +75,11 @@ fn with_the_amendments_lost_each_service_is_closed_until_its_source_is_read() {
     list(&mut planner, &Kind::ALL, &of_api);
     assert_eq!(state(&mut planner), ([false, false], true));
 }
+
+#[test]
+fn a_cluster_ip_outside_any_range_stays_closed_when_its_deletion_is_only_an_amendment() {
+    let mut planner = planned("", &[service("s", 1, "")]);
+    let saved = saved(&mut planner);
+    planner.apply(file(&[]));
+    assert!(restarted("", &saved, &planner).retired().eq([std::net::IpAddr::from([10, 43, 0, 1])]));
+}

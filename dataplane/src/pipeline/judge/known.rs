@@ -148,16 +148,15 @@ impl<O: Observer> Judge<'_, O> {
         } else {
             self.context.tables.network.only_link_from(address)
         };
-        let mut ways = self.context.tables.network.next_hops(address).iter();
-        let mut may_be_internal = || {
-            meta.has(Flags::CLIENT_INTERNAL)
-                || ways.any(|next| self.context.tables.scheme_on(next.link, address) == Scheme::Internal)
+        let tables = self.context.tables;
+        let is_inside = |link| tables.scheme_on(link, address) == Scheme::Internal;
+        let may_be_internal = || {
+            let ways = tables.network.next_hops(address);
+            let by_loose_link = || tables.network.links().any(|(id, link)| link.loose && is_inside(id));
+            ways.iter().any(|next| is_inside(next.link))
+                || meta.has(Flags::CLIENT_INTERNAL) && (ways.is_empty() || by_loose_link())
         };
-        Client {
-            address,
-            scheme: link.map_or_else(|| scheme(may_be_internal()), |link| self.context.tables.scheme_on(link, address)),
-            link,
-        }
+        Client { address, scheme: scheme(link.map_or_else(may_be_internal, is_inside)), link }
     }
 
     #[inline]
