@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::config_without;
 use crate::cluster;
+use crate::reports::await_warning;
 
 /// Narrows a Service whose backend is on the host, loses what `lose` does, and starts with the API server away.
 fn start_after(lose: impl Fn(&Dpd, &Topology), is_served: bool) {
@@ -130,4 +131,21 @@ fn a_reload_while_a_clients_link_is_away_does_not_end_its_connection() {
     net.gateway.ip("link set away name lan\nlink set lan up");
     Client::tcp(&net.lan).await_server(web.cluster_ip().ports(80)[0], "a");
     assert_eq!(open.ask().server, "a");
+}
+
+#[test]
+fn a_data_directory_that_cannot_be_made_stops_nothing_and_is_filled_once_it_can() {
+    let (net, mut config) = (Topology::new(), Topology::config());
+    config["dataDir"] = json!("/run/blocked/data");
+    let blocked = net.gateway.run_dir().join("blocked");
+    fs::write(&blocked, "").unwrap();
+    let web = Service::new("web", plan::cluster_ip(10)).backends([plan::A]);
+    let (_servers, dpd) = (net.serve_backends(), Dpd::with_manifests(&net.gateway, config, &web.objects()));
+    assert_eq!(Client::tcp(&net.lan).ask(web.cluster_ip().ports(80)[0]).server, "a");
+    await_warning(&dpd, &["/run/blocked/data", "dataDir"]);
+    fs::remove_file(&blocked).unwrap();
+    eventually("both files are whole", || {
+        let is_whole = |name| fs::metadata(blocked.join("data").join(name)).is_ok_and(|file| file.len() > 0);
+        is_whole("services") && is_whole("amendments") && dpd.ctl("status")["warnings"] == json!([])
+    });
 }
