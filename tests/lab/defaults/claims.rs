@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use causeway_lab::{Client, Dpd, Endpoint, Role, Server, Service, Topology, eventually, plan};
+use causeway_lab::{ApiServer, Client, Dpd, Endpoint, Role, Server, Service, Topology, eventually, plan};
 
 use super::config_without;
 use crate::cluster;
@@ -16,20 +16,20 @@ fn an_external_ip_that_is_not_the_gateways_is_refused_with_the_line_that_allows_
     let (_servers, _outside) =
         (net.serve_backends(), Server::start(&net.internet, "outside", &plan::OFFICE.ports(port)));
     net.internet.route(plan::GATEWAY_LAN.subnets(), plan::GATEWAY_WAN);
-    let (api, own) = (cluster::api(), (plan::GATEWAY_LAN, "a"));
+    // On the shared server, other tests' gateways would announce the office's address.
+    let api = ApiServer::start();
     let access = api.access(&net.gateway);
     let thief = cluster::service().port(port, plan::BACKEND_PORT).external_ips([plan::OFFICE, plan::GATEWAY_LAN]);
     api.apply(&thief.clone().backends([plan::A]).objects());
     let dpd =
         Dpd::with_kubeconfig(&net.gateway, config_without(&["externalIPs"]), access.kubeconfig(Role::NodeProxier));
-    for (address, server) in [(plan::OFFICE, "outside"), own] {
+    for (address, server) in [(plan::OFFICE, "outside"), (plan::GATEWAY_LAN, "a")] {
         address.ports(port).into_iter().for_each(|to| assert_eq!(Client::tcp(&net.lan).ask(to).server, server));
     }
     let words = [thief.name(), "externalIPs: {allow: [198.51.100.7/32]}"];
     await_warning(&dpd, &words);
     let events = format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={}", thief.name());
     eventually("an Event says so", || api.get(&events).to_string().contains(words[1]));
-    api.delete(&thief.objects()[..1]);
 }
 
 fn on_ssh_port() -> Service {
