@@ -33,7 +33,9 @@ nodeSelector:
   causeway/gateway: "true"
 tolerations:
   - operator: Exists
-priorityClassName: system-node-critical
+# Empty: the chart makes a class of its own, with the highest priority that is not the system's. Where the cluster admits
+# `system-node-critical` in this namespace, that also keeps the kubelet from evicting the pod.
+priorityClassName: ""
 # A CPU limit would stall the workers in mid-burst.
 resources:
   requests: {cpu: 500m, memory: 256Mi}

@@ -9,6 +9,11 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
+{{/* A class is cluster-wide, and its name may not begin with "system-" as a namespace's may. No namespace has a dot. */}}
+{{- define "causeway.ownPriorityClass" -}}
+causeway.{{ .Release.Namespace }}.{{ .Release.Name }}
+{{- end -}}
+
 {{/* What the gateway's pod and the cleanup pod share. It ends inside the container, for each to go on with. */}}
 {{- define "causeway.pod" -}}
 serviceAccountName: {{ .Release.Name | quote }}
@@ -16,7 +21,7 @@ hostNetwork: true
 # The cluster's DNS may be behind this very gateway.
 dnsPolicy: Default
 enableServiceLinks: false
-priorityClassName: {{ .Values.priorityClassName | quote }}
+priorityClassName: {{ .Values.priorityClassName | default (include "causeway.ownPriorityClass" .) | quote }}
 tolerations: {{ toJson .Values.tolerations }}
 imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 volumes:

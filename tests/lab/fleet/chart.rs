@@ -3,7 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use causeway_lab::{Access, Client, FleetTopology as Net, Netns, Role, Service, Topology, eventually, output_of, plan};
+use causeway_lab::{
+    Access, ApiServer, Client, FleetTopology as Net, Netns, Role, Service, Topology, eventually, output_of, plan,
+};
 use serde_json::{Value, json};
 
 use super::pod::Pod;
@@ -154,4 +156,72 @@ fn values_that_cannot_work_are_refused_by_name() {
         let message = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success() && message.contains(&format!("{section}.{key}")), "{message}");
     }
+}
+
+/// As on GKE, the system's priority classes are only for namespaces with a quota that names them.
+fn api_that_limits_critical_pods() -> ApiServer {
+    let classes = ["system-node-critical", "system-cluster-critical"];
+    let scope = json!({"scopeName": "PriorityClass", "operator": "In", "values": classes});
+    let version = "apiserver.config.k8s.io/v1";
+    let quota = json!({
+        "apiVersion": version, "kind": "ResourceQuotaConfiguration",
+        "limitedResources": [{"resource": "pods", "matchScopes": [scope]}],
+    });
+    let plugins = json!([{"name": "ResourceQuota", "configuration": quota}]);
+    let admission = json!({"apiVersion": version, "kind": "AdmissionConfiguration", "plugins": plugins});
+    let mut api = ApiServer::start();
+    fs::write(api.dir().join("admission.json"), admission.to_string()).expect("a scratch file");
+    api.restart_with(&["--admission-control-config-file=admission.json"]);
+    api
+}
+
+/// Creates a pod of the namespace's DaemonSet and of its Job, as their controllers would. Gives each priority or refusal.
+fn create_pods(api: &ApiServer, namespace: &str) -> [Result<Value, String>; 2] {
+    [("apps", "daemonsets"), ("batch", "jobs")].map(|(group, kind)| {
+        let mut workloads = api.get(&format!("/apis/{group}/v1/namespaces/{namespace}/{kind}"));
+        let is_kept = |workload: &&mut Value| workload["metadata"]["deletionTimestamp"].is_null();
+        let workload = workloads["items"].as_array_mut().expect("a list").iter_mut().find(is_kept).expect(kind);
+        let mut pod = workload["spec"]["template"].take();
+        pod["metadata"]["generateName"] = json!(format!("{kind}-"));
+        let path = format!("/api/v1/namespaces/{namespace}/pods");
+        let response = api.request("POST", &path, Some(("application/json", &pod.to_string())));
+        if response.status == 201 { Ok(response.json()["spec"]["priority"].take()) } else { Err(response.body) }
+    })
+}
+
+#[test]
+fn the_default_pods_are_admitted_where_system_node_critical_is_not() {
+    let api = api_that_limits_critical_pods();
+    let access = api.access(api.host());
+    let helm = |namespace: &str, arguments: &[&str]| {
+        let mut helm = api.host().command("helm");
+        helm.env("HOME", "/run").env("KUBECONFIG", access.kubeconfig(Role::Admin));
+        output_of(helm.args(arguments).args(["--namespace", namespace]));
+    };
+    let install = |namespace: &str, more: &str| {
+        let values = "image.repository=example.com/causeway,apiServer.host=192.0.2.1,cleanupNodes={former},\
+                      config.interfaces[0].name=eth0,config.interfaces[0].scheme=internal";
+        let values = format!("--set={values}{more}");
+        helm(namespace, &["upgrade", "--install", "--create-namespace", "causeway", CHART, &values]);
+    };
+    let classes = || {
+        let own = api.get("/apis/scheduling.k8s.io/v1/priorityclasses?labelSelector=app.kubernetes.io/name=causeway");
+        own["items"].as_array().expect("a list").len()
+    };
+    let admitted = [Ok(json!(1_000_000_000)), Ok(json!(1_000_000_000))];
+
+    install("edge", ",priorityClassName=system-node-critical");
+    for outcome in create_pods(&api, "edge") {
+        assert!(outcome.as_ref().is_err_and(|why| why.contains("insufficient quota")), "{outcome:?}");
+    }
+    assert_eq!(classes(), 0);
+
+    // An upgrade, and a new release of the same name in a namespace whose name no class may begin with.
+    for namespace in ["edge", "system-edge"] {
+        install(namespace, "");
+        assert_eq!(create_pods(&api, namespace), admitted);
+    }
+    helm("edge", &["uninstall", "causeway"]);
+    assert_eq!(classes(), 1);
+    assert_eq!(create_pods(&api, "system-edge"), admitted);
 }
