@@ -5,7 +5,7 @@
 use std::net::IpAddr;
 use std::path::Path;
 
-use causeway_dataplane::spec::{LinkKind, LinkSpec};
+use causeway_dataplane::spec::{LinkKind, LinkSpec, PrivateNetwork};
 use ipnet::IpNet;
 
 use crate::kernel::{HostNetwork, Kernel, KernelError, is_own_link};
@@ -94,7 +94,8 @@ fn interface(network: &HostNetwork, link: &LinkSpec, has_foreign_xdp: bool) -> V
     };
     let mut lines = vec![format!("  - name: {}", quoted(&link.name)), format!("    scheme: {scheme}  # {reason}")];
     if scheme != "internal" && !private.is_empty() {
-        let subnets: Vec<_> = IpNet::aggregate(&private).iter().map(|net| quoted(&net.to_string())).collect();
+        let networks = private.iter().map(|&own| network_of(network, link, own)).collect();
+        let subnets: Vec<_> = IpNet::aggregate(&networks).iter().map(|net| quoted(&net.to_string())).collect();
         lines.push("    # If the cluster's own network also arrives here, as on a cloud node with one NIC:".into());
         lines.push(format!("    # internalSources: [{}]", subnets.join(", ")));
     }
@@ -102,6 +103,16 @@ fn interface(network: &HostNetwork, link: &LinkSpec, has_foreign_xdp: bool) -> V
         lines.push("    attach: tc  # another program holds its XDP hook".into());
     }
     lines
+}
+
+/// The subnet of `own`, or for a single address the private network that the link's routes show.
+fn network_of(network: &HostNetwork, link: &LinkSpec, own: IpNet) -> IpNet {
+    match network.spec.private_network(link.index, own.addr()) {
+        Some(PrivateNetwork::Routed(net) | PrivateNetwork::Within(net)) if own.prefix_len() == own.max_prefix_len() => {
+            net
+        }
+        _ => own,
+    }
 }
 
 fn has_default_route(network: &HostNetwork, link: &LinkSpec) -> bool {

@@ -1,8 +1,11 @@
 //! Resolves the config's names, patterns and defaults against the network as it is now.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use causeway_dataplane::spec::{EgressSpec, InterfaceSpec, LinkSpec, NetworkSpec, NodePortSpec, PolicySpec, ZoneSpec};
+use causeway_dataplane::spec::{
+    EgressSpec, InterfaceSpec, LinkSpec, NetworkSpec, NodePortSpec, PolicySpec, PrivateNetwork, Scheme, ZoneSpec,
+};
 use ipnet::IpNet;
 
 use super::Planner;
@@ -95,6 +98,7 @@ fn node_ports(
         warnings.push("node ports are not served: the host has no address in `nodePorts.addresses`; correct it".into());
     }
     let mut internal_sources: Vec<_> = planner.node_addresses().map(IpNet::from).collect();
+    let mut link_sources = BTreeMap::new();
     let sources = config.node_ports.source_ranges.clone();
     if let Some(ranges) = &sources {
         for everybody in IpNet::aggregate(ranges).iter().filter(|net| net.prefix_len() == 0) {
@@ -104,13 +108,16 @@ fn node_ports(
         }
     } else {
         let inside = listed.iter().filter(|(interface, _)| interface.has_internal_side());
-        let subnets =
-            inside.flat_map(|(_, link)| &link.addresses).filter(|net| net.prefix_len() < net.max_prefix_len());
+        let subnets = inside.clone().flat_map(|(_, link)| &link.addresses).filter(|net| !is_single(net));
+        let private = inside.map(|(interface, link)| (link.index, private_networks(interface, link, network)));
+        link_sources.extend(private.filter(|(_, networks)| !networks.is_empty()));
         let cluster_network: Vec<_> = subnets.map(IpNet::trunc).chain(pods.ranges.iter().copied()).collect();
         let cause = if !config.interfaces.iter().any(InterfaceConfig::has_internal_side) {
             Some("no interface is internal or has `internalSources`")
         } else {
-            cluster_network.is_empty().then_some("`clusterCIDRs` is empty and no internal interface has a subnet")
+            (cluster_network.is_empty() && link_sources.is_empty()).then_some(
+                "`clusterCIDRs` is empty and no internal interface has a subnet or a route to its private network",
+            )
         };
         warnings.extend(cause.map(|cause| {
             format!(
@@ -120,7 +127,32 @@ fn node_ports(
         }));
         internal_sources.extend(cluster_network);
     }
-    NodePortSpec { addresses, sources: sources.unwrap_or_default(), internal_sources: sorted(internal_sources) }
+    NodePortSpec {
+        addresses,
+        sources: sources.unwrap_or_default(),
+        internal_sources: sorted(internal_sources),
+        link_sources,
+    }
+}
+
+fn is_single(net: &IpNet) -> bool {
+    net.prefix_len() == net.max_prefix_len()
+}
+
+/// What stands for a link's subnet, in each family in which it has only single addresses.
+fn private_networks(interface: &InterfaceConfig, link: &LinkSpec, network: &NetworkSpec) -> Vec<IpNet> {
+    let lacks_subnet =
+        |own: &IpAddr| link.addresses.iter().all(|net| net.addr().is_ipv6() != own.is_ipv6() || is_single(net));
+    let around = |own: IpAddr| match network.private_network(link.index, own)? {
+        PrivateNetwork::Routed(routed) => Some(routed),
+        PrivateNetwork::Within(block) if interface.scheme == Scheme::Internal => Some(block),
+        // The other ranges of `internalSources` are other networks, which a subnet would not admit either.
+        PrivateNetwork::Within(block) => {
+            let holding = interface.internal_sources.iter().filter(|net| net.contains(&own) && !is_single(net));
+            holding.min_by_key(|net| net.prefix_len()).map(|net| if block.contains(net) { net.trunc() } else { block })
+        }
+    };
+    sorted(link.addresses.iter().map(IpNet::addr).filter(lacks_subnet).filter_map(around))
 }
 
 fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {

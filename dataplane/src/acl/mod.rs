@@ -47,6 +47,7 @@ pub(crate) struct Gate {
     pub zones: Vec<Zone>,
     pub node_port_sources: PrefixSet,
     pub node_port_internal_sources: PrefixSet,
+    pub node_port_link_sources: Vec<(LinkId, PrefixSet)>,
 }
 
 impl Gate {
@@ -57,9 +58,14 @@ impl Gate {
 
     #[inline(never)]
     fn admits_to_node_ports(&self, client: Client) -> bool {
+        let is_on_network = |(link, sources): &(LinkId, PrefixSet)| {
+            client.link.is_none_or(|own| own == *link) && sources.contains(client.address)
+        };
         client.is_host()
             || self.node_port_sources.contains(client.address)
-            || client.scheme == Scheme::Internal && self.node_port_internal_sources.contains(client.address)
+            || client.scheme == Scheme::Internal
+                && (self.node_port_internal_sources.contains(client.address)
+                    || self.node_port_link_sources.iter().any(is_on_network))
     }
 }
 

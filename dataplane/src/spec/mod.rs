@@ -2,10 +2,12 @@
 
 mod network;
 mod policy;
+mod private_network;
 mod service;
 
 pub use network::{LinkKind, LinkSpec, Mac, NeighbourSpec, NetworkSpec, NextHopSpec, RouteSpec};
 pub use policy::{EgressSpec, InterfaceSpec, NodePortSpec, PolicySpec, Scheme, Timeouts, ZoneSpec};
+pub use private_network::PrivateNetwork;
 pub use service::{
     AccessSpec, BackendSpec, Forwarding, FrontendKind, FrontendSpec, PortSpec, Protocol, ServiceName, ServiceSpec,
 };

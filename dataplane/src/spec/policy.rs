@@ -92,6 +92,8 @@ pub struct NodePortSpec {
     pub sources: Vec<IpNet>,
     /// Sources admitted when they arrive as internal: Nodes, and the cluster's network when no ranges are configured.
     pub internal_sources: Vec<IpNet>,
+    /// By the index of a link with no subnet: its private network, admitted only when it arrives there as internal.
+    pub link_sources: BTreeMap<u32, Vec<IpNet>>,
 }
 
 /// One outbound masquerade rule, for one link.

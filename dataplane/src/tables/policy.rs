@@ -53,6 +53,7 @@ impl Policy {
             except: PrefixSet::new(&rule.except),
             addresses: [false, true].map(|v6| of_family(&rule.addresses, v6)),
         });
+        let link_sources = spec.node_ports.link_sources.iter();
         Self {
             cluster_cidrs: PrefixSet::new(&spec.cluster_cidrs),
             service_cidrs: PrefixSet::new(&spec.service_cidrs),
@@ -60,6 +61,9 @@ impl Policy {
                 zones: zones.collect(),
                 node_port_sources: PrefixSet::new(&spec.node_ports.sources),
                 node_port_internal_sources: PrefixSet::new(&spec.node_ports.internal_sources),
+                node_port_link_sources: link_sources
+                    .map(|(&index, sources)| (network.link_id(index), PrefixSet::new(sources)))
+                    .collect(),
             },
             node_port_addresses: set_of(spec.node_ports.addresses.iter().copied()),
             foreign_snat_addresses: set_of(spec.snat_addresses().filter(|&ip| !is_local(ip))),

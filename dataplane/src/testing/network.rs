@@ -159,8 +159,8 @@ impl Default for Host {
             ],
             node_ports: NodePortSpec {
                 addresses: ips(&[OWN_WAN, OWN_LAN]),
-                sources: Vec::new(),
                 internal_sources: nets(&["10.42.0.0/16", "192.168.50.0/24", "10.8.0.0/24"]),
+                ..NodePortSpec::default()
             },
             ..PolicySpec::default()
         };

@@ -3,6 +3,7 @@
 mod node_ports;
 mod node_proxy;
 mod private_api;
+mod single_addresses;
 mod source_ranges;
 mod vpn_clients;
 

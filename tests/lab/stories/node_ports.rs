@@ -7,11 +7,11 @@ use super::{CLOUD_NODE, CloudNode, add_site_behind_lan};
 use crate::manual::{self, with_and_without_firewall};
 use crate::reports::{await_drop, await_warning};
 
-const NODE_PORT: u16 = 30080;
+pub const NODE_PORT: u16 = 30080;
 const LOAD_BALANCER: Dual = Dual::new([172, 20, 0, 5], [0xfd00, 0x20, 0, 0], 5);
 const CAMPUS: Dual = Dual::new([172, 30, 0, 5], [0xfd00, 0x30, 0, 0], 5);
 
-fn web() -> Vec<Value> {
+pub fn web() -> Vec<Value> {
     Service::new("web", plan::cluster_ip(10)).node_port(NODE_PORT).backends([plan::A]).objects()
 }
 
@@ -20,7 +20,7 @@ fn clients(places: &[(&Netns, Dual)]) -> Vec<Client> {
 }
 
 #[track_caller]
-fn assert_access(node: &[Dual], admitted: &[(&Netns, Dual)], refused: &[(&Netns, Dual)]) {
+pub fn assert_access(node: &[Dual], admitted: &[(&Netns, Dual)], refused: &[(&Netns, Dual)]) {
     let frontends: Vec<_> = node.iter().flat_map(|address| address.ports(NODE_PORT)).collect();
     for client in clients(admitted) {
         frontends.iter().for_each(|&frontend| assert_eq!(client.ask(frontend).server, "a"));

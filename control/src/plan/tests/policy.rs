@@ -49,6 +49,56 @@ fn node_ports_are_open_to_the_clusters_network_until_told_otherwise() {
     }
 }
 
+/// What node ports admit on `eth0` alone, and the warnings. Another internal link leads to 10.9.0.0/16.
+fn private_networks(eth0: &str, addresses: &str, routes: &str, more: &str) -> (String, Vec<String>) {
+    let config = config(&format!(
+        "zones: {{}}\nclusterCIDRs: []\ninterfaces: [{{name: eth0, {eth0}}}, {{name: wg0, scheme: internal}}]\n{more}\n\
+         offline: {{eth0: {{addresses: [{addresses}], routes: [{routes}]}}, wg0: {{routes: [10.9.0.0/16, 10.0.0.0/9]}}}}"
+    ));
+    let Offline { policy, warnings, .. } = offline(&config, file(&[])).unwrap();
+    let (mut by_link, anywhere) = (policy.node_ports.link_sources, policy.node_ports.internal_sources);
+    let networks = by_link.remove(&1).unwrap_or_default();
+    assert!(by_link.is_empty() && !networks.iter().any(|net| anywhere.contains(net)), "{by_link:?} {anywhere:?}");
+    (networks.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "), warnings)
+}
+
+#[test]
+fn an_internal_link_with_no_subnet_has_the_private_network_that_its_routes_show() {
+    for (addresses, routes, expected, warning) in [
+        ("10.0.0.2/32", "10.0.0.1/32, 10.0.0.0/16", "10.0.0.0/16", ""),
+        ("10.0.0.2/32", "0.0.0.0/0, 10.0.0.0/8, 10.0.0.0/20, 10.7.0.0/24, 172.16.0.0/12", "10.0.0.0/20", ""),
+        ("10.0.0.2/32, 'fd00:1::2/128'", "10.0.0.0/16, 'fd00:1::/64', '::/0'", "10.0.0.0/16, fd00:1::/64", ""),
+        ("10.128.0.2/32, 'fd20:1:2:3::2/128'", "0.0.0.0/0, '::/0'", "10.0.0.0/8, fd20:1:2::/48", ""),
+        ("172.20.0.2/32", "0.0.0.0/1, 128.0.0.0/1", "172.16.0.0/12", ""),
+        ("192.168.1.2/32, 100.64.0.2/32", "192.0.0.0/8, 100.0.0.0/8", "100.64.0.0/10, 192.168.0.0/16", ""),
+        ("10.0.0.2/24, 10.1.0.2/32, 'fd00:1::2/128'", "0.0.0.0/0, 'fd00:1::/64'", "fd00:1::/64", ""),
+        ("10.0.0.2/32", "10.0.0.1/32, 10.7.0.0/24", "", "stay closed"),
+        ("172.32.0.2/32, '2001:db8::2/128'", "172.32.0.0/24, 0.0.0.0/0, '2001:db8::/64'", "", "stay closed"),
+    ] {
+        let (found, warnings) = private_networks("scheme: internal", addresses, routes, "");
+        assert_eq!(found, expected, "{addresses} with {routes}");
+        assert_warning(&warnings, warning);
+    }
+    let chosen = "nodePorts: {sourceRanges: [9.0.0.0/8]}";
+    assert_eq!(private_networks("scheme: internal", "10.0.0.2/32", "10.0.0.0/16", chosen).0, "");
+}
+
+#[test]
+fn on_an_internet_facing_link_internal_sources_bound_the_private_network() {
+    for (internal, routes, expected) in [
+        ("", "0.0.0.0/0, 10.128.0.0/20", ""),
+        ("10.0.0.0/8", "0.0.0.0/0, 10.128.0.0/20", "10.128.0.0/20"),
+        ("10.128.0.0/20, 10.8.0.0/24, 172.16.0.0/12", "0.0.0.0/0", "10.128.0.0/20"),
+        ("8.0.0.0/5", "0.0.0.0/0", "10.0.0.0/8"),
+        ("10.8.0.0/24, 10.128.0.2/32", "0.0.0.0/0", ""),
+    ] {
+        let eth0 = format!("scheme: internet-facing, internalSources: [{internal}]");
+        let (found, warnings) = private_networks(&eth0, "10.128.0.2/32", routes, "");
+        assert_eq!(found, expected, "{internal} with {routes}");
+        assert_warning(&warnings, if expected.is_empty() { "stay closed" } else { "" });
+    }
+}
+
 #[test]
 fn names_and_patterns_resolve_to_the_links_that_exist() {
     let config = config(

@@ -90,6 +90,31 @@ fn node_ports_are_closed_to_the_world_until_opened() {
 }
 
 #[test]
+fn a_links_private_network_may_use_node_ports_only_by_that_link_and_as_internal() {
+    for loose in [false, true] {
+        in_both_families(|g| {
+            g.configure(|host| {
+                host.interface(TUN).loose_reverse_path = loose;
+                host.policy.node_ports.internal_sources.clear();
+                host.policy.node_ports.link_sources =
+                    [(LAN, nets(&["172.16.0.0/12", "10.0.0.0/8"])), (WAN, nets(&["198.51.100.0/24"]))].into();
+            });
+            admits(g, DATA_CENTRE, LAN_NODE_PORT);
+            for client in [VPN, OFFICE, CLIENT] {
+                refuses(g, client, LAN_NODE_PORT, DropReason::NodePortRange);
+            }
+            let reason = if loose { DropReason::NodePortRange } else { DropReason::Spoofed };
+            g.send_by(Way::In(TUN), &syn(port(DATA_CENTRE, 5000), LAN_NODE_PORT)).dropped(reason);
+
+            let talk = g.connect(port(DATA_CENTRE, 5001), LAN_NODE_PORT);
+            g.configure(|host| host.policy.node_ports.link_sources.clear());
+            g.send(&talk.down()).dropped(DropReason::NodePortRange);
+            g.send(&talk.up()).dropped(DropReason::NodePortRange);
+        });
+    }
+}
+
+#[test]
 fn source_ranges_cannot_be_dodged_through_a_node_port_or_an_external_ip() {
     in_both_families(|g| {
         open_node_ports(g);
