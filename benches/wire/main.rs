@@ -1,7 +1,9 @@
 //! Real packets through dpd, kube-proxy and DPDK's testpmd, each in turn on the same links and the same core.
 //!
-//! `packets` measures CPU time per packet on a `rig`, and `connections` what applications see. It needs root.
+//! `packets` measures CPU time per packet on a `rig`, `connections` what applications see, and `bystanders` what dpd
+//! costs traffic that is not its own. It needs root.
 
+mod bystanders;
 mod connections;
 mod contender;
 mod packets;
@@ -30,6 +32,7 @@ enum Part {
     PodLike,
     Idle,
     Connections,
+    Bystanders,
 }
 
 /// Measures dpd on the wire, beside kube-proxy and testpmd. It uses the first two CPUs that it is allowed.
@@ -89,7 +92,8 @@ fn check_spare(name: &str) -> Result<(), String> {
 fn run(options: &Options) -> Result<(), String> {
     let cores = Cores::choose().ok_or("the benchmark needs two CPUs")?;
     options.interfaces.iter().try_for_each(|name| check_spare(name))?;
-    let has_peers = !options.alone && options.only != [Part::Idle];
+    let has_peers =
+        !options.alone && [Part::Wire, Part::PodLike, Part::Connections].into_iter().any(|part| options.wants(part));
     let api =
         (has_peers && can_run("kube-proxy", &["kube-proxy", "kube-apiserver", "kubectl", "etcd", "nft"])).then(|| {
             let api = ApiServer::start();
@@ -112,6 +116,9 @@ fn run(options: &Options) -> Result<(), String> {
     }
     if options.wants(Part::Connections) {
         connections::compare(&proxies, cores, options, &mut report);
+    }
+    if options.wants(Part::Bystanders) {
+        bystanders::compare(cores, options, &mut report);
     }
     report.save(options.json.as_deref());
     Ok(())
