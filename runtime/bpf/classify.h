@@ -18,6 +18,12 @@ INLINE const struct settings *get_settings(void)
     return bpf_map_lookup_elem(&settings, &only);
 }
 
+// The link that a packet came in on. At its own hook that is `ifindex` too, but not at a shaper's, which is an ifb device's.
+INLINE u32 arrived_by(const struct __sk_buff *skb)
+{
+    return skb->ingress_ifindex ?: skb->ifindex;
+}
+
 INLINE u64 nh(u64 word, u64 key)
 {
     return (u64)((u32)word + (u32)key) * ((u32)(word >> 32) + (u32)(key >> 32));
@@ -159,7 +165,7 @@ VERIFIED_ONCE int follow_inbound(struct __sk_buff *skb, const struct packet *pac
         const u64 *arrived = bpf_map_lookup_elem(&arrivals, &flow);
         if (arrived && bpf_ktime_get_ns() - *arrived < ARRIVAL_TIMEOUT)
             note(&inbound, flow);
-    } else if (!find_range(skb->ifindex, &packet->dst)) {
+    } else if (!find_range(arrived_by(skb), &packet->dst)) {
         return 0;
     } else if (find_frontend(&packet->dst, 0, 0) & ADDRESS_LOCAL) {
         note(&inbound, flow);
@@ -235,7 +241,7 @@ INLINE bool is_forwarded_out(const struct __sk_buff *skb)
 {
     u32 ifindex = skb->ifindex;
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
-    return skb->ingress_ifindex && link && link->leads_out;
+    return skb->ingress_ifindex && link && link->flags & LINK_LEADS_OUT;
 }
 
 // What is known of a datagram, in the low bits of its time.

@@ -37,14 +37,15 @@ static long write_frontend(void *map, const struct frontend *key, const u32 *fla
     return write_entry(page, &entry, sizeof entry);
 }
 
-// Each fills the frame with as many entries of its map as fit, leaving out the first `skip`.
-INLINE int recall_inbound(struct __sk_buff *skb, u32 skip)
+// Each fills the frame with as many entries of its map as fit, leaving out the first `skip`. Inlined, the two would
+// share one call, which older verifiers refuse.
+static __attribute__((noinline)) int recall_inbound(struct __sk_buff *skb, u32 skip)
 {
     bpf_for_each_map_elem(&inbound, write_inbound, &(struct page){skb, skip, ETH_HLEN}, 0);
     return TC_ACT_OK;
 }
 
-INLINE int recall_frontends(struct __sk_buff *skb, u32 skip)
+static __attribute__((noinline)) int recall_frontends(struct __sk_buff *skb, u32 skip)
 {
     bpf_for_each_map_elem(&frontends, write_frontend, &(struct page){skb, skip, ETH_HLEN}, 0);
     return TC_ACT_OK;

@@ -47,5 +47,6 @@ HELPER(long, skb_change_head, struct __sk_buff *skb, u32 length, u64 flags);
 HELPER(long, skb_change_type, struct __sk_buff *skb, u32 type);
 HELPER(long, skb_load_bytes, const struct __sk_buff *skb, u32 offset, void *to, u32 length);
 HELPER(long, skb_load_bytes_relative, const struct __sk_buff *skb, u32 offset, void *to, u32 length, u32 start);
+HELPER(long, skb_pull_data, struct __sk_buff *skb, u32 length);
 HELPER(long, skb_store_bytes, struct __sk_buff *skb, u32 offset, const void *from, u32 length, u64 flags);
 HELPER(long, skb_vlan_pop, struct __sk_buff *skb);

@@ -28,14 +28,28 @@ struct bucket {
 struct link {
     u8 mac[ETH_ALEN];
     u8 header_length;
-    // It is internet-facing, or has a default route.
-    u8 leads_out;
+    u8 flags;
     // Where its queues start in `sockets`. The host port's start at zero.
     u32 first_socket;
     // The link that its packets count as coming in on: itself, or the one above it. Zero if that cannot be told.
     u32 owner;
 };
+// It is internet-facing, or has a default route.
+#define LINK_LEADS_OUT 1
+// Another's classic filter runs before ours.
+#define LINK_PRECEDED 2
 #define QUEUES_PER_LINK 256
+#define SOCKET_PLACES (32 * QUEUES_PER_LINK)
+// The place in `sockets` that is taken while packet sockets read the host port.
+#define PACKET_SOCKETS (QUEUES_PER_LINK - 1)
+
+// What a zero-copy socket may take; see `src/steering/allowance.rs`. Only its queue's softirq counts here.
+struct __attribute__((aligned(64))) allowance {
+    u32 applies;
+    volatile u32 until;
+    u32 taken;
+    u64 refused;
+};
 
 // With protocol and port zero, the entry is about the address itself. A node port has the unspecified address, and is
 // exclusive if it is guarded on all of the host's addresses.
@@ -62,7 +76,8 @@ struct range {
 
 MAP(settings, BPF_MAP_TYPE_ARRAY, u32, struct settings, 1, 0);
 MAP(flow_index, BPF_MAP_TYPE_ARRAY, u32, struct bucket, 1, BPF_F_MMAPABLE);
-MAP(sockets, BPF_MAP_TYPE_XSKMAP, u32, u32, 256 * QUEUES_PER_LINK, 0);
+MAP(sockets, BPF_MAP_TYPE_XSKMAP, u32, u32, SOCKET_PLACES, 0);
+MAP(allowances, BPF_MAP_TYPE_ARRAY, u32, struct allowance, SOCKET_PLACES, BPF_F_MMAPABLE);
 MAP(links, BPF_MAP_TYPE_HASH, u32, struct link, 16384, BPF_F_NO_PREALLOC);
 MAP(frontends, BPF_MAP_TYPE_HASH, struct frontend, u32, 262144, BPF_F_NO_PREALLOC);
 MAP(ranges, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 65536, BPF_F_NO_PREALLOC);

@@ -13,6 +13,7 @@ enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND, ORDER_RECALL, ORDER_RECALL
 #define VLAN_ID 0x0fff
 #define VLAN_TAG_LENGTH 4
 #define MAX_EXTRA_HEADER 128
+#define LONGEST_HEADERS 128
 #define MAX_VLAN_TAGS (65536 / VLAN_TAG_LENGTH)
 
 struct __attribute__((packed)) label {
@@ -58,12 +59,12 @@ INLINE bool is_vlan(u32 protocol)
     return protocol == BE16(ETH_P_8021Q) || protocol == BE16(ETH_P_8021AD);
 }
 
-INLINE bool write_label(struct __sk_buff *skb, enum hook hook, u32 came_by)
+INLINE bool write_label(struct __sk_buff *skb, enum hook hook, u32 link, u32 came_by)
 {
     struct __attribute__((packed)) {
         struct label exit, ingress;
         u16 protocol;
-    } header = {{LABEL, hook, skb->ifindex}, {LABEL, 0, came_by}, skb->protocol};
+    } header = {{LABEL, hook, link}, {LABEL, 0, came_by}, skb->protocol};
     return !bpf_skb_store_bytes(skb, 0, &header, sizeof header, 0);
 }
 
@@ -116,10 +117,14 @@ INLINE bool has_mac(struct __sk_buff *skb, u32 at, const u8 *mac, u8 last_byte_m
 INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum hook hook)
 {
     // A link that has been moved to another namespace takes its programs along, and is no longer among these.
-    u32 ifindex = skb->ifindex;
+    u32 ifindex = hook == HOOK_INGRESS ? arrived_by(skb) : skb->ifindex;
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
     // A tagged frame belongs to its VLAN's own device, and one for another MAC to a macvlan or to nobody.
     if (!link || (skb->vlan_present && skb->vlan_tci & VLAN_ID))
+        return TC_ACT_UNSPEC;
+    // A shaper's hook stands in only for one that has not seen the packet, and gets outgoing packets too.
+    if (ifindex != skb->ifindex && (!(link->flags & LINK_PRECEDED) ||
+                                    (link->header_length && has_mac(skb, ETH_ALEN, link->mac, 0xff))))
         return TC_ACT_UNSPEC;
     enum place place = hook != HOOK_INGRESS ? AFTER_ROUTING : link->owner == ifindex ? BEFORE_ROUTING : BEFORE_BRIDGING;
     if (place == BEFORE_ROUTING && skb->pkt_type == PACKET_OTHERHOST)
@@ -148,7 +153,7 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum ho
     if (skb->vlan_present || is_vlan(skb->protocol))
         bpf_loop(MAX_VLAN_TAGS, pop_tag, &payload, 0);
     if (skb->vlan_present || !is_ip(skb->protocol) || (!link->header_length && bpf_skb_change_head(skb, ETH_HLEN, 0)) ||
-        !write_label(skb, hook, hook == HOOK_INGRESS ? link->owner : skb->ingress_ifindex))
+        !write_label(skb, hook, ifindex, hook == HOOK_INGRESS ? link->owner : skb->ingress_ifindex))
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     // Forget the queue that it came by, so that the packet's hash chooses the worker.
     skb->queue_mapping = 0;
@@ -173,7 +178,7 @@ SECTION("tc") int causeway_out(struct __sk_buff *skb)
     if (skb->ifindex == settings->host_port) {
         struct packet packet = {.v6 = skb->protocol == BE16(ETH_P_IPV6)};
         bool routed = is_ip(skb->protocol) && parse(skb, ETH_HLEN, &packet) && is_to_frontend(&packet);
-        return routed && write_label(skb, HOOK_EGRESS, skb->ingress_ifindex) ? TC_ACT_OK : TC_ACT_SHOT;
+        return routed && write_label(skb, HOOK_EGRESS, skb->ifindex, skb->ingress_ifindex) ? TC_ACT_OK : TC_ACT_SHOT;
     }
     return steer(skb, settings, skb->ifindex == LOOPBACK_IFINDEX ? HOOK_LOOPBACK : HOOK_EGRESS);
 }
@@ -186,6 +191,8 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
         return TC_ACT_SHOT;
     u32 ifindex = order.ifindex;
     bpf_skb_change_type(skb, PACKET_HOST);
+    // A packet socket puts all of a long frame but its MACs in pages, where `bpf_redirect_neigh` does not look.
+    bpf_skb_pull_data(skb, skb->len < LONGEST_HEADERS ? skb->len : LONGEST_HEADERS);
     if (order.kind == ORDER_RECALL)
         return recall_inbound(skb, ifindex);
     if (order.kind == ORDER_RECALL_FRONTENDS)
@@ -222,7 +229,18 @@ SECTION("xdp.frags") int causeway_xdp(struct xdp_md *context)
     const u16 *own = (const u16 *)link->mac;
     if (to[0] != own[0] || to[1] != own[1] || to[2] != own[2])
         return XDP_PASS;
-    return bpf_redirect_map(&sockets, link->first_socket + queue, XDP_PASS);
+    u32 place = link->first_socket + queue;
+    struct allowance *allowance = bpf_map_lookup_elem(&allowances, &place);
+    if (!allowance || !allowance->applies)
+        return bpf_redirect_map(&sockets, place, XDP_PASS);
+    if (!bpf_map_lookup_elem(&sockets, &place))
+        return XDP_PASS;
+    if (allowance->taken == allowance->until) {
+        allowance->refused++;
+        return XDP_DROP;
+    }
+    allowance->taken++;
+    return bpf_redirect_map(&sockets, place, XDP_PASS);
 }
 
 // On the workers' end of the host port.
@@ -233,6 +251,13 @@ SECTION("xdp.frags") int causeway_port(struct xdp_md *context)
         return XDP_DROP;
     int action = bpf_redirect_map(&sockets, context->rx_queue_index, XDP_DROP);
     return action == XDP_DROP ? lose(LOSS_NO_SOCKET, action) : action;
+}
+
+// After XDP there. Packet sockets have had their copy by now, if there are any.
+SECTION("tc") int causeway_rest(struct __sk_buff *skb)
+{
+    u32 place = PACKET_SOCKETS;
+    return bpf_map_lookup_elem(&sockets, &place) ? TC_ACT_SHOT : lose(LOSS_NO_SOCKET, TC_ACT_SHOT);
 }
 
 char program_license[] SECTION("license") = "Apache-2.0";

@@ -5,15 +5,20 @@
 //! | `steering` | loads the programs in `bpf/`, which bring our traffic to the workers, and tells them what is ours |
 //! | `tcx` | the hooks that those programs hang on |
 //! | `xsk` | AF_XDP sockets, their rings and their frames |
+//! | `packet_socket` | their stand-in on the host port, where AF_XDP cannot serve it |
+//! | `features` | what the kernel has of all this |
 //! | `worker` | the pinned threads that take frames from the rings, through the pipeline, and back |
 //! | `state` | the state directory: what outlives the process |
 //! | `capture` | capture files, the other source and sink of frames |
 //! | `heap` | keeps the process's memory from growing |
 
 pub mod capture;
+pub mod features;
 pub mod heap;
 mod mapping;
+mod packet_socket;
 mod rcu;
+mod socket_options;
 pub mod state;
 pub mod steering;
 pub mod tcx;
@@ -22,4 +27,5 @@ mod xsk;
 
 pub use mapping::Mapping;
 pub use rcu::Publisher;
-pub use xsk::SocketDrops;
+pub use socket_options::set_option;
+pub use xsk::{FrameSize, SocketDrops};

@@ -61,6 +61,8 @@ pub enum Document {
     Services,
     /// What has changed since those were saved.
     Amendments,
+    /// In the data directory: their addresses and ports, to be closed at the next boot.
+    Frontends,
     /// Present while the gateway is draining.
     Drain,
     /// Present while the gateway is the one that announces addresses.
@@ -68,12 +70,13 @@ pub enum Document {
 }
 
 impl Document {
-    const ALL: [Self; 4] = [Self::Services, Self::Amendments, Self::Drain, Self::Leading];
+    const ALL: [Self; 5] = [Self::Services, Self::Amendments, Self::Frontends, Self::Drain, Self::Leading];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Services => "services",
             Self::Amendments => "amendments",
+            Self::Frontends => "frontends",
             Self::Drain => "drain",
             Self::Leading => "leading",
         }

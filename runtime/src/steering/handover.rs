@@ -2,17 +2,17 @@
 //!
 //! The question is a frame sent into the host port, and `bpf/handover.h` writes the answer into it. The next release
 //! asks this one, so the frame is stored format.
-#![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use bytemuck::Pod;
 use causeway_dataplane::ETHERNET_LEN;
-use nix::sys::socket::{self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, sockopt};
+use nix::sys::socket::{self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, sockopt};
 use nix::sys::time::TimeVal;
 
 use super::maps::Frontend;
+use crate::packet_socket::link_address;
 
 /// IEEE 802's first local experimental EtherType.
 const ETHER_TYPE: u16 = 0x88b5;
@@ -31,22 +31,12 @@ pub struct Predecessor {
     worker_end: LinkAddr,
 }
 
-fn address(link: u32) -> io::Result<LinkAddr> {
-    // SAFETY: the structure is all integers.
-    let mut address: libc::sockaddr_ll = unsafe { std::mem::zeroed() };
-    (address.sll_family, address.sll_protocol) = (libc::AF_PACKET as u16, ETHER_TYPE.to_be());
-    address.sll_ifindex = link as i32;
-    // SAFETY: the pointer and the length describe `address`.
-    unsafe { LinkAddr::from_raw((&raw const address).cast(), Some(size_of_val(&address) as u32)) }
-        .ok_or(io::ErrorKind::InvalidInput.into())
-}
-
 impl Predecessor {
     pub fn reach(kernel_end: u32, worker_end: u32) -> io::Result<Self> {
         let socket = socket::socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
         socket::setsockopt(&socket, sockopt::ReceiveTimeout, &PATIENCE)?;
-        socket::bind(socket.as_raw_fd(), &address(kernel_end)?)?;
-        Ok(Self { socket, worker_end: address(worker_end)? })
+        socket::bind(socket.as_raw_fd(), &link_address(kernel_end, ETHER_TYPE)?)?;
+        Ok(Self { socket, worker_end: link_address(worker_end, ETHER_TYPE)? })
     }
 
     /// Each conversation's hash, and when it was last seen.

@@ -12,7 +12,7 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle};
 use super::SteeringError;
 
 pub const QUEUES_PER_LINK: u32 = 256;
-pub const SOCKET_LINKS: u32 = 256;
+pub const SOCKET_LINKS: u32 = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -28,7 +28,7 @@ pub struct Settings {
 pub struct Link {
     pub mac: Mac,
     pub header_length: u8,
-    pub leads_out: u8,
+    pub flags: u8,
     pub first_socket: u32,
     pub owner: u32,
 }
@@ -69,6 +69,11 @@ fn mapped(address: IpAddr) -> Ipv6Addr {
         IpAddr::V4(v4) => v4.to_ipv6_mapped(),
         IpAddr::V6(v6) => v6,
     }
+}
+
+impl Link {
+    pub const LEADS_OUT: u8 = 1;
+    pub const PRECEDED: u8 = 2;
 }
 
 impl Frontend {

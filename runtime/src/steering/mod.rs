@@ -3,6 +3,7 @@
 //! Every start loads programs and maps of its own. Those of the last run keep steering our traffic to the host port
 //! until the new ones are complete and take their place.
 
+mod allowance;
 mod handover;
 mod index;
 mod maps;
@@ -21,6 +22,7 @@ use causeway_dataplane::spec::{LinkKind, NetworkSpec, PolicySpec, ServiceSpec};
 use causeway_dataplane::{ETHERNET_LEN, HashKey};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, OpenObject};
 
+pub(crate) use self::allowance::Allowance;
 pub use self::handover::Predecessor;
 pub use self::index::IndexMap;
 use self::maps::{Frontend, Link, Mirror, QUEUES_PER_LINK, Range, Role, SOCKET_LINKS, Settings};
@@ -69,6 +71,8 @@ pub struct Hooked {
     /// The link on which its packets count as arriving: itself, or the one above it. With none they are dropped.
     pub owner: Option<u32>,
     pub has_sockets: bool,
+    /// Another's filter runs before ours, and may send its packets through an ifb device, where ours is too.
+    pub is_preceded: bool,
 }
 
 /// The programs and their maps. A write that fails is not an error: `retry` repeats it, and tells of it.
@@ -90,9 +94,14 @@ impl Steering {
     /// Loads the programs for a flow table with this index and key. Nothing is attached.
     pub fn load(index: &IndexMap, key: HashKey, sockets: Sockets) -> Result<Self, SteeringError> {
         let choose = |object: &mut OpenObject| {
-            object.progs_mut().for_each(|mut program| program.set_autoload(program.name() != sockets::PROGRAM));
+            object.progs_mut().for_each(|mut program| program.set_autoload(!sockets::is_own(program.name())));
             for mut map in object.maps_mut() {
-                let made = [("flow_index", &index.map), ("sockets", &sockets.map), ("losses", &sockets.losses)];
+                let made = [
+                    ("flow_index", &index.map),
+                    ("sockets", &sockets.map),
+                    ("losses", &sockets.losses),
+                    ("allowances", &sockets.allowances),
+                ];
                 if let Some((_, made)) = made.into_iter().find(|(name, _)| map.name() == *name) {
                     map.reuse_fd(made.as_fd())?;
                 }
@@ -134,21 +143,19 @@ impl Steering {
         map.set(0, Some(Settings { host_port, has_egress_rules: (!policy.egress.is_empty()).into(), ..*fixed }));
         let direct: Vec<u32> = hooked.iter().filter(|it| it.has_sockets).map(|it| it.link).collect();
         self.sockets.assign(&direct);
-        let owners: HashMap<u32, u32> = hooked.iter().map(|it| (it.link, it.owner.unwrap_or(0))).collect();
+        let hooked: HashMap<u32, &Hooked> = hooked.iter().map(|it| (it.link, it)).collect();
         let outer = rules::outer_links(network, policy);
         let links = network.links.iter().filter_map(|link| {
-            let header_length = if link.kind == LinkKind::Tunnel { 0 } else { ETHERNET_LEN as u8 };
-            let (first_socket, owner) = (self.sockets.first(link.index).unwrap_or(0), *owners.get(&link.index)?);
-            Some((
-                link.index,
-                Link {
-                    mac: link.mac,
-                    header_length,
-                    leads_out: outer.contains(&link.index).into(),
-                    first_socket,
-                    owner,
-                },
-            ))
+            let Hooked { owner, is_preceded, .. } = hooked.get(&link.index)?;
+            let entry = Link {
+                mac: link.mac,
+                header_length: if link.kind == LinkKind::Tunnel { 0 } else { ETHERNET_LEN as u8 },
+                flags: u8::from(outer.contains(&link.index)) * Link::LEADS_OUT
+                    + u8::from(*is_preceded) * Link::PRECEDED,
+                first_socket: self.sockets.first(link.index).unwrap_or(0),
+                owner: owner.unwrap_or(0),
+            };
+            Some((link.index, entry))
         });
         self.links.replace(&links.collect());
         self.ranges.replace(&rules::ranges(network, policy));

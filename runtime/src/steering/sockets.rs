@@ -1,41 +1,68 @@
-//! The map of AF_XDP sockets, and the program that feeds the host port's. They are all that open flows need of a new
+//! The map of AF_XDP sockets, and the programs that feed the host port's. They are all that open flows need of a new
 //! start, so they are loaded ahead of the rest.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 
 use ahash::HashMap;
 use bytemuck::bytes_of;
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
 use super::SteeringError;
+use super::allowance::{Allowance, Entry};
 use super::maps::{QUEUES_PER_LINK, SOCKET_LINKS};
 use super::object::{self, Program};
+use crate::Mapping;
 
-pub(super) const PROGRAM: &str = "causeway_port";
+const MAPS: [&str; 3] = ["sockets", "losses", "allowances"];
+const PROGRAMS: [&str; 2] = ["causeway_port", "causeway_rest"];
+/// `PACKET_SOCKETS` of `bpf/maps.h`.
+const PACKET_SOCKETS: u32 = QUEUES_PER_LINK - 1;
 
 /// Where a socket stands in the map.
 pub(crate) struct SocketPlace(u32);
 
 pub struct Sockets {
     /// XDP on the workers' end of the host port.
-    pub program: Program,
+    pub xdp: Program,
+    /// tc ingress there, for what XDP has not taken.
+    pub rest: Program,
     pub(super) map: MapHandle,
     pub(super) losses: MapHandle,
+    pub(super) allowances: MapHandle,
+    allowance_entries: Arc<Mapping>,
     /// Where each link's queues start in the map. The host port's start at zero.
     firsts: HashMap<u32, u32>,
+}
+
+pub(super) fn is_own(program: &OsStr) -> bool {
+    PROGRAMS.iter().any(|name| program == *name)
 }
 
 impl Sockets {
     pub fn load() -> Result<Self, SteeringError> {
         object::load(
             |object| {
-                object.progs_mut().for_each(|mut program| program.set_autoload(program.name() == PROGRAM));
-                let mut others = object.maps_mut().filter(|map| map.name() != "sockets" && map.name() != "losses");
+                object.progs_mut().for_each(|mut program| program.set_autoload(is_own(program.name())));
+                let mut others = object.maps_mut().filter(|map| MAPS.iter().all(|name| map.name() != *name));
                 others.try_for_each(|mut map| map.set_autocreate(false))
             },
             |loaded| {
-                let (map, losses) = (loaded.map("sockets")?, loaded.map("losses")?);
-                Ok(Self { program: loaded.program(PROGRAM)?, map, losses, firsts: HashMap::default() })
+                let [map, losses, allowances] = MAPS.map(|name| loaded.map(name));
+                let (map, losses, allowances) = (map?, losses?, allowances?);
+                let bytes = allowances.max_entries() as usize * size_of::<Entry>();
+                let allowance_entries = Arc::new(Mapping::shared(allowances.as_fd(), 0, bytes)?);
+                let [xdp, rest] = PROGRAMS.map(|name| loaded.program(name));
+                Ok(Self {
+                    xdp: xdp?,
+                    rest: rest?,
+                    map,
+                    losses,
+                    allowances,
+                    allowance_entries,
+                    firsts: HashMap::default(),
+                })
             },
         )
     }
@@ -53,18 +80,32 @@ impl Sockets {
         self.firsts.get(&link).copied()
     }
 
-    /// Sends a queue's packets to `socket`, until that is closed. With no link, the queue is the host port's.
+    /// With no link, the queue is the host port's.
+    fn place(&self, link: Option<u32>, queue: u32) -> Result<u32, SteeringError> {
+        let first = link.map_or(Some(0), |link| self.first(link));
+        Ok(first.filter(|_| queue < QUEUES_PER_LINK).ok_or(SteeringError::TooManySockets)? + queue)
+    }
+
+    pub(crate) fn allowance(&self, link: Option<u32>, queue: u32) -> Result<Allowance, SteeringError> {
+        Ok(Allowance { entries: self.allowance_entries.clone(), place: self.place(link, queue)? as usize })
+    }
+
+    /// Sends a queue's packets to `socket`, until that is closed.
     pub(crate) fn set(
         &self,
         link: Option<u32>,
         queue: u32,
         socket: BorrowedFd<'_>,
     ) -> Result<SocketPlace, SteeringError> {
-        let first = link.map_or(Some(0), |link| self.first(link));
-        let key = first.filter(|_| queue < QUEUES_PER_LINK).ok_or(SteeringError::TooManySockets)? + queue;
+        let key = self.place(link, queue)?;
         (self.map.update(bytes_of(&key), bytes_of(&socket.as_raw_fd()), MapFlags::ANY))
             .map(|()| SocketPlace(key))
             .map_err(|cause| SteeringError::map(&self.map, cause))
+    }
+
+    /// Tells the programs that packet sockets read the host port, until `socket` is closed.
+    pub(crate) fn note_packet_sockets(&self, socket: BorrowedFd<'_>) -> Result<SocketPlace, SteeringError> {
+        self.set(None, PACKET_SOCKETS, socket)
     }
 
     /// Sends the queue's packets through the tc hook again. Closing the socket does the same, but only later.

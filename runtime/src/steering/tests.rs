@@ -244,7 +244,7 @@ impl Rig {
         steering.set_host(
             &network(),
             policy,
-            &[Hooked { link: LINK, owner: Some(LINK), has_sockets: true }],
+            &[Hooked { link: LINK, owner: Some(LINK), has_sockets: true, is_preceded: false }],
             HOST_PORT,
         );
         let socket = unbound_socket();
@@ -490,7 +490,7 @@ fn the_host_port_takes_only_labelled_frames_and_counts_those_that_find_no_worker
         [order(2, 1), order(2, 2), order(2, 9), order(0, 1)].map(|it| run(&rig.steering.programs.orders, &it).0);
     assert_eq!(orders, [TC_ACT_REDIRECT, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_SHOT]);
 
-    let verdicts = |rig: &Rig| [&plain, &labelled].map(|frame| run(&rig.steering.sockets.program, frame).0);
+    let verdicts = |rig: &Rig| [&plain, &labelled].map(|frame| run(&rig.steering.sockets.xdp, frame).0);
     assert_eq!(
         (verdicts(&rig), rig.steering.sockets.unserved()),
         ([libbpf_sys::XDP_DROP, libbpf_sys::XDP_REDIRECT], 0)

@@ -3,20 +3,22 @@
 
 use std::sync::Arc;
 
-use causeway_dataplane::{Frame, Outlet, Pipeline, Tables, Tick, divert_to_host_port, prefetch};
+use causeway_dataplane::{ETHERNET_LEN, Frame, Outlet, Pipeline, Tables, Tick, divert_to_host_port, prefetch};
 
 use super::tap::{Sampler, Tap};
 use super::thread::Port;
-use crate::xsk::{Descriptor, FRAME_BYTES, FramePool, MORE_BUFFERS};
+use crate::xsk::{Descriptor, FramePool, FrameSize, MORE_BUFFERS};
 
 /// The most packets in a batch. Frames lie a power of two apart, so many more would evict each other from the cache.
 pub(super) const BATCH: usize = 64;
 /// The longest frame that the host port carries.
 const MAX_FRAME: usize = 66 << 10;
-/// Room for the packets of one batch that came in several buffers.
+/// Room for the packets of one batch that came in several buffers, or by a packet socket.
 const JOINED_BYTES: usize = 4 * MAX_FRAME;
+/// How a frame for the workers starts: see the dataplane's `packet/label.rs`.
+const LABEL: u8 = 0x02;
 /// The most bytes that a batch can have.
-pub(super) const BATCH_BYTES: usize = BATCH * FRAME_BYTES + JOINED_BYTES;
+pub(super) const BATCH_BYTES: usize = BATCH * FrameSize::Large.bytes() + JOINED_BYTES;
 
 pub(super) struct Batch {
     /// Empty between trips; it is here only for its allocation.
@@ -127,6 +129,17 @@ fn receive<'a>(
         addresses.push(address);
     }
     ring.release();
+    while let Some(socket) = port.bypass.as_ref().filter(|_| frames.len() < BATCH && joined.len() >= MAX_FRAME)
+        && let Some(len) = socket.receive(joined)
+    {
+        // It also sees what others send on the link.
+        if joined.first() == Some(&LABEL) {
+            let bytes = joined.split_off_mut(..len).unwrap_or_default();
+            let arrival = tables.host_port_arrival(bytes);
+            frames.push(Frame::new(bytes, arrival));
+            addresses.push(None);
+        }
+    }
 }
 
 /// The port for an outlet and, if that is the host port only because this worker has no socket on the link, the link.
@@ -154,9 +167,10 @@ impl Sender<'_> {
     /// Sends a frame that was received. If it goes as it lies, its address is taken.
     #[inline]
     fn send_own(&mut self, bytes: &mut [u8], len: usize, address: &mut Option<u64>, outlet: Outlet) -> bool {
-        let Some(addr) = *address else { return self.send_copy(bytes.get(..len).unwrap_or_default(), outlet) };
+        let whole = bytes.get(..len).unwrap_or_default();
         let Some((at, diverted)) = self.way(outlet) else { return false };
         let Some(port) = self.ports.get_mut(at) else { return false };
+        let (Some(addr), None) = (*address, &port.bypass) else { return self.send_copy(whole, outlet) };
         if let Some(link) = diverted {
             divert_to_host_port(bytes, link);
         }
@@ -171,12 +185,18 @@ impl Sender<'_> {
     /// Sends a copy, in as many buffers as it takes, or sends nothing.
     fn send_copy(&mut self, bytes: &[u8], outlet: Outlet) -> bool {
         let Some((at, diverted)) = self.way(outlet) else { return false };
-        let count = bytes.len().div_ceil(FRAME_BYTES);
         let Some(port) = self.ports.get_mut(at) else { return false };
+        if let Some(socket) = &port.bypass {
+            let Some((&(mut header), packet)) = bytes.split_first_chunk::<ETHERNET_LEN>() else { return false };
+            diverted.into_iter().for_each(|link| divert_to_host_port(&mut header, link));
+            return socket.send(&header, packet);
+        }
+        let frame_bytes = self.pool.frame_bytes();
+        let count = bytes.len().div_ceil(frame_bytes);
         if self.pool.free_count() < count || !port.socket.tx.has_room(count as u32) {
             return false;
         }
-        for (part, number) in bytes.chunks(FRAME_BYTES).zip(1..) {
+        for (part, number) in bytes.chunks(frame_bytes).zip(1..) {
             let Some(addr) = self.pool.store(part, port.socket.holder) else { return false };
             if let Some(link) = diverted.filter(|_| number == 1) {
                 // SAFETY: the frame was free until just now, and is in no ring until the push below.

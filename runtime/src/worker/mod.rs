@@ -1,15 +1,16 @@
 //! The worker threads, as the control thread sees them.
 //!
-//! `thread` is a worker's life, `batch` one trip from a receive ring through the pipeline to the transmit rings, and
-//! `tap` how samples of its packets get out. Queue `n` of every link belongs to worker `n` modulo their number.
+//! `thread` is a worker's life, `batch` one trip from a receive ring through the pipeline to the transmit rings, `queues`
+//! how it gets its sockets, and `tap` how samples of its packets get out. Queue `n` of every link belongs to worker `n`
+//! modulo their number.
 
 mod batch;
+mod queues;
 mod tap;
 mod thread;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::AsFd;
 use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -22,14 +23,14 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use hdrhistogram::Histogram;
 use nix::time::{ClockId, clock_gettime};
 
+pub use self::queues::{Carriage, LinkReport, NoZeroCopy, Queues};
+use self::queues::{Quarantined, Served};
 pub use self::tap::{Sample, Seen, Tap};
 use self::thread::{Command, Gauges, Port, Setup};
-use crate::steering::{SocketPlace, Sockets, SteeringError};
-use crate::xsk::{FRAMES, FrameArea, FramePool, Holder, Socket, SocketHandle};
-use crate::{Publisher, SocketDrops};
+use crate::Publisher;
+use crate::steering::SteeringError;
+use crate::xsk::{FRAMES, FrameArea, FramePool, FrameSize};
 
-/// How long the kernel may go on using a closed socket's frames.
-const QUARANTINE: Duration = Duration::from_secs(1);
 /// Latency percentiles rest on the last one to two of these.
 const LATENCY_WINDOW: Duration = Duration::from_secs(30);
 
@@ -45,6 +46,8 @@ pub enum WorkerError {
         "cannot open an AF_XDP socket on queue {0}: {1}; dpd needs CAP_NET_RAW and CAP_IPC_LOCK, or set `attach: tc`"
     )]
     Socket(u32, io::Error),
+    #[error("cannot open a packet socket: {0}; dpd needs CAP_NET_RAW, and a kernel with AF_PACKET")]
+    PacketSocket(io::Error),
     #[error(transparent)]
     Steering(#[from] SteeringError),
 }
@@ -69,24 +72,6 @@ fn pin_to(core: usize) -> bool {
 
 fn new_histogram() -> Histogram<u64> {
     Histogram::new_with_bounds(1, 10_000_000_000, 2).expect("the bounds are valid")
-}
-
-/// A link whose queues are to have sockets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Queues {
-    pub link: u32,
-    pub count: u32,
-    pub mtu: u32,
-    /// It is the workers' end of the host port.
-    pub is_host_port: bool,
-}
-
-/// How one link is served.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct LinkReport {
-    pub queues: u32,
-    pub is_zero_copy: bool,
-    pub drops: SocketDrops,
 }
 
 /// How one worker is doing.
@@ -122,23 +107,18 @@ impl Handle {
     }
 }
 
-struct Served {
-    mtu: u32,
-    sockets: Vec<(Holder, Arc<SocketHandle>)>,
-    places: Vec<SocketPlace>,
-}
-
 /// The frames of the workers to come, each with its worker's core.
-pub struct Frames(Vec<(usize, FramePool)>);
+pub struct Frames(Vec<(usize, FramePool)>, FrameSize);
 
 impl Frames {
     /// Takes each core's frames while running on it, since pages come from the NUMA node of whoever touches them first.
-    pub fn near(cores: &[usize]) -> Result<Self, WorkerError> {
-        let allocate = |core| if pin_to(core) { Ok((core, FramePool::new()?)) } else { Err(WorkerError::Core(core)) };
+    pub fn near(cores: &[usize], size: FrameSize) -> Result<Self, WorkerError> {
+        let allocate =
+            |core| if pin_to(core) { Ok((core, FramePool::new(size)?)) } else { Err(WorkerError::Core(core)) };
         std::thread::scope(|scope| {
             let threads: Vec<_> = cores.iter().map(|&core| scope.spawn(move || allocate(core))).collect();
             let join = |thread: ScopedJoinHandle<'_, _>| thread.join().unwrap_or_else(|panic| resume_unwind(panic));
-            threads.into_iter().map(join).collect::<Result<_, _>>().map(Self)
+            threads.into_iter().map(join).collect::<Result<_, _>>().map(|pools| Self(pools, size))
         })
     }
 }
@@ -149,8 +129,9 @@ pub struct Workers {
     links: BTreeMap<u32, Served>,
     taps: Publisher<Vec<Arc<Tap>>>,
     /// Sockets that workers have let go of, with each worker's number. Closing one blocks, so it is done here.
-    released: Receiver<(usize, Socket)>,
-    quarantined: Vec<(Instant, usize, Holder)>,
+    released: Receiver<(usize, Port)>,
+    quarantined: Vec<Quarantined>,
+    frame_size: FrameSize,
     next_holder: u32,
     busy_poll: bool,
     window_started: Instant,
@@ -184,6 +165,7 @@ impl Workers {
             taps,
             released,
             quarantined,
+            frame_size: frames.1,
             next_holder: 0,
             busy_poll,
             window_started: Instant::now(),
@@ -194,51 +176,6 @@ impl Workers {
         self.handles.iter().map(|handle| handle.counters.clone()).collect()
     }
 
-    /// Gives each of the link's queues a socket, if it has none. After `Busy`, calling again carries on from there.
-    pub fn serve(&mut self, map: &Sockets, wanted: Queues) -> Result<(), WorkerError> {
-        let unfit =
-            |served: &Served| served.sockets.len() > wanted.count as usize || !Socket::suits(served.mtu, wanted.mtu);
-        if self.links.get(&wanted.link).is_some_and(unfit) {
-            self.release(map, wanted.link);
-        }
-        let served = self.links.entry(wanted.link).or_insert(Served {
-            mtu: wanted.mtu,
-            sockets: Vec::new(),
-            places: Vec::new(),
-        });
-        for queue in served.sockets.len() as u32..wanted.count {
-            let worker = &self.handles[queue as usize % self.handles.len()];
-            self.next_holder += 1;
-            let (holder, busy_poll) = (Holder(self.next_holder), self.busy_poll && !wanted.is_host_port);
-            let socket =
-                Socket::open(&worker.area, holder, (wanted.link, queue), served.mtu, busy_poll).map_err(|cause| {
-                    if cause.raw_os_error() == Some(libc::EBUSY) {
-                        WorkerError::Busy(queue)
-                    } else {
-                        WorkerError::Socket(queue, cause)
-                    }
-                })?;
-            let handle = socket.handle.clone();
-            let (filled, is_filled) = bounded(1);
-            worker.send(Command::Add(Box::new(Port::new(socket, wanted)), filled));
-            // A socket with no frames to receive into would lose the first packets.
-            is_filled.recv_timeout(Duration::from_secs(1)).ok();
-            served.sockets.push((holder, handle.clone()));
-            let link = (!wanted.is_host_port).then_some(wanted.link);
-            served.places.push(map.set(link, queue, handle.as_fd())?);
-        }
-        Ok(())
-    }
-
-    /// Stops steering packets to the link's sockets at once, and closes them soon.
-    pub fn release(&mut self, map: &Sockets, link: u32) {
-        let Some(Served { sockets, places, .. }) = self.links.remove(&link) else { return };
-        places.into_iter().for_each(|place| map.clear(place));
-        for (worker, (holder, _)) in self.handles.iter().cycle().zip(sockets) {
-            worker.send(Command::Remove(holder));
-        }
-    }
-
     /// Stops every worker between two batches, until the result is dropped. `None` if one of them is stuck.
     pub(crate) fn pause(&self) -> Option<impl Sized> {
         let ((stopped, have_stopped), (paused, until)) = (unbounded(), bounded(0));
@@ -246,32 +183,10 @@ impl Workers {
         self.handles.iter().all(|_| have_stopped.recv_timeout(Duration::from_secs(1)).is_ok()).then_some(paused)
     }
 
-    /// The links that have sockets.
-    pub fn links(&self) -> impl Iterator<Item = u32> {
-        self.links.keys().copied()
-    }
-
-    pub fn link(&self, link: u32) -> LinkReport {
-        let mut report = LinkReport::default();
-        for (_, socket) in self.links.get(&link).iter().flat_map(|served| &served.sockets) {
-            report.queues += 1;
-            report.is_zero_copy = socket.is_zero_copy;
-            report.drops += socket.drops();
-        }
-        report
-    }
-
     /// Closes released sockets, frees their frames and gathers latencies. Call it a few times a second.
     pub fn maintain(&mut self) {
         let now = Instant::now();
-        for (worker, socket) in self.released.try_iter() {
-            self.quarantined.push((now + QUARANTINE, worker, socket.holder));
-            // The kernel waits out a grace period in `close`, and a hundred pods may leave at once.
-            std::thread::Builder::new().name("closing".into()).spawn(move || drop(socket)).ok();
-        }
-        for (_, worker, holder) in self.quarantined.extract_if(.., |(due, ..)| *due <= now) {
-            self.handles[worker].send(Command::Reclaim(holder));
-        }
+        self.reclaim_frames(now);
         let turn_over = now - self.window_started > LATENCY_WINDOW;
         if turn_over {
             self.window_started = now;

@@ -15,7 +15,8 @@ use hdrhistogram::Histogram;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::batch::{BATCH, Batch};
-use super::{Queues, Tap, monotonic, new_histogram};
+use super::{Tap, monotonic, new_histogram};
+use crate::packet_socket::PacketSocket;
 use crate::xsk::{FRAMES, FramePool, Holder, Socket};
 
 /// After a round with at least this many packets, more are likely to come sooner than a sleep would end.
@@ -38,21 +39,26 @@ const MAX_STALLS: u32 = 100;
 /// A socket, with what it is for.
 pub(super) struct Port {
     pub socket: Socket,
+    /// On the host port: carries the frames in place of `socket`.
+    pub bypass: Option<Arc<PacketSocket>>,
     pub link: u32,
+    pub queue: u32,
     pub is_host_port: bool,
     /// Its transmit ring may hold frames.
     pub has_output: bool,
 }
 
 impl Port {
-    pub fn new(socket: Socket, queues: Queues) -> Self {
-        Self { socket, link: queues.link, is_host_port: queues.is_host_port, has_output: false }
+    pub fn new(socket: Socket, link: u32, queue: u32, is_host_port: bool) -> Self {
+        Self { socket, bypass: None, link, queue, is_host_port, has_output: false }
     }
 }
 
 pub(super) enum Command {
-    /// The sender is told once the socket has frames to receive into.
-    Add(Box<Port>, Sender<()>),
+    /// The socket goes back with frames to receive into.
+    Fill(Box<Socket>, Sender<Box<Socket>>),
+    Add(Box<Port>),
+    Bypass(Holder, Arc<PacketSocket>),
     Remove(Holder),
     Reclaim(Holder),
     /// The sender is told once the worker has stopped. It goes on when the receiver loses its own sender.
@@ -113,7 +119,7 @@ pub(super) struct Setup {
     pub tables: Arc<ArcSwap<Tables>>,
     pub taps: Arc<ArcSwap<Vec<Arc<Tap>>>>,
     pub inbox: Receiver<Command>,
-    pub release: Sender<(usize, Socket)>,
+    pub release: Sender<(usize, Port)>,
     pub gauges: Arc<Gauges>,
     pub busy_poll: bool,
 }
@@ -180,11 +186,14 @@ impl Worker {
         for at in 0..ports.len() {
             // Also while packets wait, or a driver that ran out of frames would rest until all of them were handled.
             ports[at].socket.prompt_receive();
-            if ports[at].socket.rx.waiting() == 0 {
+            if ports[at].socket.rx.waiting() == 0 && ports[at].bypass.is_none() {
                 continue;
             }
             let (tables, taps) = (setup.tables.load(), setup.taps.load());
             let count = batch.forward(at, ports, pool, &mut setup.pipeline, &tables, &taps, Tick::at(now));
+            if count == 0 {
+                continue;
+            }
             flush(ports, pool);
             ports[at].socket.refill(pool, fill_target);
 
@@ -227,15 +236,24 @@ impl Worker {
         self.setup.gauges.has_commands.store(false, Ordering::SeqCst);
         loop {
             match self.setup.inbox.try_recv() {
-                Ok(Command::Add(mut port, filled)) => {
-                    port.socket.refill(&mut self.pool, BATCH as u32);
+                Ok(Command::Fill(mut socket, reply)) => {
+                    socket.fill(&mut self.pool);
+                    self.more_sockets_until = monotonic() + BETWEEN_SOCKETS;
+                    if let Err(unwanted) = reply.send(socket) {
+                        self.pool.reclaim(unwanted.0.holder);
+                    }
+                }
+                Ok(Command::Add(port)) => {
                     self.more_sockets_until = monotonic() + BETWEEN_SOCKETS;
                     self.ports.push(*port);
-                    filled.send(()).ok();
+                }
+                Ok(Command::Bypass(holder, socket)) => {
+                    let port = self.ports.iter_mut().find(|port| port.socket.holder == holder);
+                    port.into_iter().for_each(|port| port.bypass = Some(socket.clone()));
                 }
                 Ok(Command::Remove(holder)) => {
                     for port in self.ports.extract_if(.., |port| port.socket.holder == holder) {
-                        self.setup.release.send((self.setup.id, port.socket)).ok();
+                        self.setup.release.send((self.setup.id, port)).ok();
                     }
                 }
                 Ok(Command::Reclaim(holder)) => self.pool.reclaim(holder),
@@ -244,7 +262,9 @@ impl Worker {
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return false,
             }
-            let fds = self.ports.iter().map(|port| port.socket.handle.as_fd()).chain([self.setup.gauges.bell.as_fd()]);
+            let bypasses = self.ports.iter().flat_map(|port| &port.bypass).map(|socket| socket.as_fd());
+            let sockets = self.ports.iter().map(|port| port.socket.handle.as_fd());
+            let fds = sockets.chain(bypasses).chain([self.setup.gauges.bell.as_fd()]);
             self.waiting_on =
                 fds.map(|fd| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 }).collect();
         }

@@ -6,13 +6,42 @@ use std::sync::Arc;
 
 use crate::Mapping;
 
-/// The smallest size that the kernel allows. After its headroom it still holds a full frame of an ordinary link.
-pub const FRAME_BYTES: usize = 2048;
 pub const FRAMES: usize = 16384;
+/// The kernel's `XDP_PACKET_HEADROOM`, which it leaves free at the start of a frame.
+const HEADROOM: u32 = 256;
+/// What a link adds to a packet at most: the Ethernet header, two VLAN tags and the frame check sequence.
+const FRAMING: u32 = 26;
+
+/// The two sizes of frame that the kernel allows. Each is the logarithm of its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameSize {
+    /// Holds a full packet of an ordinary link, if the kernel copies it in.
+    Small = 11,
+    /// For zero-copy. Intel's drivers round a frame's room down to whole KiB, and lose what is longer without a word.
+    Large = 12,
+}
+
+impl FrameSize {
+    /// Zero-copy never spans frames: drivers differ in how many they allow, and accept an MTU that needs more.
+    pub const ZERO_COPY_MTU: u32 = (Self::Large.bytes() as u32 - HEADROOM) / 1024 * 1024 - FRAMING;
+
+    #[inline]
+    pub const fn bytes(self) -> usize {
+        1 << self as usize
+    }
+
+    /// The largest MTU whose packets the kernel can copy into one frame.
+    pub const fn mtu(self) -> u32 {
+        self.bytes() as u32 - HEADROOM - FRAMING
+    }
+}
 
 /// The memory of one worker's frames. Sockets register it; only the `FramePool` reads or writes it.
 #[derive(Clone)]
-pub struct FrameArea(pub(super) Arc<Mapping>);
+pub struct FrameArea {
+    pub(super) mapping: Arc<Mapping>,
+    pub(super) size: FrameSize,
+}
 
 /// Names the socket whose rings a frame is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,17 +55,22 @@ pub struct FramePool {
     holders: Box<[Option<Holder>; FRAMES]>,
 }
 
-#[inline]
-fn number(address: u64) -> usize {
-    address as usize / FRAME_BYTES % FRAMES
-}
-
 impl FramePool {
-    pub fn new() -> io::Result<Self> {
-        let mapping = Mapping::anonymous(FRAMES * FRAME_BYTES)?;
+    pub fn new(size: FrameSize) -> io::Result<Self> {
+        let mapping = Arc::new(Mapping::anonymous(FRAMES * size.bytes())?);
         mapping.populate()?;
-        let free = (0..FRAMES).rev().map(|number| (number * FRAME_BYTES) as u64).collect();
-        Ok(Self { area: FrameArea(Arc::new(mapping)), free, holders: Box::new([None; FRAMES]) })
+        let free = (0..FRAMES).rev().map(|number| (number * size.bytes()) as u64).collect();
+        Ok(Self { area: FrameArea { mapping, size }, free, holders: Box::new([None; FRAMES]) })
+    }
+
+    #[inline]
+    pub fn frame_bytes(&self) -> usize {
+        self.area.size.bytes()
+    }
+
+    #[inline]
+    fn number(&self, address: u64) -> usize {
+        (address >> self.area.size as u32) as usize % FRAMES
     }
 
     pub fn area(&self) -> FrameArea {
@@ -56,14 +90,14 @@ impl FramePool {
 
     #[inline]
     pub fn pass(&mut self, address: u64, holder: Holder) {
-        self.holders[number(address)] = Some(holder);
+        self.holders[self.number(address)] = Some(holder);
     }
 
     /// Frees the frame that holds `address`. Freeing it twice does nothing, so the list never outgrows its room.
     #[inline]
     pub fn give(&mut self, address: u64) {
-        if self.holders[number(address)].take().is_some() {
-            self.free.push((number(address) * FRAME_BYTES) as u64);
+        if self.holders[self.number(address)].take().is_some() {
+            self.free.push((self.number(address) * self.frame_bytes()) as u64);
         }
     }
 
@@ -71,7 +105,7 @@ impl FramePool {
     pub fn reclaim(&mut self, holder: Holder) {
         for number in 0..FRAMES {
             if self.holders[number] == Some(holder) {
-                self.give((number * FRAME_BYTES) as u64);
+                self.give((number * self.frame_bytes()) as u64);
             }
         }
     }
@@ -83,11 +117,10 @@ impl FramePool {
     /// outlive it.
     #[inline]
     pub unsafe fn bytes<'a>(&self, address: u64, len: usize) -> &'a mut [u8] {
-        let (start, offset) = (number(address) * FRAME_BYTES, address as usize % FRAME_BYTES);
+        let size = self.frame_bytes();
+        let (start, offset) = (self.number(address) * size, address as usize & (size - 1));
         // SAFETY: the range lies within one frame of the mapping, and the caller vouches that nobody else uses it.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.area.0.start().add(start + offset), len.min(FRAME_BYTES - offset))
-        }
+        unsafe { std::slice::from_raw_parts_mut(self.area.mapping.start().add(start + offset), len.min(size - offset)) }
     }
 
     /// Copies `data`, which must fit one frame, into a free one for `holder`, and returns its address.

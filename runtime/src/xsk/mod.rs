@@ -8,6 +8,7 @@ mod frames;
 mod ring;
 mod socket;
 
-pub(crate) use frames::{FRAME_BYTES, FRAMES, FrameArea, FramePool, Holder};
+pub use frames::FrameSize;
+pub(crate) use frames::{FRAMES, FrameArea, FramePool, Holder};
 pub use socket::SocketDrops;
-pub(crate) use socket::{Descriptor, MORE_BUFFERS, Socket, SocketHandle};
+pub(crate) use socket::{Descriptor, MORE_BUFFERS, Mode, Socket, SocketHandle, takes_multi_buffer};

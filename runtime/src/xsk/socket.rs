@@ -4,13 +4,15 @@
 use std::io;
 use std::ops::AddAssign;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 
-use super::frames::{FRAME_BYTES, FRAMES, FrameArea, FramePool, Holder};
+use super::frames::{FRAMES, FrameArea, FramePool, FrameSize, Holder};
 use super::ring::Ring;
+use crate::socket_options::{get_option, set_option};
+use crate::steering::Allowance;
 
 pub type Descriptor = libc::xdp_desc;
 /// In a descriptor's options: the packet goes on in the next one.
@@ -19,12 +21,43 @@ const RING_SIZE: u32 = 2048;
 
 /// Since Linux 6.17: how many frames one `sendto` takes in copy mode, in place of 32.
 const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
-/// The longest packet that fits one frame behind the kernel's headroom, Ethernet header and a VLAN tag left out.
-const SINGLE_BUFFER_MTU: u32 = FRAME_BYTES as u32 - 256 - 18;
 /// The frames that a socket gets to receive into, however few are free.
 const LEAST_LENT: u32 = 64;
+/// The frames that a zero-copy socket keeps, and how many of them our own packets must leave to the host's.
+const ZERO_COPY_LENT: u32 = 1536;
+const HOST_RESERVE: u32 = 512;
+/// The frames that stay free for sending, and for the sockets to come.
+const KEPT_FREE: usize = FRAMES / 8;
 const BUSY_POLL_MICROSECONDS: i32 = 20;
 const BUSY_POLL_BUDGET: i32 = 64;
+
+/// How packets get into a socket's frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Copy,
+    /// A packet may span frames.
+    CopyMultiBuffer,
+    ZeroCopy,
+}
+
+impl Mode {
+    pub fn copy_for(mtu: u32, size: FrameSize) -> Self {
+        if mtu > size.mtu() { Self::CopyMultiBuffer } else { Self::Copy }
+    }
+
+    /// Whether a socket in this mode will do where `wanted` is.
+    pub fn serves(self, wanted: Self) -> bool {
+        self == wanted || (self, wanted) == (Self::CopyMultiBuffer, Self::Copy)
+    }
+
+    fn flags(self) -> u16 {
+        match self {
+            Self::Copy => libc::XDP_COPY,
+            Self::CopyMultiBuffer => libc::XDP_COPY | libc::XDP_USE_SG,
+            Self::ZeroCopy => libc::XDP_ZEROCOPY,
+        }
+    }
+}
 
 /// Packets that the kernel lost on a socket.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,8 +79,10 @@ impl AddAssign for SocketDrops {
 /// The part of a socket that the control thread keeps.
 pub struct SocketHandle {
     fd: OwnedFd,
-    pub is_zero_copy: bool,
+    pub mode: Mode,
     refused_by_device: AtomicU64,
+    /// Set once the socket is bound, if it is in zero-copy.
+    allowance: OnceLock<Allowance>,
     /// The kernel writes to the area until the socket is closed.
     _area: FrameArea,
 }
@@ -62,23 +97,16 @@ pub struct Socket {
     busy_poll: bool,
 }
 
-fn set_option<T>(fd: BorrowedFd<'_>, level: i32, name: i32, value: T) -> io::Result<()> {
-    // SAFETY: the pointer and the length describe `value`, which the kernel only reads.
-    let result =
-        unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, (&raw const value).cast(), size_of::<T>() as u32) };
-    Ok(Errno::result(result).map(drop)?)
+fn open() -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer.
+    let raw = Errno::result(unsafe { libc::socket(libc::AF_XDP, libc::SOCK_RAW | libc::SOCK_CLOEXEC, 0) })?;
+    // SAFETY: the descriptor is new, and nobody else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(raw) })
 }
 
-/// # Safety
-/// Every bit pattern must be a valid `T`.
-unsafe fn get_option<T>(fd: BorrowedFd<'_>, name: i32) -> io::Result<T> {
-    let (mut value, mut len) = (std::mem::MaybeUninit::<T>::zeroed(), size_of::<T>() as u32);
-    // SAFETY: the kernel writes at most `len` bytes to `value`.
-    Errno::result(unsafe {
-        libc::getsockopt(fd.as_raw_fd(), libc::SOL_XDP, name, value.as_mut_ptr().cast(), &raw mut len)
-    })?;
-    // SAFETY: it was zeroed, and the caller vouches for any bits.
-    Ok(unsafe { value.assume_init() })
+/// Whether the kernel has `Mode::CopyMultiBuffer`. It refuses an unknown flag before it looks for the link.
+pub fn takes_multi_buffer() -> io::Result<bool> {
+    Ok(bind(open()?.as_fd(), 0, 0, Mode::CopyMultiBuffer.flags()) == Err(Errno::ENODEV))
 }
 
 fn bind(fd: BorrowedFd<'_>, link: u32, queue: u32, flags: u16) -> Result<(), Errno> {
@@ -95,58 +123,74 @@ fn bind(fd: BorrowedFd<'_>, link: u32, queue: u32, flags: u16) -> Result<(), Err
 }
 
 impl Socket {
-    /// Binds a queue in the best mode that its driver has. `EBUSY` means that another socket has it, or lately had.
-    pub fn open(
-        area: &FrameArea,
-        holder: Holder,
-        (link, queue): (u32, u32),
-        mtu: u32,
-        busy_poll: bool,
-    ) -> io::Result<Self> {
-        // SAFETY: the call takes no pointer.
-        let raw = Errno::result(unsafe { libc::socket(libc::AF_XDP, libc::SOCK_RAW | libc::SOCK_CLOEXEC, 0) })?;
-        // SAFETY: the descriptor is new, and nobody else owns it.
-        let owned = unsafe { OwnedFd::from_raw_fd(raw) };
+    /// A socket that is not bound yet.
+    pub fn new(area: &FrameArea, holder: Holder, mode: Mode, busy_poll: bool) -> io::Result<Self> {
+        let owned = open()?;
         let fd = owned.as_fd();
         // SAFETY: the structure is all integers, and zero asks for nothing optional.
         let mut registration: libc::xdp_umem_reg = unsafe { std::mem::zeroed() };
-        (registration.addr, registration.len) = (area.0.start() as u64, area.0.len() as u64);
-        registration.chunk_size = FRAME_BYTES as u32;
+        (registration.addr, registration.len) = (area.mapping.start() as u64, area.mapping.len() as u64);
+        registration.chunk_size = area.size.bytes() as u32;
         set_option(fd, libc::SOL_XDP, libc::XDP_UMEM_REG, registration)?;
         for ring in [libc::XDP_RX_RING, libc::XDP_TX_RING, libc::XDP_UMEM_FILL_RING, libc::XDP_UMEM_COMPLETION_RING] {
             set_option(fd, libc::SOL_XDP, ring, RING_SIZE)?;
         }
         // SAFETY: the structure is all integers.
-        let offsets: libc::xdp_mmap_offsets = unsafe { get_option(fd, libc::XDP_MMAP_OFFSETS) }?;
+        let offsets: libc::xdp_mmap_offsets = unsafe { get_option(fd, libc::SOL_XDP, libc::XDP_MMAP_OFFSETS) }?;
         let rx = Ring::map(fd, libc::XDP_PGOFF_RX_RING as u64, offsets.rx, RING_SIZE)?;
         let tx = Ring::map(fd, libc::XDP_PGOFF_TX_RING as u64, offsets.tx, RING_SIZE)?;
         let fill = Ring::map(fd, libc::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, RING_SIZE)?;
         let completion = Ring::map(fd, libc::XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, RING_SIZE)?;
 
-        // With no mode named the kernel tries zero-copy and falls back. It also falls back for a driver that has
-        // zero-copy for single buffers only, so more are asked for only where they may be needed.
-        let may_grow = mtu > SINGLE_BUFFER_MTU;
-        bind(fd, link, queue, if may_grow { libc::XDP_USE_SG } else { 0 })?;
-        // SAFETY: the structure is one integer.
-        let options: libc::xdp_options = unsafe { get_option(fd, libc::XDP_OPTIONS) }?;
-
-        // Both only make sending cheaper, and older kernels lack the first.
-        set_option(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, RING_SIZE / 4).ok();
         set_option(fd, libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, 4 << 20).ok();
         if busy_poll {
             set_option(fd, libc::SOL_SOCKET, libc::SO_PREFER_BUSY_POLL, 1)?;
             set_option(fd, libc::SOL_SOCKET, libc::SO_BUSY_POLL, BUSY_POLL_MICROSECONDS)?;
             set_option(fd, libc::SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET, BUSY_POLL_BUDGET)?;
         }
-        let is_zero_copy = options.flags & libc::XDP_OPTIONS_ZEROCOPY != 0;
-        let handle =
-            SocketHandle { fd: owned, is_zero_copy, refused_by_device: AtomicU64::new(0), _area: area.clone() };
+        let (refused_by_device, allowance) = Default::default();
+        let handle = SocketHandle { fd: owned, mode, refused_by_device, allowance, _area: area.clone() };
         Ok(Self { handle: Arc::new(handle), holder, rx, tx, fill, completion, busy_poll })
     }
 
-    /// Whether a socket that was opened for the first MTU can serve the second.
-    pub fn suits(opened_for: u32, mtu: u32) -> bool {
-        opened_for > SINGLE_BUFFER_MTU || mtu <= SINGLE_BUFFER_MTU
+    /// `EBUSY` means that another socket has the queue, or lately had.
+    pub fn bind(&self, link: u32, queue: u32) -> io::Result<()> {
+        bind(self.handle.as_fd(), link, queue, self.handle.mode.flags())?;
+        // It only makes sending cheaper, and older kernels lack it.
+        set_option(self.handle.as_fd(), libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, RING_SIZE / 4).ok();
+        Ok(())
+    }
+
+    #[inline]
+    fn is_zero_copy(&self) -> bool {
+        self.handle.mode == Mode::ZeroCopy
+    }
+
+    /// Gives a new socket its first frames. One in zero-copy gets none if its share is not free.
+    pub fn fill(&mut self, pool: &mut FramePool) {
+        if !self.is_zero_copy() || pool.free_count() >= KEPT_FREE + ZERO_COPY_LENT as usize {
+            self.refill(pool, LEAST_LENT);
+        }
+    }
+
+    pub fn has_frames(&self) -> bool {
+        !self.is_zero_copy() || self.lent() == ZERO_COPY_LENT
+    }
+
+    /// Takes over the entry of its place among the steering programs' sockets.
+    pub fn keep_to(&self, allowance: Allowance) {
+        allowance.reset(self.is_zero_copy());
+        if self.is_zero_copy() {
+            self.handle.allowance.set(allowance).ok();
+            self.extend_allowance();
+        }
+    }
+
+    #[inline]
+    fn extend_allowance(&self) {
+        if let Some(allowance) = self.handle.allowance.get() {
+            allowance.extend_to(self.fill.position().wrapping_sub(HOST_RESERVE));
+        }
     }
 
     /// Takes back the frames that have been sent.
@@ -162,21 +206,23 @@ impl Socket {
     #[inline]
     pub fn refill(&mut self, pool: &mut FramePool, share: u32) {
         // In copy mode a frame beyond the receive ring's room would only have a packet copied in before it is dropped.
-        let target = if self.handle.is_zero_copy { share } else { share.min(RING_SIZE) };
-        // Sockets that came earlier may hold more than their share. What is left must do for sending and for newcomers.
-        let spare = pool.free_count().saturating_sub(FRAMES / 8) as u32;
-        let missing = target.saturating_sub(self.lent()).min(spare.max(LEAST_LENT.saturating_sub(self.lent())));
+        let (target, least) =
+            if self.is_zero_copy() { (ZERO_COPY_LENT, ZERO_COPY_LENT) } else { (share.min(RING_SIZE), LEAST_LENT) };
+        // Sockets that came earlier may hold more than their share.
+        let spare = pool.free_count().saturating_sub(KEPT_FREE) as u32;
+        let missing = target.saturating_sub(self.lent()).min(spare.max(least.saturating_sub(self.lent())));
         let missing = if missing > 0 { missing.min(RING_SIZE - self.fill.outstanding()) } else { 0 };
         for address in (0..missing).map_while(|_| pool.take(self.holder)) {
             self.fill.push(address);
         }
         if missing > 0 {
             self.fill.submit();
+            self.extend_allowance();
         }
     }
 
     /// The frames given to receive into and not taken back. The fill ring shows only some of them, since a zero-copy
-    /// driver moves thousands on to the NIC's own ring.
+    /// driver moves them on to the NIC's own ring.
     #[inline]
     pub fn lent(&self) -> u32 {
         self.fill.position().wrapping_sub(self.rx.position())
@@ -185,7 +231,7 @@ impl Socket {
     /// Has the driver look for packets, if it has stopped doing so or is polled from here.
     #[inline]
     pub fn prompt_receive(&self) {
-        if self.busy_poll || self.handle.is_zero_copy && self.fill.needs_wakeup() {
+        if self.busy_poll || self.is_zero_copy() && self.fill.needs_wakeup() {
             let null = std::ptr::null_mut();
             // SAFETY: with no buffer and no address, the call only runs the driver.
             unsafe {
@@ -198,7 +244,7 @@ impl Socket {
     pub fn flush(&mut self, pool: &mut FramePool) -> bool {
         self.tx.submit();
         let mut outstanding = self.tx.outstanding();
-        while outstanding > 0 && (self.busy_poll || self.tx.needs_wakeup() || !self.handle.is_zero_copy) {
+        while outstanding > 0 && (self.busy_poll || self.tx.needs_wakeup() || !self.is_zero_copy()) {
             let null = std::ptr::null();
             // SAFETY: with no buffer and no address, the call only takes what is in the ring.
             let result =
@@ -210,7 +256,7 @@ impl Socket {
             }
             self.reap(pool);
             // In copy mode a call takes only so many frames. A zero-copy driver goes on by itself.
-            if outstanding == before || self.handle.is_zero_copy {
+            if outstanding == before || self.is_zero_copy() {
                 break;
             }
         }
@@ -221,11 +267,15 @@ impl Socket {
 impl SocketHandle {
     pub fn drops(&self) -> SocketDrops {
         // SAFETY: the structure is all integers.
-        let Ok(counts) = (unsafe { get_option::<libc::xdp_statistics>(self.fd.as_fd(), libc::XDP_STATISTICS) }) else {
+        let Ok(counts) =
+            (unsafe { get_option::<libc::xdp_statistics>(self.fd.as_fd(), libc::SOL_XDP, libc::XDP_STATISTICS) })
+        else {
             return SocketDrops::default();
         };
         SocketDrops {
-            ring_full: counts.rx_ring_full + self.refused_by_device.load(Ordering::SeqCst),
+            ring_full: counts.rx_ring_full
+                + self.refused_by_device.load(Ordering::SeqCst)
+                + self.allowance.get().map_or(0, Allowance::refused),
             no_frame: counts.rx_dropped,
             invalid: counts.rx_invalid_descs + counts.tx_invalid_descs,
         }
