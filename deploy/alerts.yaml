@@ -80,7 +80,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Something on {{ $labels.instance }} keeps removing Causeway's programs or routes.
-          description: "`dpctl status` lists the repairs. Beside a CNI that owns XDP, set `attach: tc`."
+          description: "`dpctl status` lists the repairs. Beside Calico, leave `attach` at `auto`."
       - alert: CausewayBackendFailing
         expr: causeway_backend_probe_healthy == 0
         for: 5m

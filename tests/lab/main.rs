@@ -4,11 +4,14 @@
 mod cluster;
 mod kernel_state;
 mod manual;
+mod plugins;
 mod reports;
 
 // The topics.
 mod access;
+mod boot;
 mod changes;
+mod cni;
 mod coexistence;
 mod defaults;
 mod demo;

@@ -68,6 +68,8 @@ pub struct InterfaceStatus {
     /// Queues with an AF_XDP socket.
     pub queues: u32,
     pub mtu: u32,
+    /// Why it has this attachment, if it is served.
+    pub reason: Option<String>,
     /// Why it is not attached, or not in the way that was asked for.
     pub note: Option<String>,
 }

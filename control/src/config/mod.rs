@@ -25,7 +25,7 @@ pub use pattern::name_matches;
 
 pub const DEFAULT_CONFIG_PATH: &str = "/etc/causeway/causeway.yaml";
 pub const DEFAULT_STATE_DIR: &str = "/run/causeway";
-const DEFAULT_DATA_DIR: &str = "/var/lib/causeway";
+pub const DEFAULT_DATA_DIR: &str = "/var/lib/causeway";
 const MAX_FLOWS: u32 = 1 << 27;
 const MAX_FILE_MEBIBYTES: u64 = 1;
 
@@ -102,7 +102,9 @@ impl InterfaceConfig {
 pub enum Attach {
     /// XDP on a NIC that it suits, else tc.
     Auto,
+    /// XDP, with sockets that copy.
     Xdp,
+    ZeroCopy,
     Tc,
 }
 

@@ -155,7 +155,7 @@ fn interface(field: &Field, earlier: &[InterfaceConfig]) -> Read<InterfaceConfig
             quoted(&name)
         ))),
     })?;
-    let hooks = [("auto", Attach::Auto), ("xdp", Attach::Xdp), ("tc", Attach::Tc)];
+    let hooks = [("auto", Attach::Auto), ("xdp", Attach::Xdp), ("zero-copy", Attach::ZeroCopy), ("tc", Attach::Tc)];
     let paths = [("strict", ReversePath::Strict), ("loose", ReversePath::Loose)];
     Ok(InterfaceConfig {
         name,

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use causeway_dataplane::spec::{FrontendKind, Protocol};
+use causeway_runtime::features;
 use ipnet::IpNet;
 
 use super::{CheckStatus, Report, Topic, named};
@@ -11,13 +12,19 @@ use crate::config::Config;
 use crate::kernel::{HostSocket, Kernel, KernelError, check_capabilities, check_kernel, sysctl};
 
 pub(super) fn check_requirements(daemon_runs: bool, report: &mut Report) {
-    let mut topic = report.topic("kernel");
-    match check_kernel() {
-        Ok(release) => topic.otherwise_ok(format!("Linux {release}")),
-        Err(error) => topic.error(CheckStatus::Failure, &error),
+    let (mut topic, capabilities) = (report.topic("kernel"), check_capabilities());
+    let release = nix::sys::utsname::uname().map(|it| it.release().to_string_lossy().into_owned()).unwrap_or_default();
+    match capabilities.as_ref().map(|()| check_kernel()) {
+        Ok(Err(error)) => topic.error(CheckStatus::Failure, &error),
+        Ok(Ok(())) => {
+            let hooks = if features::has_tcx() { "tcx" } else { "classic tc filters" };
+            let sockets = if features::has_multi_buffer_sockets() { "multi" } else { "single" };
+            topic.otherwise_ok(format!("Linux {release}, with {hooks} and {sockets}-buffer AF_XDP"));
+        }
+        Err(_) => topic.otherwise_ok(format!("Linux {release}, whose features only root can try")),
     }
     let mut topic = report.topic("privileges");
-    match check_capabilities() {
+    match capabilities {
         _ if daemon_runs => topic.otherwise_ok("dpd has started, so it has the capabilities that it needs"),
         Ok(()) => topic.otherwise_ok("this user has the capabilities that dpd needs"),
         Err(error) => topic.error(CheckStatus::Failure, &error),

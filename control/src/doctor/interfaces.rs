@@ -4,14 +4,12 @@ use causeway_dataplane::spec::LinkSpec;
 
 use super::{CheckStatus, Report, Topic};
 use crate::api::{Attachment, InterfaceStatus, Status};
-use crate::config::{Config, name_matches};
-use crate::kernel::{HostNetwork, Kernel, XdpMode, is_own_link};
+use crate::config::{Attach, Config, name_matches};
+use crate::kernel::{HostNetwork, Kernel, is_own_link};
 
 /// The most that fits one page with XDP's headroom. Above it a driver must support multi-buffer XDP.
 const SINGLE_BUFFER_MTU: u32 = 3498;
 const SMALLEST_IPV6_MTU: u32 = 1280;
-/// Offloads that merge packets before XDP could see them: the kernel's name for each, and ethtool's.
-const MERGING_OFFLOADS: [(&str, &str); 2] = [("rx-lro", "lro"), ("rx-gro-hw", "rx-gro-hw")];
 
 pub(super) fn check(
     config: &Config,
@@ -77,65 +75,43 @@ impl Interface<'_> {
             topic.message(status, note, "look at dpd's log");
         }
         let hook = match self.served {
-            Some(served) if served.attachment == Attachment::Tc => "served by tc".to_owned(),
-            _ if self.network.wants_xdp(self.config, self.link) => self.check_xdp(&mut topic),
-            _ => "to be served by tc".to_owned(),
+            Some(InterfaceStatus { attachment, reason: Some(reason), .. }) => {
+                format!("served by {}, as {reason}", attachment.name())
+            }
+            _ => self.forecast(&mut topic),
         };
-        topic.otherwise_ok(format!("{hook}, MTU {mtu}"));
+        topic.otherwise_ok(format!("{hook}; MTU {mtu}"));
     }
 
-    /// Returns a description of the hook.
-    fn check_xdp(&self, topic: &mut Topic<'_>) -> String {
+    /// Says how a `dpd` would serve it, and warns of what may keep it from the XDP that it asks for.
+    fn forecast(&self, topic: &mut Topic<'_>) -> String {
         let LinkSpec { index, name, mtu, .. } = self.link;
-        let ours = self.kernel.has_own_xdp(*index).unwrap_or(false);
-        match self.network.details[index].xdp {
-            Some(xdp) if !ours => {
-                let mode = match xdp.mode {
-                    XdpMode::Native => "native",
-                    XdpMode::Generic => "generic",
-                    XdpMode::Offloaded => "offloaded",
-                };
-                topic.fail(
-                    format!("has an XDP program that is not Causeway's (id {}, {mode} mode)", xdp.id),
-                    "set `attach: tc` for this interface, or remove that program",
-                );
-            }
-            Some(_) => {}
-            None => {
-                if *mtu > SINGLE_BUFFER_MTU && self.network.details[index].kind.is_none() {
-                    topic.warn(
-                        format!("has an MTU of {mtu}, at which a driver without multi-buffer XDP refuses it"),
-                        format!("if dpd reports that, lower the MTU to {SINGLE_BUFFER_MTU} or set `attach: tc`"),
-                    );
-                }
-            }
+        if let Some(obstacle) = self.network.no_xdp(self.config, self.link, self.network.has_calico()) {
+            return format!("to be served by tc, as {obstacle}");
         }
-        match self.kernel.offloads(name) {
-            Ok(active) => {
-                for (offload, flag) in
-                    MERGING_OFFLOADS.iter().filter(|(offload, _)| active.iter().any(|on| on == offload))
-                {
-                    let detail = format!("has {offload} on, with which many drivers refuse XDP");
-                    topic.warn(detail, format!("run `ethtool -K {name} {flag} off`"));
-                }
+        let is_asked = self.config.interface(name).is_some_and(|interface| interface.attach != Attach::Auto);
+        let details = &self.network.details[index];
+        match details.xdp {
+            Some(_) if self.kernel.has_own_xdp(*index).unwrap_or(false) => {
+                return "has Causeway's native XDP program".into();
             }
-            Err(error) => topic.error(CheckStatus::Warning, &error),
+            Some(xdp) => {
+                let detail = format!("has an XDP program that is not Causeway's (id {})", xdp.id);
+                if is_asked {
+                    topic.warn(&detail, "set `attach: tc` for this interface, or remove that program");
+                }
+                return format!("to be served by tc, as it {detail}");
+            }
+            None if !is_asked || details.kind.is_some() => {}
+            None if *mtu > SINGLE_BUFFER_MTU => topic.warn(
+                format!("has an MTU of {mtu}, at which a driver without multi-buffer XDP refuses it"),
+                format!("if dpd reports that, lower the MTU to {SINGLE_BUFFER_MTU} or set `attach: tc`"),
+            ),
+            None if self.kernel.offloads(name).is_ok_and(|on| on.iter().any(|it| it == "rx-lro")) => {
+                topic.warn("has LRO on, with which many drivers refuse XDP", format!("run `ethtool -K {name} lro off`"))
+            }
+            None => {}
         }
-        let queues = self.kernel.rx_queues(*index).unwrap_or_else(|error| {
-            topic.error(CheckStatus::Warning, &error);
-            0
-        });
-        let hook = match self.served {
-            Some(served) if matches!(served.attachment, Attachment::XdpZeroCopy | Attachment::XdpCopy) => {
-                if served.queues < queues {
-                    let detail = format!("has {queues} queues, but dpd serves {}", served.queues);
-                    topic.fail(detail, "restart dpd; connections survive it");
-                }
-                format!("served by native XDP ({})", served.attachment.name())
-            }
-            _ if ours => "has Causeway's native XDP program".into(),
-            _ => "to be served by native XDP".into(),
-        };
-        format!("{hook}, {queues} queue{}, no offload in the way", if queues == 1 { "" } else { "s" })
+        "to be served by native XDP if its driver takes it, else by tc".into()
     }
 }

@@ -1,9 +1,12 @@
-//! The copy of the Services in `dataDir`, for a start after a reboot or with a damaged state directory.
+//! The copy of the Services in `dataDir`, for a boot, and for a start with a damaged state directory.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use causeway_runtime::state::{Document, StateDir, StateError};
+
+use super::GatewayError;
+use crate::kernel::{Frontends, Kernel};
 
 /// A gateway runs without one that cannot be used, and keeps trying it.
 pub(super) struct DataDir {
@@ -30,9 +33,25 @@ impl DataDir {
     }
 }
 
-/// It blocks until they are on disk.
-pub(super) fn save_services(dir: Result<Arc<StateDir>, StateError>, encoded: &[u8]) -> Result<(), StateError> {
-    let dir = dir?;
-    dir.write(Document::Services, encoded)?;
-    dir.sync(Document::Services)
+pub(super) fn write(dir: &StateDir, services: &[u8], frontends: &Frontends) -> Result<(), StateError> {
+    dir.write(Document::Frontends, &serde_json::to_vec(frontends).expect("plain data always encodes"))?;
+    dir.write(Document::Services, services)
+}
+
+/// It blocks until what `write` wrote is on disk.
+pub(super) fn sync(dir: &StateDir) -> Result<(), StateError> {
+    [Document::Frontends, Document::Services].into_iter().try_for_each(|document| dir.sync(document))
+}
+
+/// Closes the frontends that are stored in a data directory, until a gateway starts. After one has, this does nothing.
+pub fn close_last_frontends(path: &Path) -> Result<(), GatewayError> {
+    let kernel = Kernel::open()?;
+    if kernel.has_host_port()? || !path.exists() {
+        return Ok(());
+    }
+    let dir = StateDir::open_lasting(path)?;
+    let Some(stored) = dir.read(Document::Frontends)? else { return Ok(()) };
+    let frontends =
+        serde_json::from_slice(&stored).map_err(|error| dir.reject(Document::Frontends, error.to_string()))?;
+    Ok(kernel.close_frontends(&frontends)?)
 }

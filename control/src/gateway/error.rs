@@ -2,7 +2,7 @@
 
 use std::io;
 
-use causeway_runtime::state::StateError;
+use causeway_runtime::state::{SetAside, StateError};
 use causeway_runtime::steering::SteeringError;
 use causeway_runtime::worker::WorkerError;
 
@@ -30,6 +30,8 @@ pub enum GatewayError {
     Kernel(#[from] KernelError),
     #[error(transparent)]
     State(#[from] StateError),
+    #[error(transparent)]
+    SetAside(#[from] SetAside),
     #[error(transparent)]
     Steering(#[from] SteeringError),
     #[error(transparent)]

@@ -31,6 +31,9 @@ impl Gateway {
             self.publish();
         }
         self.kernel.refresh_stale(&wiring.direct).ok();
+        if self.links.has_newcomer_ready(&self.network) {
+            self.reconcile();
+        }
     }
 
     /// A rule or an IPsec policy that appears later stops all our traffic, which might otherwise leave in the clear.
@@ -54,7 +57,7 @@ impl Gateway {
         loop {
             self.compile_host();
             self.publish();
-            if !self.links.reconcile(&self.kernel, &self.steering, &mut self.workers, &self.network) {
+            if !self.links.reconcile(&self.config, (&self.kernel, &self.network), &self.steering, &mut self.workers) {
                 break;
             }
         }
@@ -64,7 +67,7 @@ impl Gateway {
         self.notices.set(Topic::Hooks, faults);
         self.notices.set(Topic::LesserHooks, lesser);
         let served = self.network.spec.links.iter().filter(|link| !self.links.has_failed(link.index));
-        let notes = served.filter_map(|link| self.links.note(&self.config, &self.network, link));
+        let notes = served.filter_map(|link| self.links.note(&self.config, &self.network, &self.workers, link));
         self.notices.set(Topic::Links, notes.collect::<Vec<_>>());
 
         let steps = [
@@ -99,7 +102,7 @@ impl Gateway {
         if self.policy.egress.iter().flat_map(|rule| &rule.from).any(|from| from.addr().is_ipv6()) {
             self.make_room_for_ipv6();
         }
-        let (hooked, host_port) = (self.links.hooked(), self.links.host_port.kernel_end);
+        let (hooked, host_port) = (self.links.hooked(&self.network), self.links.host_port.kernel_end);
         self.steering.set_host(&self.network.spec, &self.policy, &hooked, host_port);
     }
 
@@ -167,6 +170,7 @@ impl Gateway {
         self.sources.reconfigure(&self.config);
         self.prober.set_config(self.config.probes);
         self.links.forget_refusals();
+        self.workers.retry_zero_copy(&self.steering.sockets);
         self.check_host_policy();
         self.reconcile();
         self.read_host_sockets().ok();

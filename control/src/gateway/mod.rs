@@ -40,6 +40,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinSet, LocalSet};
 use tokio::time::{Interval, MissedTickBehavior};
 
+pub use self::data_dir::close_last_frontends;
 pub use self::error::GatewayError;
 use self::fleet::Fleet;
 use self::links::Links;
@@ -85,10 +86,11 @@ pub fn run(config_path: &Path, config: Config, log_lines_lost: impl Fn() -> u64)
 
 /// Removes what a gateway with this config put into the kernel, the state directory and the data directory.
 pub fn cleanup(config: &Config) -> Result<(), GatewayError> {
-    kernel::check_requirements()?;
+    kernel::check_capabilities()?;
     let state = StateDir::open(&config.state_dir)?;
     let _alone = NamespaceLock::take()?;
-    Kernel::open()?.cleanup(state.path())?;
+    let kernel = Kernel::open()?;
+    kernel.cleanup(state.path()).and(kernel.reopen_frontends())?;
     if config.data_dir.exists() {
         StateDir::open_lasting(&config.data_dir)?.clear(&[])?;
     }

@@ -12,6 +12,7 @@ pub(super) enum Topic {
     Steering,
     LesserHooks,
     Kernel,
+    Closed,
     Services,
     Amendments,
     StateDir,

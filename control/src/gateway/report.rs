@@ -129,19 +129,21 @@ impl Gateway {
     fn interface_statuses(&self) -> Vec<api::InterfaceStatus> {
         let present = self.shown_links().map(|link| {
             let sockets = self.workers.link(link.index);
+            let role = self.links.role(link.index).filter(|role| !matches!(role, Role::Port(_) | Role::Shaper));
             api::InterfaceStatus {
                 name: link.name.clone(),
                 scheme: self.config.interface(&link.name).map(|interface| interface.scheme),
-                attachment: match self.links.role(link.index) {
-                    Some(Role::Xdp) if sockets.is_zero_copy => Attachment::XdpZeroCopy,
-                    Some(Role::Xdp) => Attachment::XdpCopy,
-                    Some(Role::Port(_)) | None => Attachment::Failed,
+                attachment: match role {
+                    Some(Role::Xdp(_)) if sockets.is_zero_copy => Attachment::XdpZeroCopy,
+                    Some(Role::Xdp(_)) => Attachment::XdpCopy,
+                    None => Attachment::Failed,
                     Some(_) => Attachment::Tc,
                 },
                 up: link.up,
                 queues: sockets.queues,
                 mtu: link.mtu,
-                note: self.links.note(&self.config, &self.network, link),
+                reason: role.map(|_| self.links.reason(&self.config, &self.network, &self.workers, link)),
+                note: self.links.note(&self.config, &self.network, &self.workers, link),
             }
         });
         // A pattern also matches the ports of a bridge, which are served through it.
@@ -155,6 +157,7 @@ impl Gateway {
                 up: false,
                 queues: 0,
                 mtu: 0,
+                reason: None,
                 note: None,
             }
         });
@@ -218,7 +221,7 @@ impl Gateway {
     fn interface_stats(&self, reports: &[WorkerReport]) -> Vec<api::InterfaceStats> {
         let ids: BTreeMap<u32, LinkId> = self.builder.tables().links().map(|(id, _, index)| (index, id)).collect();
         let served =
-            self.shown_links().filter(|link| matches!(self.links.role(link.index), Some(Role::Xdp | Role::Tc)));
+            self.shown_links().filter(|link| matches!(self.links.role(link.index), Some(Role::Xdp(_) | Role::Tc)));
         let links = served.filter_map(|link| Some((link.name.as_str(), *ids.get(&link.index)?, link.index, [0; 2])));
         let host = (
             kernel::KERNEL_END,

@@ -6,15 +6,15 @@
 use std::thread;
 
 use causeway_dataplane::{Readiness, Recovery, Tables, TablesBuilder};
-use causeway_runtime::Publisher;
 use causeway_runtime::state::{Document, FlowStore, SetAside, StateDir};
 use causeway_runtime::steering::{IndexMap, Sockets};
 use causeway_runtime::worker::{Frames, Workers};
+use causeway_runtime::{FrameSize, Publisher};
 
 use super::data_dir::DataDir;
-use super::links::{self, Links, Role};
+use super::links::Links;
 use super::{GatewayError, joined};
-use crate::config::Config;
+use crate::config::{Attach, Config};
 use crate::kernel::{HostNetwork, Kernel};
 use crate::plan::{self, Amendments, HostFacts, Planner, Snapshot, SnapshotError};
 
@@ -44,8 +44,10 @@ pub(super) fn resume(
     let (file, rejected_flows) = state.flows(config.conntrack.max_flows as usize)?;
     let mut tables = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
     let facts = HostFacts::new(config, &network.spec);
+    let has_zero_copy = config.interfaces.iter().any(|interface| interface.attach == Attach::ZeroCopy);
+    let frame_size = if has_zero_copy { FrameSize::Large } else { FrameSize::Small };
     thread::scope(|scope| {
-        let allocating = scope.spawn(|| Frames::near(cores));
+        let allocating = scope.spawn(|| Frames::near(cores, frame_size));
         let reading = scope.spawn(|| {
             let stored = Stored::find(state, data);
             let mut guards = Planner::restore(config, stored.guards, stored.amendments.clone());
@@ -69,19 +71,18 @@ pub(super) fn resume(
             links.ensure_host_port(kernel)?;
             kernel.refresh_links(network)?;
         }
-        let port = links.has_predecessor().then_some(links.host_port.worker_end);
-        if let Some(port) = port {
+        if links.has_predecessor() {
+            // This brings no packet until there is a socket.
+            links.take_over_host_port(kernel, &sockets, network)?;
             links.plan(config, network);
             builder.set_host(&network.spec, &plan::policy(config, &network.spec, &guards).0, &links.wiring());
             tables.publish(builder.tables().clone());
-            // This waits for a grace period, and brings no packet until there is a socket.
-            kernel.attach(port, links::worker_end_programs(&sockets))?;
         }
         let recovery = joined(adopting.join())?;
         report(&recovery);
         // Without the amendments any Service may have become a guard.
-        if let Some(port) = port.filter(|_| amendments.is_some()) {
-            links::when_free(|| links::open_sockets(port, Role::WorkerEnd, kernel, &sockets, &mut workers, network))?;
+        if links.has_predecessor() && amendments.is_some() {
+            links.open_host_port(kernel, &sockets, &mut workers, network)?;
             tracing::debug!("open flows are moving");
         }
         set_aside.extend(rejected_flows);

@@ -4,6 +4,7 @@
 //! effect, so that no kill can undo a refusal.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use causeway_runtime::heap;
@@ -14,6 +15,7 @@ use tokio::task::JoinHandle;
 
 use super::{Gateway, Topic, data_dir};
 use crate::api::{Call, SOCKET_NAME, Server};
+use crate::kernel::Frontends;
 
 /// Saving the Services takes at most one part in this many of one core.
 const SAVE_DUTY: u32 = 20;
@@ -99,12 +101,15 @@ impl Gateway {
         {
             saving.revision = revision;
             let (snapshot, state, data) = (self.planner.snapshot(), self.state.clone(), self.data.open());
+            let (policy, services) = (self.policy.clone(), Vec::from_iter(self.builder.services().cloned()));
             saving.running = Some(tokio::task::spawn_blocking(move || {
                 let (started, encoded) = (Instant::now(), snapshot.encode());
                 let in_state = state.write(Document::Services, &encoded);
                 let next = started + started.elapsed() * SAVE_DUTY;
-                let in_data = data_dir::save_services(data, &encoded);
-                drop(encoded);
+                let frontends = Frontends::new(&policy, services.iter().map(Arc::as_ref));
+                let in_data = data
+                    .and_then(|dir| data_dir::write(&dir, &encoded, &frontends).and_then(|()| data_dir::sync(&dir)));
+                drop((encoded, frontends, services));
                 // Every change of Services ends here, and leaves the most behind.
                 heap::trim();
                 ([in_state, in_data], next)
@@ -117,9 +122,10 @@ impl Gateway {
         self.saving.revision = Some(self.planner.revision());
         let encoded = self.planner.snapshot().encode();
         // This one does not wait for the disk. Should the power fail, a torn copy is refused whole.
-        let in_data = self.data.open().and_then(|dir| dir.write(Document::Services, &encoded));
+        let frontends = Frontends::new(&self.policy, self.builder.services().map(Arc::as_ref));
+        let in_data = self.data.open().and_then(|dir| data_dir::write(&dir, &encoded, &frontends));
         self.note_saved([self.state.write(Document::Services, &encoded), in_data]);
-        drop(encoded);
+        drop((encoded, frontends));
         self.store_amendments();
         heap::trim();
     }
@@ -164,7 +170,7 @@ impl Gateway {
         for document in self.state.take_damaged() {
             note(path.join(document.name()));
             match document {
-                Document::Services => self.saving.revision = None,
+                Document::Services | Document::Frontends => self.saving.revision = None,
                 Document::Amendments => self.saving.has_amendments = false,
                 Document::Drain | Document::Leading => self.state.write(document, &[])?,
             }

@@ -21,6 +21,8 @@ const RECONCILE_TICKS: u64 = 10 * TICKS_PER_SECOND;
 const STUCK_AFTER: Duration = Duration::from_secs(3);
 /// Restored Services make the gateway ready once the API server has failed, or has had this long to answer.
 const API_PATIENCE: Duration = Duration::from_secs(5);
+/// A supervisor waits no longer for the first Services. systemd's own limit is 90 s.
+const SUPERVISOR_PATIENCE: Duration = Duration::from_secs(60);
 /// How often a refused config is tried again.
 const RELOAD_TICKS: u64 = 5 * TICKS_PER_SECOND;
 /// How often the log repeats what could not be applied.
@@ -36,6 +38,8 @@ pub(super) struct Upkeep {
     short_at: Option<Instant>,
     pub announced_ready: bool,
     told_supervisor: bool,
+    /// What was closed at the boot is now the programs' to guard.
+    has_reopened: bool,
     /// Some manifest is broken, missing or still being written.
     pub lacks_a_manifest: bool,
     /// Nobody asked for the next reload, so the same refusal is not logged again.
@@ -79,7 +83,10 @@ impl Gateway {
         }
         if ticks.is_multiple_of(RECONCILE_TICKS) {
             self.follow_kernel(Changes::ALL);
-        } else if self.links.is_unsettled || is_due && !self.links.are_attached(&self.kernel, &self.steering) {
+        } else if self.links.is_unsettled
+            || self.links.has_newcomer_ready(&self.network)
+            || is_due && !self.links.are_attached(&self.kernel, &self.steering)
+        {
             self.reconcile();
         }
         if ticks.is_multiple_of(REMINDER_TICKS) {
@@ -106,9 +113,12 @@ impl Gateway {
 
     /// Every source has been heard, or the last run's Services stand in for it.
     fn is_loaded(&self) -> bool {
-        let api_is_silent =
-            || self.started.elapsed() > API_PATIENCE || self.sources.status().api.is_some_and(|api| api.errors > 0);
+        let api_is_silent = || self.started.elapsed() > API_PATIENCE || self.has_api_failed();
         self.planner.is_synced() || self.restored && self.manifests_read && api_is_silent()
+    }
+
+    fn has_api_failed(&self) -> bool {
+        self.sources.status().api.is_some_and(|api| api.errors > 0)
     }
 
     pub(super) fn is_ready(&self) -> bool {
@@ -140,8 +150,15 @@ impl Gateway {
             // A gateway that says it is ready must have something to restart from.
             self.save_services_now();
         }
-        // A supervisor would end a start that waits for a broken manifest, and another start would not mend it.
-        if !self.upkeep.told_supervisor && self.is_loaded() {
+        if !self.upkeep.has_reopened && (self.restored || self.planner.is_synced()) {
+            let reopened = self.kernel.reopen_frontends();
+            self.upkeep.has_reopened = reopened.is_ok();
+            self.notices.set(Topic::Closed, reopened.err());
+        }
+        // A supervisor would end a start that waits for a manifest or the API server, and another would not mend either.
+        if !self.upkeep.told_supervisor
+            && (self.is_loaded() || self.has_api_failed() || self.started.elapsed() > SUPERVISOR_PATIENCE)
+        {
             self.upkeep.told_supervisor = true;
             sd_notify::notify(&[NotifyState::Ready]).ok();
         }

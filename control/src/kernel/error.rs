@@ -12,8 +12,11 @@ pub enum KernelError {
     Refused { action: String, refusal: Refusal },
     #[error("cannot {action} {}: {cause}; {remedy}", path.display())]
     File { action: &'static str, path: PathBuf, cause: io::Error, remedy: String },
-    #[error("Linux {found} is too old; Causeway needs {}.{} or later", needed.0, needed.1)]
-    OldKernel { found: String, needed: (u32, u32) },
+    #[error(
+        "this kernel lacks {}, or denies them to this process; use a distribution's Linux 6.1 or later",
+        .0.join(" and ")
+    )]
+    MissingFeatures(Vec<&'static str>),
     #[error("missing {}; run as root, or grant the process these capabilities", .0.join(", "))]
     MissingCapabilities(Vec<&'static str>),
     #[error("the driver of {link:?} refuses native XDP: {refusal}; {remedy}set `attach: tc` for this interface")]

@@ -3,9 +3,9 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
-use super::Kernel;
 use super::error::{Context, Result};
 use super::netlink::text;
+use super::{Kernel, NoXdp};
 
 const ETHTOOL_GDRVINFO: u32 = 0x03;
 const ETHTOOL_GSTRINGS: u32 = 0x1b;
@@ -20,17 +20,6 @@ const NAME_WORDS: usize = 8;
 
 /// `struct ethtool_drvinfo`, in words. The driver's name follows the command.
 const DRIVER_INFO_WORDS: usize = 49;
-/// Those that sit on a PCI bus, like a physical NIC's.
-const PARAVIRTUAL_DRIVERS: [&str; 3] = ["vmxnet3", "ena", "gve"];
-/// For each kind of tag: the offload that takes it off, and the one that drops a VLAN for which the host has no device.
-const VLAN_OFFLOADS: [[&str; 2]; 2] =
-    [["rx-vlan-hw-parse", "rx-vlan-filter"], ["rx-vlan-stag-hw-parse", "rx-vlan-stag-filter"]];
-
-fn suits_xdp(driver: &str, offloads: &[String]) -> bool {
-    let is_on = |name: &str| offloads.iter().any(|offload| offload == name);
-    !PARAVIRTUAL_DRIVERS.contains(&driver)
-        && VLAN_OFFLOADS.iter().all(|[strips, filters]| !is_on(strips) || is_on(filters))
-}
 
 /// How many queues a device is using.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,12 +54,14 @@ impl Kernel {
         Ok(features.into_iter().filter(|feature| feature.active).map(|feature| feature.name).collect())
     }
 
-    /// For a NIC on no paravirtual bus. One that cannot be asked does not suit.
-    pub(super) fn suits_xdp(&self, name: &str) -> bool {
+    /// What XDP would cost a NIC on no paravirtual bus. One that cannot be asked is taken for a virtual device.
+    pub(super) fn xdp_drawback(&self, name: &str) -> Option<NoXdp> {
         let mut info = [0; DRIVER_INFO_WORDS];
         info[0] = ETHTOOL_GDRVINFO;
-        self.ethtool(name, &mut info).is_ok()
-            && self.offloads(name).is_ok_and(|offloads| suits_xdp(&name_in(&info[1..=NAME_WORDS]), &offloads))
+        match (self.ethtool(name, &mut info), self.offloads(name)) {
+            (Ok(()), Ok(offloads)) => NoXdp::for_driver(&name_in(&info[1..=NAME_WORDS]), &offloads),
+            _ => Some(NoXdp::Virtual),
+        }
     }
 
     pub(super) fn channels(&self, name: &str) -> io::Result<Channels> {
@@ -143,14 +134,4 @@ pub(super) fn interface_request(name: &str) -> libc::ifreq {
         *to = from as libc::c_char;
     }
     libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: std::ptr::null_mut() } }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn xdp_suits_no_paravirtual_nic_and_none_that_passes_a_vlan_off_as_untagged() {
-        let suits = |driver, on: &[&str]| super::suits_xdp(driver, &Vec::from_iter(on.iter().map(|it| it.to_string())));
-        assert!(suits("igb", &["rx-vlan-hw-parse", "rx-vlan-filter"]) && suits("r8169", &[]));
-        assert!(!suits("r8169", &["rx-vlan-hw-parse"]) && !suits("ena", &[]));
-    }
 }

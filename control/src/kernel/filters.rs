@@ -42,6 +42,8 @@ pub(super) struct Filters {
     side: Side,
     own: Option<OwnFilter>,
     has_foreign: bool,
+    /// Another's BPF filter runs before ours, which could get ahead of it.
+    is_overtaken: bool,
     /// Priorities that hold another classifier or protocol, which the kernel does not let ours share.
     taken: Vec<u16>,
 }
@@ -51,6 +53,8 @@ enum Entry {
     Foreign {
         takes: Option<u16>,
     },
+    /// Another's BPF filter for every protocol, whose priority ours can share.
+    Rival,
     /// The heading that the kernel lists before the BPF filters of each priority.
     Heading,
 }
@@ -60,6 +64,11 @@ impl Filters {
         self.own.iter().flat_map(|own| own.name.split(':'))
     }
 
+    /// Our program, if it is as far ahead as it can be.
+    fn leader(&self) -> Option<u32> {
+        self.own.as_ref().filter(|_| !self.is_overtaken).map(|own| own.program)
+    }
+
     /// The XDP programs that the name of a first release's filter says are ours, as in `causeway:xdp=41`.
     pub fn named_xdp(&self) -> impl Iterator<Item = u32> {
         self.words().filter_map(|word| word.strip_prefix("xdp=")?.parse().ok())
@@ -67,7 +76,9 @@ impl Filters {
 
     /// Replaces ours in place, or adds it at the first usable priority, where it runs before those already there.
     fn put(&self, program: BorrowedFd<'_>, owns_qdisc: bool) -> Request {
-        let mut message = self.message();
+        let own = self.own.as_ref().filter(|_| !self.is_overtaken).map(|own| own.priority);
+        let first_usable = || (1..u16::MAX).find(|priority| !self.taken.contains(priority)).unwrap_or(u16::MAX);
+        let mut message = self.message(own.unwrap_or_else(first_usable));
         let options = [
             TcFilterBpfOption::ProgFd(program.as_raw_fd() as u32),
             TcFilterBpfOption::ProgName(if owns_qdisc { format!("{NAME}:{CLSACT}") } else { NAME.into() }),
@@ -77,13 +88,11 @@ impl Filters {
         Request::new(libc::RTM_NEWTFILTER, NLM_F_CREATE | NLM_F_REPLACE, &message)
     }
 
-    fn remove(&self) -> Request {
-        Request::new(libc::RTM_DELTFILTER, 0, &self.message())
+    fn remove(&self) -> Option<Request> {
+        self.own.as_ref().map(|own| Request::new(libc::RTM_DELTFILTER, 0, &self.message(own.priority)))
     }
 
-    fn message(&self) -> TcMessage {
-        let first_usable = || (1..u16::MAX).find(|priority| !self.taken.contains(priority)).unwrap_or(u16::MAX);
-        let priority = self.own.as_ref().map_or_else(first_usable, |own| own.priority);
+    fn message(&self, priority: u16) -> TcMessage {
         let mut message = tc_message(self.link, parent(self.side));
         message.header.handle = HANDLE.into();
         message.header.info = u32::from(priority) << 16 | u32::from(EVERY_PROTOCOL);
@@ -115,13 +124,17 @@ impl Kernel {
         let (is_new, one_sided) = (qdisc.is_none(), qdisc.filter(|kind| kind != CLSACT));
         let change = |(side, program): (&Filters, Option<super::Program<'_>>)| match program {
             // The error below has the link tried again at each event, and a change would be one.
-            Some((_, id)) if one_sided.is_some() && side.own.as_ref().is_some_and(|own| own.program == id) => None,
-            Some((program, _)) => Some(side.put(program, is_new || owns_qdisc(&filters))),
-            None => side.own.is_some().then(|| side.remove()),
+            Some((_, id)) if one_sided.is_some() && side.leader() == Some(id) => [None, None],
+            // The filter that was added last runs first.
+            Some((program, _)) => {
+                [side.remove().filter(|_| side.is_overtaken), Some(side.put(program, is_new || owns_qdisc(&filters)))]
+            }
+            None => [side.remove(), None],
         };
         // The older `ingress` qdisc would accept our egress filter, and run it on ingress.
         let sides = filters.iter().zip(programs.tc()).take(if one_sided.is_some() { 1 } else { 2 });
-        let requests: Vec<_> = is_new.then(|| add_qdisc(index)).into_iter().chain(sides.filter_map(change)).collect();
+        let requests: Vec<_> =
+            is_new.then(|| add_qdisc(index)).into_iter().chain(sides.flat_map(change).flatten()).collect();
         if !requests.is_empty() {
             self.route.change_together(&requests).context(|| format!("attach tc programs to {name:?}"))?;
         }
@@ -133,10 +146,14 @@ impl Kernel {
     }
 
     pub(super) fn has_filters(&self, link: u32, programs: Programs<'_>) -> Result<bool> {
-        let running = self.filters(link)?.map(|side| side.own.map(|own| own.program));
+        let running = self.filters(link)?.map(|side| side.leader());
         let wanted = programs.tc().map(|program| program.map(|(_, id)| id));
         // An `ingress` qdisc shows its filters for either side.
         Ok(running == wanted || wanted[0].is_some() && running == [wanted[0]; 2])
+    }
+
+    pub(super) fn is_first_priority_taken(&self, link: u32) -> bool {
+        self.filters_on(link, Side::Ingress).is_ok_and(|filters| filters.taken.contains(&1))
     }
 
     /// Removes our filters, and their qdisc if we made it and nobody else uses it.
@@ -144,7 +161,7 @@ impl Kernel {
         let requests = if owns_qdisc(filters) && !filters.iter().any(|side| side.has_foreign) {
             vec![remove_qdisc(link.spec.index)]
         } else {
-            filters.iter().filter(|side| side.own.is_some()).map(Filters::remove).collect()
+            filters.iter().filter_map(Filters::remove).collect()
         };
         requests.into_iter().try_for_each(|request| {
             tolerate(self.route.change(request), &[libc::ENOENT])
@@ -172,10 +189,12 @@ impl Kernel {
         let request = Request::new(libc::RTM_GETTFILTER, 0, &tc_message(link, parent(side)));
         let entries =
             self.route.dump(request, parse_filter).context(|| format!("list the tc filters of interface {link}"))?;
-        let mut filters = Filters { link, side, own: None, has_foreign: false, taken: Vec::new() };
+        let mut filters = Filters { link, side, own: None, has_foreign: false, is_overtaken: false, taken: Vec::new() };
+        let mut has_rival = false;
         for entry in entries {
             match entry {
-                Entry::Own(own) => filters.own = Some(own),
+                Entry::Own(own) => (filters.own, filters.is_overtaken) = (Some(own), has_rival),
+                Entry::Rival => (filters.has_foreign, has_rival) = (true, true),
                 Entry::Foreign { takes } => {
                     filters.has_foreign = true;
                     filters.taken.extend(takes);
@@ -236,6 +255,6 @@ fn parse_filter(payload: &[u8]) -> Option<Entry> {
     Some(match u32::from(header.handle) {
         0 => Entry::Heading,
         HANDLE => own().map_or(Entry::Foreign { takes: Some(priority) }, Entry::Own),
-        _ => Entry::Foreign { takes: None },
+        _ => Entry::Rival,
     })
 }

@@ -12,7 +12,7 @@ use netlink_packet_route::link::{LinkAttribute, LinkXdp};
 use super::Kernel;
 use super::error::{Context, KernelError, Refusal, Result};
 use super::host_port::is_host_port;
-use super::links::{Link, XdpMode, link_message};
+use super::links::{Link, link_message};
 use super::netlink::Request;
 
 const XDP_FLAGS_UPDATE_IF_NOEXIST: u32 = 1;
@@ -113,7 +113,7 @@ impl Kernel {
     }
 
     fn own_xdp(&self, link: &Link) -> Option<u32> {
-        let xdp = link.details.xdp.filter(|xdp| xdp.mode == XdpMode::Native)?;
+        let xdp = link.details.xdp.filter(|xdp| xdp.is_native)?;
         (is_host_port(link) || self.is_own_program(xdp.id)).then_some(xdp.id)
     }
 

@@ -74,6 +74,11 @@ impl Kernel {
         Ok(HostPort { kernel_end: ends[0].spec.index, worker_end: ends[1].spec.index })
     }
 
+    /// Whether a `dpd` has run since the boot, and has not been cleaned up after.
+    pub fn has_host_port(&self) -> Result<bool> {
+        Ok(self.link_named(KERNEL_END)?.is_some())
+    }
+
     pub(super) fn remove_host_port(&self) -> Result<()> {
         let [end, _] = match self.host_port_ends() {
             Ok(None) | Err(KernelError::NameTaken { .. }) => return Ok(()),

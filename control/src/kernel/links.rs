@@ -9,9 +9,9 @@ use netlink_packet_core::Emitable;
 use netlink_packet_route::address::{AddressHeader, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkLayerType, LinkMessage};
 
-use super::Kernel;
 use super::error::{Context, Result};
 use super::netlink::{FAMILIES, Request, address, attribute, number, text};
+use super::{Kernel, NoXdp};
 
 const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
@@ -28,8 +28,10 @@ pub struct LinkDetails {
     /// The bridge or bond that it is a port of.
     pub master: Option<u32>,
     pub has_vlans: bool,
-    /// A physical NIC, on which no frame of a VLAN looks untagged to XDP.
-    pub suits_xdp: bool,
+    /// Why `attach: auto` gives it no XDP, if that lies in the device.
+    pub xdp_drawback: Option<NoXdp>,
+    /// On a host with a shaper and without tcx: a classic filter runs here that ours cannot get ahead of.
+    pub is_preceded: bool,
     pub ipvlan_parent: Option<u32>,
     /// A bridge that gives its ports' untagged frames a VLAN.
     pub filters_vlans: bool,
@@ -42,15 +44,8 @@ pub struct LinkDetails {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AttachedXdp {
     pub id: u32,
-    pub mode: XdpMode,
-}
-
-/// Where an XDP program runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum XdpMode {
-    Native,
-    Generic,
-    Offloaded,
+    /// It runs in the driver, as ours do.
+    pub is_native: bool,
 }
 
 /// One link, without its addresses.
@@ -92,10 +87,15 @@ impl Kernel {
         }
         let vlans = links.values().filter(|link| link.details.kind.as_deref() == Some("vlan"));
         let trunks: HashSet<u32> = vlans.filter_map(|link| link.lower).collect();
-        let split = |(index, link): (u32, Link)| {
-            let is_nic = link.spec.kind == LinkKind::Ethernet && !link.spec.is_virtual;
-            let suits_xdp = is_nic && self.suits_xdp(&link.spec.name);
-            (link.spec, (index, LinkDetails { has_vlans: trunks.contains(&index), suits_xdp, ..link.details }))
+        let has_shaper = !self.has_tcx && links.values().any(|link| link.details.kind.as_deref() == Some("ifb"));
+        let split = |(index, Link { spec, details, .. }): (u32, Link)| {
+            let xdp_drawback = match () {
+                () if spec.kind != LinkKind::Ethernet || details.kind.is_some() => Some(NoXdp::Virtual),
+                () if spec.is_virtual => Some(NoXdp::Paravirtual),
+                () => self.xdp_drawback(&spec.name),
+            };
+            let (has_vlans, is_preceded) = (trunks.contains(&index), has_shaper && self.is_first_priority_taken(index));
+            (spec, (index, LinkDetails { has_vlans, xdp_drawback, is_preceded, ..details }))
         };
         Ok(links.into_iter().map(split).unzip())
     }
@@ -145,7 +145,8 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         kind: device,
         master: get(libc::IFLA_MASTER).and_then(number),
         has_vlans: false,
-        suits_xdp: false,
+        xdp_drawback: None,
+        is_preceded: false,
         filters_vlans: kind == LinkKind::Bridge
             && info(libc::IFLA_INFO_DATA).and_then(|data| attribute(data, IFLA_BR_VLAN_FILTERING)) == Some(&[1]),
         is_enabled: header.flags.contains(LinkFlags::Up),
@@ -155,12 +156,9 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
 }
 
 fn parse_xdp(nested: &[u8]) -> Option<AttachedXdp> {
-    let modes = [
-        (IFLA_XDP_DRV_PROG_ID, XdpMode::Native),
-        (IFLA_XDP_SKB_PROG_ID, XdpMode::Generic),
-        (IFLA_XDP_HW_PROG_ID, XdpMode::Offloaded),
-    ];
-    modes.into_iter().find_map(|(kind, mode)| Some(AttachedXdp { id: number(attribute(nested, kind)?)?, mode }))
+    let found =
+        |kind| Some(AttachedXdp { id: number(attribute(nested, kind)?)?, is_native: kind == IFLA_XDP_DRV_PROG_ID });
+    [IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID, IFLA_XDP_HW_PROG_ID].into_iter().find_map(found)
 }
 
 struct Address {

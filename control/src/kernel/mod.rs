@@ -6,10 +6,12 @@
 //! | `monitor`: when any of it changes | `host_port`, `own_routes`: the veth pair and what is routed into it |
 //! | `sockets`: the host's own ports | `reserved_ports`, `resets`: the SNAT ports, kept from the kernel |
 //! | `policy`, `requirements`: what would stop us | `export`: the routes that BIRD announces |
+//! | `xdp_choice`: which links are to have XDP | `closed`: the last frontends, from the boot until a start |
 //!
-//! `netlink` and `ethtool` carry the requests. Calls are synchronous, and none needs `CAP_SYS_ADMIN`. Nothing reads
-//! `/sys`, which shows the network namespace of whoever mounted it. Links are named by their interface index.
+//! `netlink`, `nftables` and `ethtool` carry the requests. Calls are synchronous, and none needs `CAP_SYS_ADMIN`. Nothing
+//! reads `/sys`, which shows the network namespace of whoever mounted it. Links are named by their interface index.
 
+mod closed;
 mod error;
 mod ethtool;
 mod export;
@@ -20,6 +22,7 @@ mod links;
 mod monitor;
 mod neighbours;
 mod netlink;
+mod nftables;
 mod own_programs;
 mod own_routes;
 mod policy;
@@ -29,33 +32,33 @@ mod resets;
 mod routes;
 mod sockets;
 pub(crate) mod sysctl;
+mod xdp_choice;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use causeway_dataplane::spec::{LinkKind, LinkSpec, NetworkSpec};
-use causeway_runtime::tcx::{Line, Side};
+use causeway_dataplane::spec::{LinkSpec, NetworkSpec};
+use causeway_runtime::features;
 use netlink_sys::protocols::{NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_XFRM};
 
+pub use closed::Frontends;
 pub use error::{KernelError, Refusal};
 pub use hooks::{Program, Programs};
 pub use host_port::{HostPort, KERNEL_END, KERNEL_END_MAC, MAX_QUEUES, WORKER_END, WORKER_END_MAC, is_own_link};
-pub use links::{AttachedXdp, LinkDetails, XdpMode};
+pub use links::{AttachedXdp, LinkDetails};
 pub use monitor::{Changes, Monitor};
 pub use requirements::check_requirements;
 pub use sockets::HostSocket;
+pub use xdp_choice::NoXdp;
 
 pub(crate) use monitor::register;
 pub(crate) use requirements::{check_capabilities, check_kernel};
 
-use crate::config::{Attach, Config};
 use error::{Context, Result};
 use netlink::Netlink;
 use own_programs::OwnPrograms;
-
-const LOOPBACK_INDEX: u32 = 1;
 
 /// The network namespace of the thread that opened it, which is also where it must be used.
 pub struct Kernel {
@@ -67,6 +70,7 @@ pub struct Kernel {
     own: Mutex<OwnPrograms>,
     /// The ports that this process last reserved.
     reserved: Mutex<Option<reserved_ports::Ports>>,
+    nftables: Mutex<nftables::Nftables>,
     resets: Mutex<resets::Resets>,
     /// Made when the first route is exported.
     export: Mutex<Option<export::Export>>,
@@ -79,19 +83,11 @@ pub struct HostNetwork {
     pub spec: NetworkSpec,
     /// By interface index, for each of `spec.links`.
     pub details: BTreeMap<u32, LinkDetails>,
+    pub has_tcx: bool,
+    pub has_multi_buffer_sockets: bool,
 }
 
 impl HostNetwork {
-    /// Whether a link is listed, is to have XDP, and is of a kind that can.
-    pub fn wants_xdp(&self, config: &Config, link: &LinkSpec) -> bool {
-        let (Some(interface), Some(details)) = (config.interface(&link.name), self.details.get(&link.index)) else {
-            return false;
-        };
-        let is_asked = interface.attach == Attach::Xdp || interface.attach == Attach::Auto && details.suits_xdp;
-        // A NIC may strip a VLAN's tag before XDP sees the frame, which would then pass for the NIC's own.
-        is_asked && link.kind == LinkKind::Ethernet && details.master.is_none() && !details.has_vlans
-    }
-
     pub fn link(&self, index: u32) -> Option<&LinkSpec> {
         self.spec.links.get(self.spec.links.binary_search_by_key(&index, |link| link.index).ok()?)
     }
@@ -110,9 +106,9 @@ impl Kernel {
                 other => Some(other?),
             };
             let (route, diag) = (Netlink::open(NETLINK_ROUTE)?, Netlink::open(NETLINK_SOCK_DIAG)?);
-            let has_tcx = Line::read(LOOPBACK_INDEX, Side::Ingress).is_ok();
-            let (own, reserved, resets, export) = Default::default();
-            Ok(Self { route, diag, xfrm, has_tcx, own, reserved, resets, export })
+            let has_tcx = features::has_tcx();
+            let (own, reserved, nftables, resets, export) = Default::default();
+            Ok(Self { route, diag, xfrm, has_tcx, own, reserved, nftables, resets, export })
         };
         let kernel = open().context(|| "open a netlink socket")?;
         kernel.recall_programs()?;
@@ -130,7 +126,8 @@ impl Kernel {
 
     /// Reads links, addresses, routes and neighbours. Open a [`Monitor`] first, so that no change is missed.
     pub fn network(&self) -> Result<HostNetwork> {
-        let mut network = HostNetwork::default();
+        let has_multi_buffer_sockets = features::has_multi_buffer_sockets();
+        let mut network = HostNetwork { has_tcx: self.has_tcx, has_multi_buffer_sockets, ..HostNetwork::default() };
         self.refresh_links(&mut network)?;
         self.refresh_neighbours(&mut network)?;
         Ok(network)
@@ -154,7 +151,7 @@ impl Kernel {
         Ok(changed)
     }
 
-    /// Removes all that is ours and nothing else. A failure does not stop the later steps; the first is returned.
+    /// Removes all that a start adds, and nothing else. A failure does not stop the later steps; the first is returned.
     ///
     /// Every route of ours, in whichever table, leads into a link of ours and goes with it.
     pub fn cleanup(&self, state_dir: &Path) -> Result<()> {

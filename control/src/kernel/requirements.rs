@@ -1,11 +1,10 @@
-//! Checks that the kernel is new enough and the process privileged enough, before anything is attached.
+//! Checks that the process is privileged enough and the kernel able enough, before anything is attached.
 
 use std::{fs, io};
 
-use super::error::{Context, KernelError, Result};
+use causeway_runtime::features;
 
-/// The first with multi-buffer AF_XDP.
-const OLDEST_KERNEL: (u32, u32) = (6, 6);
+use super::error::{KernelError, Result};
 
 /// What `dpd` needs, each with the bits of which any one grants it.
 const CAPABILITIES: &[(&str, u64)] = &[
@@ -19,17 +18,16 @@ const CAPABILITIES: &[(&str, u64)] = &[
 const SYS_ADMIN: u64 = 1 << 21;
 const STATUS: &str = "/proc/thread-self/status";
 
-/// Refuses an old kernel, or missing capabilities, by name.
+/// Names the capabilities that are missing, or else the kernel's features.
 pub fn check_requirements() -> Result<()> {
-    check_kernel()?;
-    check_capabilities()
+    check_capabilities()?;
+    check_kernel()
 }
 
-/// Returns the kernel's release.
-pub(crate) fn check_kernel() -> Result<String> {
-    let system = nix::sys::utsname::uname().map_err(io::Error::from).context(|| "read the kernel's version")?;
-    let release = system.release().to_string_lossy().into_owned();
-    check_release(&release).map(|()| release)
+/// It takes the capabilities.
+pub(crate) fn check_kernel() -> Result<()> {
+    let missing = features::missing();
+    if missing.is_empty() { Ok(()) } else { Err(KernelError::MissingFeatures(missing)) }
 }
 
 pub(crate) fn check_capabilities() -> Result<()> {
@@ -42,14 +40,6 @@ pub(crate) fn check_capabilities() -> Result<()> {
     check_effective(effective.map_err(unreadable)?)
 }
 
-fn check_release(release: &str) -> Result<()> {
-    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
-    if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST_KERNEL {
-        return Err(KernelError::OldKernel { found: release.into(), needed: OLDEST_KERNEL });
-    }
-    Ok(())
-}
-
 fn check_effective(effective: u64) -> Result<()> {
     let missing: Vec<_> =
         CAPABILITIES.iter().filter(|(_, bits)| effective & bits == 0).map(|(name, _)| *name).collect();
@@ -59,17 +49,6 @@ fn check_effective(effective: u64) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn an_old_kernel_is_refused_by_name() {
-        for release in ["6.6.0", "6.12.9+deb13-amd64", "6.10-rc1", "7.0"] {
-            assert!(check_release(release).is_ok(), "{release}");
-        }
-        for release in ["6.5.13", "5.15.0-91-generic", "4.19"] {
-            let message = check_release(release).unwrap_err().to_string();
-            assert_eq!(message, format!("Linux {release} is too old; Causeway needs 6.6 or later"));
-        }
-    }
 
     #[test]
     fn only_the_missing_capabilities_are_named() {

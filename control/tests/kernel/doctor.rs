@@ -57,7 +57,7 @@ fn a_sound_gateway_lacks_only_its_daemon() {
         let findings = checks.iter().filter(|check| check.status != CheckStatus::Ok);
         let findings = Vec::from_iter(findings.map(|check| (&*check.name, check.status)));
         assert_eq!(findings, [("dpd", Warning), ("NetworkPolicy", Note)], "{checks:#?}");
-        expect(&checks, "interface lan", CheckStatus::Ok, &["native XDP", "1 queue,", "MTU 1500"]);
+        expect(&checks, "interface lan", CheckStatus::Ok, &["native XDP", "MTU 1500"]);
         expect(&checks, "routes to backends", CheckStatus::Ok, &["all 2"]);
         let json = serde_json::to_value(&checks[0]).unwrap();
         assert_eq!((&json["status"], &json["remedy"]), (&json!("warning"), &json!("start dpd")));
@@ -83,7 +83,7 @@ fn each_fault_of_the_host_comes_with_its_remedy() {
 
         let checks = without(&[CAP_NET_RAW], || doctor::run(&config));
         expect(&checks, "privileges", Failure, &["CAP_NET_RAW"]);
-        expect(&checks, "interface wan", Failure, &["not Causeway's", "attach: tc"]);
+        expect(&checks, "interface wan", Warning, &["not Causeway's", "attach: tc"]);
         for part in ["ip link set lan up", "list br0 instead", "MTU of 1000"] {
             expect(&checks, "interface lan", Warning, &[part]);
         }
@@ -163,6 +163,7 @@ fn a_running_daemons_own_account_is_used() {
             up: true,
             queues: 1,
             mtu: 1500,
+            reason: note.is_none().then(|| "it was asked for".into()),
             note: note.map(Into::into),
         };
         let status = Status {
@@ -192,7 +193,7 @@ fn a_running_daemons_own_account_is_used() {
         expect(&checks, "dpd", Failure, &["worker 0 is stuck"]);
         expect(&checks, "dpd", Warning, &["workers", "restart dpd"]);
         expect(&checks, "source api", Failure, &["403; grant it"]);
-        expect(&checks, "interface lan", CheckStatus::Ok, &["xdp-copy"]);
+        expect(&checks, "interface lan", CheckStatus::Ok, &["xdp-copy", "it was asked for"]);
         expect(&checks, "interface wan", Failure, &["lower the MTU"]);
         expect(&checks, "ports", CheckStatus::Ok, &[]);
         assert_mentions(&checks.last().unwrap().detail, &["NetworkPolicy"]);

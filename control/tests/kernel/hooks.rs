@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use causeway_control::kernel::{Kernel, KernelError, Programs, XdpMode};
+use causeway_control::kernel::{Kernel, KernelError, Programs};
 use causeway_lab::Netns;
 use causeway_runtime::tcx::{Line, Side};
 use nix::sched::{CloneFlags, unshare};
@@ -58,7 +58,7 @@ fn each_restart_replaces_the_last_ones_programs_without_cap_sys_admin() {
                 kernel.attach(lan, programs.all()).unwrap();
                 assert!(kernel.is_attached(lan, programs.all()).unwrap());
                 let xdp = kernel.network().unwrap().details[&lan].xdp.unwrap();
-                assert_eq!((xdp.id, xdp.mode), (programs.xdp.id, XdpMode::Native));
+                assert_eq!((xdp.id, xdp.is_native), (programs.xdp.id, true));
             });
             assert_eq!(lines(lan), [vec![programs.ingress.id, theirs.id], vec![programs.egress.id]]);
             assert_eq!(tc_state(host), before);
@@ -200,6 +200,20 @@ fn other_filters_stay_and_ours_takes_the_first_usable_priority() {
         assert!(egress.find("pref 1 bpf chain 0 handle 0xca05").unwrap() < egress.find("handle 0x1 ").unwrap());
         Kernel::open().unwrap().detach(lan).unwrap();
         assert_eq!(tc_state(host), before);
+    });
+}
+
+#[test]
+fn without_tcx_ours_gets_back_in_front_of_a_filter_that_is_added_later() {
+    in_host(|host, _| {
+        let (lan, kernel, programs) = (host.index("lan"), classic(), Generation::load());
+        kernel.attach(lan, programs.tc()).unwrap();
+        host.sh(&format!("tc filter add dev lan ingress prio 1 {BPF_FILTER}"));
+        assert!(!kernel.is_attached(lan, programs.tc()).unwrap());
+        kernel.attach(lan, programs.tc()).unwrap();
+        assert!(kernel.is_attached(lan, programs.tc()).unwrap());
+        let filters = host.run("tc filter show dev lan ingress");
+        assert!(filters.find("handle 0xca05").unwrap() < filters.find("handle 0x1 ").unwrap(), "{filters}");
     });
 }
 

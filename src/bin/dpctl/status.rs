@@ -61,10 +61,10 @@ pub fn show(status: &Status, out: &mut Output) -> anyhow::Result<()> {
             if interface.up { "up" } else { "down" }.into(),
             interface.queues.to_string(),
             interface.mtu.to_string(),
-            interface.note.clone().unwrap_or_default(),
+            interface.note.clone().or_else(|| interface.reason.clone()).unwrap_or_default(),
         ]
     });
-    table::print_section(out, ["INTERFACE", "SCHEME", "ATTACHED", "LINK", ">QUEUES", ">MTU", ""], interfaces)?;
+    table::print_section(out, ["INTERFACE", "SCHEME", "ATTACHED", "LINK", ">QUEUES", ">MTU", "WHY"], interfaces)?;
 
     if !status.warnings.is_empty() || !status.repairs.is_empty() {
         out.line("")?;

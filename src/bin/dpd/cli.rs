@@ -30,4 +30,7 @@ pub struct Cli {
     /// Remove what dpd put into the kernel and into the state directory
     #[arg(long)]
     pub cleanup: bool,
+    /// For a boot: drop what goes to the last frontends until dpd starts
+    #[arg(long, conflicts_with_all = ["check", "cleanup"])]
+    pub close: bool,
 }

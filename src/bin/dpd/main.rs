@@ -7,7 +7,7 @@ mod panics;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use causeway_control::config::Config;
+use causeway_control::config::{Config, DEFAULT_DATA_DIR};
 use causeway_control::{cluster, gateway, plan};
 use clap::Parser;
 
@@ -29,7 +29,14 @@ fn complain(error: impl std::fmt::Display) {
 }
 
 fn run(cli: &Cli) -> anyhow::Result<ExitCode> {
-    let config = Config::load(&cli.config)?;
+    let config = Config::load(&cli.config);
+    if cli.close {
+        // A gateway whose config is broken will not start, and needs this most.
+        let data_dir = config.map_err(complain).map_or(DEFAULT_DATA_DIR.into(), |config| config.data_dir);
+        gateway::close_last_frontends(&data_dir)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let config = config?;
     if cli.check {
         check(cli, config)?;
     } else if cli.cleanup {

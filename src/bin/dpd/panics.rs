@@ -47,9 +47,13 @@ mod tests {
         let storage = Storage::allocate(layout, |bytes| Mapping::anonymous(bytes).map(Trapped)).unwrap();
         let table = Arc::new(FlowTable::new(layout, HashKey::fixed(), storage));
         let tables = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
-        let _workers =
-            Workers::start(Frames::near(&worker::allowed_cores()[..1]).unwrap(), &table, &tables.reader(), false)
-                .unwrap();
+        let _workers = Workers::start(
+            Frames::near(&worker::allowed_cores()[..1], causeway_runtime::FrameSize::Small).unwrap(),
+            &table,
+            &tables.reader(),
+            false,
+        )
+        .unwrap();
         thread::sleep(Duration::from_secs(30));
     }
 

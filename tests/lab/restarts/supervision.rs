@@ -91,3 +91,17 @@ fn a_stuck_worker_fails_health_and_starves_the_watchdog() {
     supervisor.expect("WATCHDOG=1");
     eventually("health returns", || passing() == 3);
 }
+
+#[test]
+fn a_first_start_with_the_api_server_away_does_not_keep_the_supervisor_waiting() {
+    let (net, mut config) = (Topology::new(), Topology::config());
+    let access = crate::cluster::api().access(&net.gateway);
+    access.cut();
+    config["kubeconfig"] = serde_json::json!(access.kubeconfig(causeway_lab::Role::NodeProxier));
+    let dpd = Dpd::new(&net.gateway, &config);
+    let (supervisor, _process) = Supervisor::start(&net, &dpd);
+    supervisor.expect("READY=1");
+    assert!(!http::is_ok(&net.gateway, Dpd::HEALTH, "/readyz"));
+    access.restore();
+    eventually("dpd is ready", || http::is_ok(&net.gateway, Dpd::HEALTH, "/readyz"));
+}

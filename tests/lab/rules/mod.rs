@@ -15,7 +15,7 @@ const GUEST: Dual = Dual::new([172, 30, 0, 2], [0xfd00, 0x30, 0, 0], 2);
 const LOOPBACK: Dual = Dual::new([198, 19, 0, 1], [0x2001, 0xdb8, 0x19, 0], 1);
 
 /// What another proxy would do: whatever `matches` selects goes to backend "a".
-fn dnat(gateway: &Netns, matches: &[&str]) {
+pub fn dnat(gateway: &Netns, matches: &[&str]) {
     let rule = |selector: &&str| {
         let [v4, v6] = plan::A.ports(plan::BACKEND_PORT);
         let rule = |family, to| format!("meta l4proto {{tcp, udp}} {selector} dnat {family} to {to}\n");

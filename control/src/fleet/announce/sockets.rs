@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
+use causeway_runtime::set_option;
 use nix::sys::socket::{AddressFamily, LinkAddr, SockFlag, SockType, recvfrom, socket};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -144,20 +145,14 @@ fn keep_only_solicitations(socket: &OwnedFd) -> io::Result<()> {
         step(libc::BPF_RET, 0, 0),
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    set_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
+    set_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, program)
 }
 
 fn pass_all_multicast(link: u32) -> io::Result<OwnedFd> {
     let socket = packet_socket()?;
     let mr_type = libc::PACKET_MR_ALLMULTI as u16;
     let request = libc::packet_mreq { mr_ifindex: link as i32, mr_type, mr_alen: 0, mr_address: [0; 8] };
-    set_option(&socket, libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &request).map(|()| socket)
-}
-
-fn set_option<T>(socket: &OwnedFd, level: i32, name: i32, value: &T) -> io::Result<()> {
-    let (pointer, length) = (std::ptr::from_ref(value).cast(), size_of::<T>() as u32);
-    // SAFETY: the kernel only reads `value`, whose own length is given, and copies what it keeps.
-    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, length) })
+    set_option(socket.as_fd(), libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, request).map(|()| socket)
 }
 
 fn check(status: i32) -> io::Result<()> {

@@ -1,0 +1,139 @@
+//! Closes the last frontends from the boot until `dpd` has its programs in place.
+//!
+//! Most links do not exist yet, so this is a table for netfilter, which sees them all:
+//!
+//! ```text
+//! prerouting, output:  daddr in RANGE | daddr @addresses  fib daddr type != local
+//! prerouting, input:   iif != lo  daddr . l4proto . dport @ports | fib daddr type local  l4proto . dport @node-ports
+//! ```
+//!
+//! `prerouting` comes before another proxy's DNAT, and `input` sees datagrams whole.
+
+use std::net::IpAddr;
+
+use causeway_dataplane::spec::{FrontendKind, PolicySpec, Protocol, ServiceSpec};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::Kernel;
+use super::error::{Context, Refusal, Result};
+use super::netlink::Request;
+use super::nftables::{Field, Rule, Table};
+
+const TABLE: Table = Table("causeway-closed");
+const INBOUND: [(&str, i32); 2] = [("prerouting", libc::NF_INET_PRE_ROUTING), ("input", libc::NF_INET_LOCAL_IN)];
+const OUTBOUND: (&str, i32) = ("output", libc::NF_INET_LOCAL_OUT);
+const LOOPBACK_INDEX: u32 = 1;
+
+/// All that the programs take for a frontend. It is stored as it is, since at boot there is no network to plan it from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Frontends {
+    /// Whole ranges, and whole addresses.
+    ranges: Vec<IpNet>,
+    /// With the unspecified address, on every address of the host.
+    ports: Vec<(IpAddr, Protocol, u16)>,
+}
+
+impl Frontends {
+    pub fn new<'a>(policy: &PolicySpec, services: impl Iterator<Item = &'a ServiceSpec>) -> Self {
+        let mut all = Self { ranges: policy.service_cidrs.clone(), ports: Vec::new() };
+        for port in services.flat_map(|service| &service.ports) {
+            for frontend in &port.frontends {
+                let (address, on) =
+                    (frontend.address.ip(), |address| (address, port.protocol, frontend.address.port()));
+                match (frontend.kind == FrontendKind::NodePort, frontend.exclusive) {
+                    (false, true) => all.ranges.push(address.into()),
+                    (true, false) => {
+                        let own = policy.node_ports.addresses.iter().filter(|own| own.is_ipv6() == port.ipv6);
+                        all.ports.extend(own.copied().map(on));
+                    }
+                    _ => all.ports.push(on(address)),
+                }
+            }
+        }
+        all.ranges.dedup();
+        all
+    }
+
+    /// One family's sets and rules, and then the sets' keys.
+    fn requests(&self, ipv6: bool) -> [Vec<Request>; 2] {
+        let (family, field, offset, len) =
+            if ipv6 { (libc::NFPROTO_IPV6, Field::Ipv6, 24, 16) } else { (libc::NFPROTO_IPV4, Field::Ipv4, 16, 4) };
+        let names = ["addresses", "ports", "node-ports"].map(|name| format!("{name}{}", if ipv6 { 6 } else { 4 }));
+        let [addresses, ports, node_ports] = &names;
+        let mut table = vec![
+            TABLE.set(addresses, &[field]),
+            TABLE.set(ports, &[field, Field::Protocol, Field::Port]),
+            TABLE.set(node_ports, &[Field::Protocol, Field::Port]),
+        ];
+        let ranges = self.ranges.iter().filter(|range| range.addr().is_ipv6() == ipv6);
+        let (hosts, ranges): (Vec<IpNet>, Vec<IpNet>) =
+            ranges.partition(|range| range.prefix_len() == range.max_prefix_len());
+
+        let of_family = Rule::default().meta(libc::NFT_META_NFPROTO).is(&[family as u8]);
+        let destination = |rule: &Rule| rule.clone().payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len);
+        let port = |rule: Rule| rule.meta(libc::NFT_META_L4PROTO).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2);
+        let in_range =
+            |range: &IpNet| destination(&of_family).mask(&octets(range.netmask())).is(&octets(range.network()));
+        let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
+        for (chain, _) in [INBOUND[0], OUTBOUND] {
+            let rules = ranges.iter().map(in_range).chain([destination(&of_family).look_up(addresses, 0)]);
+            table.extend(
+                rules.map(|rule| TABLE.drop_rule(chain, rule.destination_type().compare(libc::NFT_CMP_NEQ, &local))),
+            );
+        }
+        let from_afar = of_family.meta(libc::NFT_META_IIF).compare(libc::NFT_CMP_NEQ, &LOOPBACK_INDEX.to_ne_bytes());
+        let to_host = from_afar.clone().destination_type().is(&local);
+        for (chain, _) in INBOUND {
+            table.push(TABLE.drop_rule(chain, port(destination(&from_afar)).look_up(ports, 0)));
+            table.push(TABLE.drop_rule(chain, port(to_host.clone()).look_up(node_ports, 0)));
+        }
+
+        let key = |&(address, protocol, port): &(IpAddr, Protocol, u16)| {
+            let address = if address.is_unspecified() { Vec::new() } else { octets(address) };
+            [&address[..], &[protocol.number(ipv6), 0, 0, 0], &port.to_be_bytes(), &[0; 2]].concat()
+        };
+        let port_keys = |anywhere| {
+            let chosen =
+                |(address, ..): &&(IpAddr, _, _)| (address.is_ipv6(), address.is_unspecified()) == (ipv6, anywhere);
+            self.ports.iter().filter(chosen).map(key).collect()
+        };
+        let keys: [Vec<_>; 3] =
+            [hosts.iter().map(|host| octets(host.addr())).collect(), port_keys(false), port_keys(true)];
+        [table, names.iter().zip(keys).flat_map(|(set, keys)| TABLE.keys(set, &keys)).collect()]
+    }
+}
+
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+impl Kernel {
+    /// Drops what goes to the frontends, until `reopen_frontends`.
+    pub fn close_frontends(&self, frontends: &Frontends) -> Result<()> {
+        let close = || -> Result<(), Refusal> {
+            let (mut nftables, mut table) = (self.nftables(), TABLE.renew());
+            table.extend(INBOUND.into_iter().chain([OUTBOUND]).map(|(name, hook)| TABLE.chain(name, hook)));
+            nftables.commit(table)?;
+            for [rules, keys] in [false, true].map(|ipv6| frontends.requests(ipv6)) {
+                nftables.commit(rules)?;
+                // A transaction must fit the socket's buffer.
+                keys.into_iter().try_for_each(|keys| nftables.commit(vec![keys]))?;
+            }
+            Ok(())
+        };
+        close().context(|| format!("write the nftables table `inet {}`", TABLE.0))
+    }
+
+    pub fn reopen_frontends(&self) -> Result<()> {
+        let mut nftables = self.nftables();
+        // A change that fails waits for a grace period, and most starts find no table.
+        if !nftables.has_rules(TABLE).unwrap_or(true) {
+            return Ok(());
+        }
+        nftables.remove(TABLE).context(|| format!("remove the nftables table `inet {}`", TABLE.0))
+    }
+}
