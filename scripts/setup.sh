@@ -67,9 +67,11 @@ install_packages() {
     done
 }
 
-# Puts kube-apiserver, kube-proxy and kubectl on PATH: those already there, else conda-forge's, else Kubernetes' own.
+# Puts kube-apiserver, kube-proxy, kubectl and the programs named on PATH: those already there, else conda-forge's, else
+# Kubernetes' own.
+# shellcheck disable=SC2120
 install_kubernetes() {
-    local programs=(kube-apiserver kube-proxy kubectl) prefix=$CACHE/kubernetes-$KUBERNETES_VERSION program
+    local programs=(kube-apiserver kube-proxy kubectl "$@") prefix=$CACHE/kubernetes-$KUBERNETES_VERSION program
     have "${programs[@]}" && return
     PATH=$prefix/bin:$PATH
     have "${programs[@]}" && return

@@ -6,6 +6,7 @@
 //! | Links between hosts | [`Veth`], [`bridge`], [`vxlan`], [`OpenVpn`], [`WireGuard`] |
 //! | The standard network and its addresses | [`Topology`], [`plan`] |
 //! | A network for two gateways | [`FleetTopology`] |
+//! | A machine with a stock kernel and emulated NICs | [`Guest`] |
 //! | The gateway under test, and its yardstick | [`Dpd`], [`KubeProxy`] |
 //! | Kubernetes | [`ApiServer`], [`Service`], [`Endpoint`] |
 //! | Traffic | [`Server`], [`Client`], [`Crowd`], [`Tap`], [`RawSocket`] |
@@ -29,6 +30,7 @@
 mod address;
 mod dpd;
 mod fleet;
+mod guest;
 pub mod http;
 mod keys;
 mod kube;
@@ -45,6 +47,7 @@ mod wiring;
 pub use address::{Dual, Family};
 pub use dpd::Dpd;
 pub use fleet::FleetTopology;
+pub use guest::{Guest, Linux, Model, Nic};
 pub use kube::{Access, ApiServer, Endpoint, KubeProxy, Role, Service, node};
 pub use netns::Netns;
 pub use peer::{Answer, Client, Conversation, Crowd, Outcome, Protocol, RawSocket, Server, Tap, sctp};
@@ -52,5 +55,5 @@ pub use process::{Process, built_program, output_of};
 pub use scratch::scratch_dir;
 pub use topology::Topology;
 pub use vpn::{OpenVpn, WireGuard};
-pub use wait::{DEADLINE, SILENCE, eventually, wait_for};
+pub use wait::{DEADLINE, SILENCE, eventually, wait_for, wait_up_to};
 pub use wiring::{Veth, bridge, vxlan};
