@@ -10,6 +10,7 @@
 //! | The gateway under test, and its yardstick | [`Dpd`], [`KubeProxy`] |
 //! | Kubernetes | [`ApiServer`], [`Service`], [`Endpoint`] |
 //! | Traffic | [`Server`], [`Client`], [`Crowd`], [`Tap`], [`RawSocket`] |
+//! | Somebody else's BPF program, or fewer privileges | [`StubProgram`], [`capabilities`] |
 //! | Waiting | [`eventually`], [`wait_for`] |
 //!
 //! The lab needs root. It panics when something fails, as an assertion would, and prints the logs of its processes
@@ -28,6 +29,7 @@
 //! ```
 
 mod address;
+pub mod capabilities;
 mod dpd;
 mod fleet;
 mod guest;
@@ -39,6 +41,7 @@ mod peer;
 pub mod plan;
 mod process;
 mod scratch;
+mod stub_program;
 mod topology;
 mod vpn;
 mod wait;
@@ -53,6 +56,7 @@ pub use netns::Netns;
 pub use peer::{Answer, Client, Conversation, Crowd, Outcome, Protocol, RawSocket, Server, Tap, sctp};
 pub use process::{Process, built_program, output_of};
 pub use scratch::scratch_dir;
+pub use stub_program::StubProgram;
 pub use topology::Topology;
 pub use vpn::{OpenVpn, WireGuard};
 pub use wait::{DEADLINE, SILENCE, eventually, wait_for, wait_up_to};

@@ -9,10 +9,8 @@
 //! | `features` | what the kernel has of all this |
 //! | `worker` | the pinned threads that take frames from the rings, through the pipeline, and back |
 //! | `state` | the state directory: what outlives the process |
-//! | `capture` | capture files, the other source and sink of frames |
 //! | `heap` | keeps the process's memory from growing |
 
-pub mod capture;
 pub mod features;
 pub mod heap;
 mod mapping;

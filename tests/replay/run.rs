@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use causeway_runtime::capture::{Annotation, Format, Reader, Resolution, Writer};
+use causeway_tools::capture::{Annotation, Format, Reader, Resolution, Writer};
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -1,10 +1,9 @@
-//! The control socket: what `dpctl` asks, what `dpd` answers, and both ends of the connection.
+//! The control socket: what `dpctl` asks, what `dpd` answers, and `dpd`'s end of the connection.
 //!
 //! A connection carries one [`Request`] as a line of JSON, then [`Reply`] lines up to [`Reply::End`]. The server only
 //! moves messages: it hands each request to the control loop as a [`Call`].
 
 mod answer;
-mod client;
 mod explain;
 mod filter;
 mod flows;
@@ -24,7 +23,6 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use answer::ExplainError;
-pub use client::{Client, ClientError, Replies};
 pub use explain::{ExplainRequest, Explanation, Step, Target};
 pub use filter::{Filter, parse_service_name};
 pub use flows::{Flow, FlowQuery};
@@ -74,7 +72,7 @@ pub enum Reply {
 }
 
 /// Calls `act` with a path to the socket that fits the 108 bytes of a socket address, however long `state_dir` is.
-fn with_socket_path<T>(state_dir: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+pub fn with_socket_path<T>(state_dir: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let path = state_dir.join(SOCKET_NAME);
     if path.as_os_str().len() < 100 {
         return act(&path);

@@ -31,7 +31,7 @@ mod reserved_ports;
 mod resets;
 mod routes;
 mod sockets;
-pub(crate) mod sysctl;
+pub mod sysctl;
 mod xdp_choice;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -49,12 +49,11 @@ pub use hooks::{Program, Programs};
 pub use host_port::{HostPort, KERNEL_END, KERNEL_END_MAC, MAX_QUEUES, WORKER_END, WORKER_END_MAC, is_own_link};
 pub use links::{AttachedXdp, LinkDetails};
 pub use monitor::{Changes, Monitor};
-pub use requirements::check_requirements;
+pub use requirements::{check_capabilities, check_kernel, check_requirements};
 pub use sockets::HostSocket;
 pub use xdp_choice::NoXdp;
 
 pub(crate) use monitor::register;
-pub(crate) use requirements::{check_capabilities, check_kernel};
 
 use error::{Context, Result};
 use netlink::Netlink;

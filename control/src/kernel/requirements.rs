@@ -25,12 +25,12 @@ pub fn check_requirements() -> Result<()> {
 }
 
 /// It takes the capabilities.
-pub(crate) fn check_kernel() -> Result<()> {
+pub fn check_kernel() -> Result<()> {
     let missing = features::missing();
     if missing.is_empty() { Ok(()) } else { Err(KernelError::MissingFeatures(missing)) }
 }
 
-pub(crate) fn check_capabilities() -> Result<()> {
+pub fn check_capabilities() -> Result<()> {
     let effective = fs::read_to_string(STATUS).and_then(|status| {
         let bits = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
         bits.ok_or_else(|| io::Error::other("it lists no capabilities"))

@@ -41,7 +41,7 @@ impl Kernel {
     }
 
     /// Whether the host would have outgoing ports left, were `range` reserved as well. Changes nothing.
-    pub(crate) fn check_reservable(&self, range: RangeInclusive<u16>) -> Result<()> {
+    pub fn check_reservable(&self, range: RangeInclusive<u16>) -> Result<()> {
         check_ports_left(&Ports::parse(&read(RESERVED)?).with(&Ports::of(range)))
     }
 

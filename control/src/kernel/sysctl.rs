@@ -16,7 +16,7 @@ pub(crate) fn path(name: &str) -> PathBuf {
     }
 }
 
-pub(crate) fn read(name: &str) -> io::Result<String> {
+pub fn read(name: &str) -> io::Result<String> {
     // In one read, since the kernel answers a second with nothing even if the first was cut short.
     let mut value = vec![0; LONGEST_VALUE];
     let length = File::open(path(name))?.read(&mut value)?;

@@ -12,7 +12,7 @@ mod limits;
 mod memory;
 mod offline;
 mod planner;
-pub(crate) mod pods;
+pub mod pods;
 mod policy;
 mod refusals;
 mod service;

@@ -15,7 +15,7 @@ const PLUGINS_LINKS: [&str; 9] =
 /// With a number, these are a plugin's bridge. Podman's is `cni-podman0`.
 const PLUGINS_BRIDGES: [&str; 2] = ["cni", "cbr"];
 
-pub(crate) fn is_plugins_link(name: &str) -> bool {
+pub fn is_plugins_link(name: &str) -> bool {
     PLUGINS_LINKS.iter().any(|start| name.starts_with(start))
         || PLUGINS_BRIDGES.contains(&name.trim_end_matches(|letter: char| letter.is_ascii_digit()))
 }

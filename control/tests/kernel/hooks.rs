@@ -4,11 +4,11 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use causeway_control::kernel::{Kernel, KernelError, Programs};
-use causeway_lab::Netns;
+use causeway_lab::{Netns, StubProgram};
 use causeway_runtime::tcx::{Line, Side};
 use nix::sched::{CloneFlags, unshare};
 
-use crate::program::{Generation, Loaded};
+use crate::program::Generation;
 use crate::{CAP_SYS_ADMIN, assert_mentions, in_host, without};
 
 const U32_FILTER: &str = "protocol ip u32 match u32 0 0 classid 1:1";
@@ -26,7 +26,7 @@ fn lines(link: u32) -> [Vec<u32>; 2] {
     Side::BOTH.map(|side| Line::read(link, side).unwrap().programs)
 }
 
-fn push_in(link: u32, side: Side, program: &Loaded) {
+fn push_in(link: u32, side: Side, program: &StubProgram) {
     Line::read(link, side).unwrap().prepend(program.program().unwrap().0.as_fd()).unwrap();
 }
 
@@ -35,8 +35,8 @@ fn classic() -> Kernel {
 }
 
 /// Leaves an XDP program on `link` that nothing names as ours. The host must have no host port.
-pub fn attach_foreign_xdp(host: &Netns, link: &str) -> u32 {
-    let theirs = Loaded::xdp();
+fn attach_foreign_xdp(host: &Netns, link: &str) -> u32 {
+    let theirs = StubProgram::xdp();
     Kernel::open()
         .unwrap()
         .attach(host.index(link), Programs { xdp: theirs.program(), ..Programs::default() })
@@ -48,7 +48,7 @@ pub fn attach_foreign_xdp(host: &Netns, link: &str) -> u32 {
 fn each_restart_replaces_the_last_ones_programs_without_cap_sys_admin() {
     in_host(|host, kernel| {
         kernel.ensure_host_port(1).unwrap();
-        let (lan, before, theirs) = (host.index("lan"), tc_state(host), Loaded::tc());
+        let (lan, before, theirs) = (host.index("lan"), tc_state(host), StubProgram::tc());
         push_in(lan, Side::Ingress, &theirs);
         for _ in 0..3 {
             let programs = Generation::load();
@@ -109,7 +109,7 @@ fn pins_name_the_programs_where_the_host_port_is_gone_and_go_with_them() {
 #[test]
 fn ours_gets_back_in_front_of_a_program_that_pushes_in() {
     in_host(|host, kernel| {
-        let (lan, programs, theirs) = (host.index("lan"), Generation::load(), Loaded::tc());
+        let (lan, programs, theirs) = (host.index("lan"), Generation::load(), StubProgram::tc());
         kernel.attach(lan, programs.tc()).unwrap();
         push_in(lan, Side::Egress, &theirs);
         assert!(!kernel.is_attached(lan, programs.tc()).unwrap());
@@ -143,7 +143,7 @@ fn a_run_that_ends_between_tc_and_xdp_leaves_the_old_xdp_program_known() {
         kernel.attach(lan, first.all()).unwrap();
         // The driver's refusal stops each of these just where a kill could.
         for _ in 0..2 {
-            let (next, refused) = (Generation::load(), Loaded::single_buffer_xdp());
+            let (next, refused) = (Generation::load(), StubProgram::single_buffer_xdp());
             Kernel::open().unwrap().attach(lan, Programs { xdp: refused.program(), ..next.tc() }).unwrap_err();
             assert_eq!(xdp_id(host, "lan"), Some(first.xdp.id));
         }
@@ -157,7 +157,7 @@ fn a_run_that_ends_between_tc_and_xdp_leaves_the_old_xdp_program_known() {
 fn a_drivers_refusal_gives_its_message_and_leaves_the_link_to_tc() {
     in_host(|host, kernel| {
         host.ip("link set lan-peer mtu 9000\nlink add br0 type bridge");
-        let (programs, xdp) = (Generation::load(), Loaded::single_buffer_xdp());
+        let (programs, xdp) = (Generation::load(), StubProgram::single_buffer_xdp());
         let error = kernel.attach(host.index("lan"), Programs { xdp: xdp.program(), ..programs.tc() }).unwrap_err();
         assert_mentions(error, &["\"lan\"", "Peer MTU is too large", "lower the MTU, or set `attach: tc`"]);
         assert!(kernel.is_attached(host.index("lan"), programs.tc()).unwrap());

@@ -3,11 +3,11 @@
 use std::net::UdpSocket;
 
 use causeway_control::kernel::{Changes, KERNEL_END, KERNEL_END_MAC, Kernel, Monitor, Programs, WORKER_END};
-use causeway_lab::{DEADLINE, Netns, SILENCE, scratch_dir};
+use causeway_lab::{DEADLINE, Netns, SILENCE, StubProgram, scratch_dir};
 use ipnet::IpNet;
 use tokio::time::timeout;
 
-use crate::program::{Generation, Loaded};
+use crate::program::Generation;
 use crate::{CAP_SYS_ADMIN, assert_mentions, in_host, parse, runtime, without};
 
 fn ranges() -> [IpNet; 2] {
@@ -41,7 +41,7 @@ fn the_pair_is_made_bare_and_adopted_with_other_queue_counts() {
             assert_eq!(Kernel::open().unwrap().ensure_host_port(queues).unwrap(), port);
             for end in [port.kernel_end, port.worker_end] {
                 assert_eq!(kernel.rx_queues(end).unwrap(), queues);
-                let xdp = Loaded::xdp();
+                let xdp = StubProgram::xdp();
                 Kernel::open().unwrap().attach(end, Programs { xdp: xdp.program(), ..Programs::default() }).unwrap();
             }
         }

@@ -6,8 +6,9 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use causeway_control::api::{Client, Sample};
-use causeway_runtime::capture::{Annotation, Direction, Format, Resolution, Writer};
+use causeway_control::api::Sample;
+use causeway_tools::capture::{Annotation, Direction, Format, Resolution, Writer};
+use causeway_tools::client::Client;
 
 use crate::WrongCall;
 use crate::output::{Output, note};

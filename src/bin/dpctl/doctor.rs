@@ -4,10 +4,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::bail;
-use causeway_control::api::Client;
 use causeway_control::config::{Config, DEFAULT_CONFIG_PATH};
-use causeway_control::doctor::{self, Check, CheckStatus};
-use causeway_control::init::suggest;
+use causeway_tools::client::Client;
+use causeway_tools::doctor::{self, Check, CheckStatus};
+use causeway_tools::init::suggest;
 use serde_json::json;
 
 use crate::output::{BAD, BOLD, DOUBTFUL, GOOD, Output, PLAIN};

@@ -3,8 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use causeway_control::api::{Client, ExplainRequest, Target};
+use causeway_control::api::{ExplainRequest, Target};
 use causeway_dataplane::spec::Protocol;
+use causeway_tools::client::Client;
 
 use crate::WrongCall;
 use crate::cli::protocol_parser;

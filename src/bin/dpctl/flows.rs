@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 
 use anyhow::bail;
-use causeway_control::api::{Client, ClientError, Filter, Flow, FlowQuery, Reply, Request};
+use causeway_control::api::{Filter, Flow, FlowQuery, Reply, Request};
+use causeway_tools::client::{Client, ClientError};
 use serde_json::json;
 
 use crate::WrongCall;

@@ -19,8 +19,8 @@ mod units;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use causeway_control::api::Client;
 use causeway_control::config::DEFAULT_STATE_DIR;
+use causeway_tools::client::Client;
 use clap::Parser;
 
 use cli::{Cli, Command};

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail};
 use causeway_control::cluster::manifests;
 use causeway_control::config::{ApiAccess, Config};
-use causeway_control::replay::{Gateway, Options, ReplayError, Summary, replay};
-use causeway_runtime::capture::Reader;
+use causeway_tools::capture::Reader;
+use causeway_tools::replay::{Gateway, Options, ReplayError, Summary, replay};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::capture::{create, is_standard_stream, refuse_terminal};

@@ -8,7 +8,8 @@ use std::time::Duration;
 use std::{io, process, thread};
 
 use anyhow::bail;
-use causeway_control::api::{Client, ClientError, Replies, Reply, Request, Sample, SampleQuery};
+use causeway_control::api::{Reply, Request, Sample, SampleQuery};
+use causeway_tools::client::{Client, ClientError, Replies};
 use nix::sys::signal::{SigSet, Signal};
 use serde::Serialize;
 

@@ -3,8 +3,9 @@
 use std::io;
 
 use anyhow::bail;
-use causeway_control::api::{Backend, Client, ClientError, Frontend, Reply, Request, Service, parse_service_name};
+use causeway_control::api::{Backend, Frontend, Reply, Request, Service, parse_service_name};
 use causeway_dataplane::spec::{Forwarding, FrontendKind, Scheme, ServiceName};
+use causeway_tools::client::{Client, ClientError};
 
 use crate::WrongCall;
 use crate::output::{BAD, DOUBTFUL, Output, PLAIN, note};

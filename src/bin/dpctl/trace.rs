@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 use std::net::SocketAddr;
 
-use causeway_control::api::{Client, Sample, VerdictKind};
+use causeway_control::api::{Sample, VerdictKind};
+use causeway_tools::client::Client;
 use clap::builder::styling::Style;
 
 use crate::output::{BAD, DOUBTFUL, GOOD, Output, PLAIN, note};

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use causeway_control::api::Client;
 use causeway_lab::{ApiServer, DEADLINE, Dpd, Netns, Role, Topology, plan};
+use causeway_tools::client::Client;
 use serde_json::{Value, json};
 
 /// Runs in the API server's folder. Every client certificate is for kube-proxy's user.

@@ -8,8 +8,9 @@ use std::io::Write;
 use std::thread::sleep;
 use std::time::Duration;
 
-use causeway_control::api::{Client, ClientError, Stats, parse_service_name};
+use causeway_control::api::{Stats, parse_service_name};
 use causeway_dataplane::spec::ServiceName;
+use causeway_tools::client::{Client, ClientError};
 
 use crate::cli::parse_seconds;
 use crate::output::Output;

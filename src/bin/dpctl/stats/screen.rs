@@ -6,8 +6,9 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Instant;
 
-use causeway_control::api::{Client, Stats};
+use causeway_control::api::Stats;
 use causeway_control::printable;
+use causeway_tools::client::Client;
 use nix::sys::signal::{SigSet, Signal};
 use ratatui::Frame;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};

@@ -9,13 +9,12 @@ mod host;
 mod interfaces;
 mod services;
 
+use causeway_control::config::Config;
+use causeway_control::kernel::{Kernel, KernelError};
+use causeway_control::printable;
 use serde::Serialize;
 
 use daemon::Daemon;
-
-use crate::config::Config;
-use crate::kernel::{Kernel, KernelError};
-use crate::printable;
 
 /// How many names a check lists before it only counts the rest.
 const MOST_NAMED: usize = 5;

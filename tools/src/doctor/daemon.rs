@@ -1,8 +1,10 @@
 //! Asks a running `dpd` how it is, and what it serves.
 
+use causeway_control::api::{Reply, Request, Service, Status};
+use causeway_control::config::Config;
+
 use super::{CheckStatus, Report, named};
-use crate::api::{Client, ClientError, Reply, Request, Service, Status};
-use crate::config::Config;
+use crate::client::{Client, ClientError};
 
 /// What a running `dpd` has said.
 pub(super) struct Daemon {

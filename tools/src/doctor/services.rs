@@ -3,13 +3,13 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
+use causeway_control::api::Service;
+use causeway_control::config::Config;
+use causeway_control::kernel::{HostNetwork, is_own_link};
 use causeway_dataplane::spec::{FrontendKind, RouteSpec};
 use ipnet::IpNet;
 
 use super::{CheckStatus, Report, named};
-use crate::api::Service;
-use crate::config::Config;
-use crate::kernel::{HostNetwork, is_own_link};
 
 const MOST_WARNINGS: usize = 20;
 

@@ -5,11 +5,10 @@
 use std::net::IpAddr;
 use std::path::Path;
 
+use causeway_control::kernel::{HostNetwork, Kernel, KernelError, is_own_link};
+use causeway_control::plan::pods::is_plugins_link;
 use causeway_dataplane::spec::{LinkKind, LinkSpec, PrivateNetwork};
 use ipnet::IpNet;
-
-use crate::kernel::{HostNetwork, Kernel, KernelError, is_own_link};
-use crate::plan::pods::is_plugins_link;
 
 /// Devices that carry no clients' traffic.
 const UNSERVED_LINKS: [&str; 7] = ["cni", "tunl", "docker", "kube-ipvs", "lxc", "nodelocaldns", "veth"];

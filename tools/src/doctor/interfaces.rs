@@ -1,11 +1,11 @@
 //! Checks each listed interface: that it is there, how it is hooked, and what would make its driver refuse XDP.
 
+use causeway_control::api::{Attachment, InterfaceStatus, Status};
+use causeway_control::config::{Attach, Config, name_matches};
+use causeway_control::kernel::{HostNetwork, Kernel, is_own_link};
 use causeway_dataplane::spec::LinkSpec;
 
 use super::{CheckStatus, Report, Topic};
-use crate::api::{Attachment, InterfaceStatus, Status};
-use crate::config::{Attach, Config, name_matches};
-use crate::kernel::{HostNetwork, Kernel, is_own_link};
 
 /// The most that fits one page with XDP's headroom. Above it a driver must support multi-buffer XDP.
 const SINGLE_BUFFER_MTU: u32 = 3498;

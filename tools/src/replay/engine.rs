@@ -10,13 +10,13 @@ use causeway_dataplane::{
     Arrival, DropReason, FlowInfo, FlowTable, Frame, MAX_BATCH, Outbox, Outlet, Pipeline, Tables, Tally, Tick, Verdict,
     inspect,
 };
-use causeway_runtime::capture::{Annotation, MAX_PACKET_BYTES};
 use hdrhistogram::Histogram;
 
 use super::memory::{self, Pages};
 use super::mirror::Conversation;
 use super::tape::Count;
 use super::{Gateway, Sink, Summary};
+use crate::capture::{Annotation, MAX_PACKET_BYTES};
 
 const CACHE_LINE: usize = 64;
 /// Longer than any timeout. A wider gap between two timestamps counts as this, so that the ticks never wrap.

@@ -17,10 +17,10 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::num::NonZeroU32;
 
-use causeway_runtime::capture::{CaptureError, Packet, Reader, Writer};
+use causeway_control::api::Latency;
 use serde::Serialize;
 
-use crate::api::Latency;
+use crate::capture::{CaptureError, Packet, Reader, Writer};
 use engine::Engine;
 pub use gateway::{Gateway, GatewayError};
 use mirror::Mirror;

@@ -3,12 +3,11 @@
 use std::path::Path;
 
 use causeway_control::config::{Attach, Config};
-use causeway_control::init::suggest;
 use causeway_dataplane::spec::Scheme::{Internal, InternetFacing};
 use causeway_lab::{Netns, eventually};
+use causeway_tools::init::suggest;
 
-use crate::hooks::attach_foreign_xdp;
-use crate::{assert_mentions, in_host, parse};
+use crate::{assert_mentions, attach_foreign_xdp, in_host, parse};
 
 fn load(text: &str) -> Config {
     Config::parse(text, Path::new("causeway.yaml")).unwrap_or_else(|error| panic!("{error} in\n{text}"))

@@ -3,14 +3,14 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use causeway_control::api::{ExplainError, ExplainRequest, Explanation};
+use causeway_control::cluster::manifests;
+use causeway_control::config::{Config, ConfigError};
+use causeway_control::plan::{self, OfflineError};
 use causeway_dataplane::spec::{NetworkSpec, PolicySpec, Protocol, ServiceSpec};
 use causeway_dataplane::{FlowTable, Readiness, Tables, TablesBuilder, Tick, Wiring};
 
 use super::made_up::{self, MadeUp};
-use crate::api::{ExplainError, ExplainRequest, Explanation};
-use crate::cluster::manifests;
-use crate::config::{Config, ConfigError};
-use crate::plan::{self, OfflineError};
 
 /// Why a config gives no gateway.
 #[derive(Debug, thiserror::Error)]

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use causeway_control::api::{Service, Status};
+use causeway_control::cluster::{Sources, SourcesStatus, Update, manifests};
+use causeway_control::config::Config;
+use causeway_control::kernel::{HostNetwork, HostSocket};
+use causeway_control::plan::{HostFacts, Planner, ServiceInfo, policy};
 use causeway_dataplane::spec::{AccessSpec, ServiceSpec};
 use tokio::sync::mpsc;
 
 use super::{CheckStatus, Report};
-use crate::api::{Service, Status};
-use crate::cluster::{Sources, SourcesStatus, Update, manifests};
-use crate::config::Config;
-use crate::kernel::{HostNetwork, HostSocket};
-use crate::plan::{HostFacts, Planner, ServiceInfo, policy};
 
 /// Time enough to list a large cluster.
 const PATIENCE: Duration = Duration::from_secs(30);

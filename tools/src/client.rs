@@ -5,7 +5,9 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{ExplainRequest, Explanation, Reply, Request, SOCKET_NAME, Stats, Status, with_socket_path};
+use causeway_control::api::{
+    ExplainRequest, Explanation, Reply, Request, SOCKET_NAME, Stats, Status, with_socket_path,
+};
 
 /// How long `dpd` may take to answer a request that has one reply.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);

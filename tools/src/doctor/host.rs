@@ -2,14 +2,14 @@
 
 use std::net::SocketAddr;
 
+use causeway_control::api::Service;
+use causeway_control::config::Config;
+use causeway_control::kernel::{HostSocket, Kernel, KernelError, check_capabilities, check_kernel, sysctl};
 use causeway_dataplane::spec::{FrontendKind, Protocol};
 use causeway_runtime::features;
 use ipnet::IpNet;
 
 use super::{CheckStatus, Report, Topic, named};
-use crate::api::Service;
-use crate::config::Config;
-use crate::kernel::{HostSocket, Kernel, KernelError, check_capabilities, check_kernel, sysctl};
 
 pub(super) fn check_requirements(daemon_runs: bool, report: &mut Report) {
     let (mut topic, capabilities) = (report.topic("kernel"), check_capabilities());

@@ -5,15 +5,13 @@ use std::net::{TcpListener, UdpSocket};
 
 use causeway_control::api::{self, Attachment, InterfaceStatus, Reply, Request, SourceStatus, Status};
 use causeway_control::config::Config;
-use causeway_control::doctor::CheckStatus::{self, Failure, Note, Warning};
-use causeway_control::doctor::{self, Check};
+use causeway_lab::capabilities::{CAP_NET_RAW, CAP_SYS_ADMIN, without};
 use causeway_lab::{ApiServer, Dual, Netns, Role, Service, eventually, plan};
+use causeway_tools::doctor::CheckStatus::{self, Failure, Note, Warning};
+use causeway_tools::doctor::{self, Check};
 use serde_json::{Value, json};
 
-use crate::hooks::attach_foreign_xdp;
-use crate::{CAP_SYS_ADMIN, assert_mentions, in_host, parse, runtime, without};
-
-const CAP_NET_RAW: u32 = 13;
+use crate::{assert_mentions, attach_foreign_xdp, in_host, parse};
 
 /// Makes the host sound, and returns a config for it with `changes` made at the top level.
 fn gateway(host: &Netns, services: &[Service], changes: Value) -> Config {
@@ -178,7 +176,8 @@ fn a_running_daemons_own_account_is_used() {
             ..Status::default()
         };
         let _its_own_port = TcpListener::bind("0.0.0.0:10256").unwrap();
-        let checks = runtime().block_on(async {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let checks = runtime.block_on(async {
             let (sender, mut calls) = tokio::sync::mpsc::channel(1);
             tokio::spawn(api::Server::bind(&config.state_dir).unwrap().run(sender));
             tokio::spawn(async move {

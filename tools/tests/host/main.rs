@@ -1,0 +1,41 @@
+//! `doctor` and `init` against the real kernel, each test in network namespaces of its own.
+
+mod doctor;
+mod init;
+
+use std::fmt::Debug;
+use std::str::FromStr;
+
+use causeway_control::kernel::{Kernel, Programs};
+use causeway_lab::{Netns, StubProgram};
+
+/// Runs `test` in a new host that has the veth pairs `lan`/`lan-peer` and `wan`/`wan-peer`, all up.
+fn in_host(test: impl FnOnce(&Netns, &Kernel)) {
+    let host = Netns::new("gateway");
+    for name in ["lan", "wan"] {
+        host.ip(&format!("link add {name} type veth peer {name}-peer\nlink set {name} up\nlink set {name}-peer up"));
+    }
+    host.enter(|| test(&host, &Kernel::open().unwrap()));
+}
+
+#[track_caller]
+fn parse<T: FromStr<Err: Debug>>(text: &str) -> T {
+    text.parse().unwrap()
+}
+
+#[track_caller]
+fn assert_mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
+}
+
+/// Leaves an XDP program on `link` that nothing names as ours. The host must have no host port.
+fn attach_foreign_xdp(host: &Netns, link: &str) {
+    let theirs = StubProgram::xdp();
+    Kernel::open()
+        .unwrap()
+        .attach(host.index(link), Programs { xdp: theirs.program(), ..Programs::default() })
+        .unwrap();
+}
