@@ -11,7 +11,6 @@ mod file_watch;
 pub mod manifests;
 mod object;
 mod sources;
-mod tree;
 pub(crate) mod watch;
 mod wire;
 

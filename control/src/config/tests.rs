@@ -216,6 +216,11 @@ fn each_mistake_is_named_with_its_line() {
         ("nodeName: !env NAME", "2: the tag \"!env\" is not supported"),
         ("nodeName: {{ .Values.name }}", "2: a key is a list or a mapping"),
         ("snat:\n\talways: true", "3: not valid YAML"),
+        ("nodePorts:\n  sourceRanges:", "3: `nodePorts.sourceRanges` is empty; write a list, `[]` for none"),
+        ("zones:\n  vpn:\n    interfaces: [lan]\n    sources:", "5: `zones.*.sources` is empty; write a list"),
+        ("fleet: {bgp: {}}", "2: `fleet.bgp` has no `table`; add it, as in `{table: 200}`"),
+        ("log: {level: 3}", "2: `log.level` is \"3\"; write `error` or"),
+        ("conntrack: {timeouts: {udp: 010}}", "2: `conntrack.timeouts.udp`"),
         ("a: &a [*a]", "2: an alias stands inside"),
     ];
     let whole = [
@@ -260,6 +265,7 @@ fn other_spellings_read_the_same() {
         format!("---\n{plain}...\n---\n# the end\n").into_bytes(),
         plain.replace("'no'", "no").replace("2000000", "2e+06").into_bytes(),
         plain.replace("{name: a", "&a {name: a").replace("b, scheme: internal", "b, <<: *a").into_bytes(),
+        format!("{plain}mssClamp:\nsnat:\n  ports:\negress:\nfleet: {{bgp: ~}}\n").into_bytes(),
         json.into(),
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
@@ -341,11 +347,27 @@ fn documented_keys(manual: &str) -> Vec<(&str, &str)> {
     rows.map(|row| row.split('|').map(str::trim).collect::<Vec<_>>()).map(|cells| (cells[1], cells[2])).collect()
 }
 
+/// Every key at or under `path`, found by offering a key that no section has, as itself, in a list and under a name.
+fn keys_under(path: &str) -> Vec<String> {
+    let section = ["", "[]", ".*"].into_iter().find_map(|step| {
+        let path = format!("{path}{step}");
+        let text = path.rsplit('.').fold("{zzzzzz: 1}".to_owned(), |value, key| match key.strip_suffix("[]") {
+            _ if key.is_empty() => value,
+            Some(key) => format!("{{{key}: [{value}]}}"),
+            None => format!("{{{}: {value}}}", key.replace('*', "name")),
+        });
+        let error = parse(&text).unwrap_err();
+        let keys = error.split_once("the keys here are ")?.1.split(", ");
+        Some(keys.flat_map(|key| keys_under(&format!("{path}.{key}"))).collect())
+    });
+    section.unwrap_or_else(|| vec![path[1..].to_owned()])
+}
+
 #[test]
 fn the_manual_lists_exactly_the_keys() {
     let manual = manual();
     let mut documented: Vec<_> = documented_keys(&manual).iter().map(|(key, _)| key.trim_matches('`')).collect();
-    let mut keys = keys::KEYS.to_vec();
+    let mut keys = keys_under("");
     documented.sort_unstable();
     keys.sort_unstable();
     assert_eq!(documented, keys);

@@ -8,20 +8,23 @@ use super::error::Fault;
 
 pub(crate) fn read(path: &Path, max_mebibytes: u64) -> Result<String, Fault> {
     let limit = max_mebibytes << 20;
-    let too_large =
-        || Fault::anywhere(format!("the file is larger than the limit of {max_mebibytes} MiB; shorten or split it"));
     let file = File::open(path).map_err(unreadable)?;
-    let size = file.metadata().map_err(unreadable)?.len();
-    if size > limit {
-        return Err(too_large());
-    }
+    let mut bytes = Vec::new();
     // A pipe or a device reports no size, so the read is bounded too.
-    let mut bytes = Vec::with_capacity(size as usize + 1);
-    file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-    if bytes.len() as u64 > limit {
-        return Err(too_large());
+    if file.metadata().map_err(unreadable)?.len() > limit
+        || file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64 > limit
+    {
+        let message = format!("the file is larger than the limit of {max_mebibytes} MiB; shorten or split it");
+        return Err(Fault::anywhere(message));
     }
-    decode(bytes)
+    // A byte-order mark picks the encoding, and is dropped.
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+    // A YAML scanner takes NUL for the end of its input, which would lose the rest in silence.
+    let Some(at) = text.find(|c| c == '\0' || is_damaged && c == char::REPLACEMENT_CHARACTER) else {
+        return Ok(text.into_owned());
+    };
+    let cause = if is_damaged { "is not" } else { "holds a NUL byte, so it is damaged or not" };
+    Err(Fault::at(line_after(&text[..at]), format!("the text {cause} {}; save the file as UTF-8", encoding.name())))
 }
 
 pub(crate) fn unreadable(error: io::Error) -> Fault {
@@ -34,35 +37,7 @@ pub(crate) fn unreadable(error: io::Error) -> Fault {
     Fault::anywhere(format!("cannot be read: {error}; {remedy}"))
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String, Fault> {
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            Fault::at(line_after(before), "the text is not UTF-8; save the file as UTF-8")
-        })?,
-    };
-    // A YAML scanner takes NUL for the end of its input, which would lose the rest in silence.
-    match text.find('\0') {
-        Some(at) => Err(Fault::at(
-            line_after(&text.as_bytes()[..at]),
-            "the text holds a NUL byte, so it is damaged or not UTF-8; save the file as UTF-8",
-        )),
-        None => Ok(text),
-    }
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Fault> {
-    let (pairs, rest) = bytes.as_chunks();
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<Result<String, _>>()
-        .ok()
-        .filter(|_| rest.is_empty())
-        .ok_or_else(|| Fault::anywhere("the text is damaged UTF-16; save the file as UTF-8"))
-}
-
 /// The number of the line on which `before` ends.
-pub(crate) fn line_after(before: &[u8]) -> u32 {
-    before.iter().filter(|&&byte| byte == b'\n').count() as u32 + 1
+pub(crate) fn line_after(before: &str) -> u32 {
+    before.matches('\n').count() as u32 + 1
 }

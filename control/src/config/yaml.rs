@@ -30,9 +30,19 @@ pub(crate) enum Value<'a> {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Entry<'a> {
-    pub key: Cow<'a, str>,
-    pub line: u32,
+    /// Always a scalar.
+    pub name: Node<'a>,
     pub value: Node<'a>,
+}
+
+impl Entry<'_> {
+    pub fn key(&self) -> &str {
+        self.name.text().unwrap_or_default()
+    }
+
+    pub fn line(&self) -> u32 {
+        self.name.line
+    }
 }
 
 impl<'a> Node<'a> {
@@ -40,6 +50,13 @@ impl<'a> Node<'a> {
         match &self.value {
             Value::Scalar(text) => Some(text),
             _ => None,
+        }
+    }
+
+    pub fn items(&self) -> &[Node<'a>] {
+        match &self.value {
+            Value::List(items) => items,
+            _ => &[],
         }
     }
 
@@ -51,32 +68,11 @@ impl<'a> Node<'a> {
     }
 
     pub fn get(&self, key: &str) -> Option<&Node<'a>> {
-        self.entries().iter().find(|entry| entry.key == key).map(|entry| &entry.value)
+        self.entries().iter().find(|entry| entry.key() == key).map(|entry| &entry.value)
     }
 
     pub fn is_null(&self) -> bool {
         matches!(self.value, Value::Null)
-    }
-
-    /// The spellings of YAML 1.1, which Kubernetes reads too.
-    pub fn boolean(&self) -> Option<bool> {
-        match self.text()?.to_ascii_lowercase().as_str() {
-            "true" | "yes" | "on" => Some(true),
-            "false" | "no" | "off" => Some(false),
-            _ => None,
-        }
-    }
-
-    pub fn integer(&self) -> Option<i64> {
-        let text = self.text()?;
-        let digits = text.strip_prefix('-').unwrap_or(text);
-        if digits.len() > 1 && digits.starts_with('0') {
-            // Octal in YAML 1.1 and decimal in 1.2.
-            return None;
-        }
-        // Helm writes a million as 1e+06.
-        let scientific = || text.parse::<f64>().ok().filter(|n| text.contains(['e', 'E']) && n.fract() == 0.0);
-        text.strip_suffix(".0").unwrap_or(text).parse().ok().or_else(|| scientific().map(|n| n as i64))
     }
 
     /// What this is, to follow "is" in a message.
@@ -88,6 +84,26 @@ impl<'a> Node<'a> {
             Value::Map(_) => "a mapping".into(),
         }
     }
+}
+
+/// The spellings of YAML 1.1, which Kubernetes reads too.
+pub(super) fn boolean(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" => Some(true),
+        "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+pub(super) fn integer(text: &str) -> Option<i64> {
+    let digits = text.strip_prefix('-').unwrap_or(text);
+    if digits.len() > 1 && digits.starts_with('0') {
+        // Octal in YAML 1.1 and decimal in 1.2.
+        return None;
+    }
+    // Helm writes a million as 1e+06.
+    let scientific = || text.parse::<f64>().ok().filter(|n| text.contains(['e', 'E']) && n.fract() == 0.0);
+    text.strip_suffix(".0").unwrap_or(text).parse().ok().or_else(|| scientific().map(|n| n as i64))
 }
 
 /// The documents of a text that are not empty. Stop at the first error.
@@ -123,7 +139,7 @@ impl<'a> Iterator for Documents<'a> {
 
 impl<'a> Documents<'a> {
     pub fn new(text: &'a str) -> Self {
-        let parser = Parser::new_from_str(text.trim_start_matches('\u{feff}'));
+        let parser = Parser::new_from_str(text);
         Self { parser, anchors: AHashMap::new(), values: 0, aliased: 0, weight: 0, deepest: 0 }
     }
 
@@ -205,22 +221,17 @@ impl<'a> Documents<'a> {
 
     fn mapping(&mut self, depth: usize) -> Result<Value<'a>, Fault> {
         let mut entries = Vec::new();
-        while let Some(Node { line, value: key }) = self.node(depth)? {
-            let key = match key {
-                Value::Scalar(key) => key,
-                Value::Null => Cow::Borrowed("null"),
+        while let Some(mut name) = self.node(depth)? {
+            let line = name.line;
+            match name.value {
+                Value::Scalar(_) => {}
+                Value::Null => name.value = Value::Scalar("null".into()),
                 _ => {
-                    return Err(Fault::at(
-                        line,
-                        "a key is a list or a mapping; if this is a template, render it first",
-                    ));
+                    return Err(Fault::at(line, "a key is a list or a mapping; if this is a template, render it first"));
                 }
-            };
-            let mut value = self.node(depth)?.unwrap_or(Node { line, value: Value::Null });
-            if value.is_null() {
-                value.line = line;
             }
-            entries.push(Entry { key, line, value });
+            let value = self.node(depth)?.filter(|value| !value.is_null());
+            entries.push(Entry { name, value: value.unwrap_or(Node { line, value: Value::Null }) });
         }
         check_unique(&entries)?;
         merge(&mut entries)?;
@@ -244,36 +255,30 @@ fn check_tag(tag: Option<&Tag>, line: u32) -> Result<bool, Fault> {
 }
 
 fn check_unique(entries: &[Entry]) -> Result<(), Fault> {
-    let first = |entry: &Entry| entries.iter().find(|other| other.key == entry.key).unwrap_or(&entries[0]);
-    let repeated = if entries.len() <= 16 {
-        entries.iter().find(|&entry| !std::ptr::eq(first(entry), entry))
-    } else {
-        let mut seen = AHashSet::with_capacity(entries.len());
-        entries.iter().find(|entry| !seen.insert(&entry.key))
-    };
-    match repeated {
-        Some(entry) => Err(Fault::at(
-            entry.line,
-            format!("the key {} is already given on line {}; keep one", quoted(&entry.key), first(entry).line),
-        )),
-        None => Ok(()),
+    let mut lines = AHashMap::with_capacity(entries.len());
+    for entry in entries {
+        if let Some(first) = lines.insert(entry.key(), entry.line()) {
+            let message = format!("the key {} is already given on line {first}; keep one", quoted(entry.key()));
+            return Err(Fault::at(entry.line(), message));
+        }
     }
+    Ok(())
 }
 
 /// Resolves `<<`: a mapping's own keys win, then those of the first mapping merged in.
 fn merge(entries: &mut Vec<Entry>) -> Result<(), Fault> {
-    let Some(at) = entries.iter().position(|entry| entry.key == "<<") else { return Ok(()) };
+    let Some(at) = entries.iter().position(|entry| entry.key() == "<<") else { return Ok(()) };
     let merged = entries.remove(at).value;
     let sources = match &merged.value {
         Value::List(items) => items,
         _ => std::slice::from_ref(&merged),
     };
-    let mut seen: AHashSet<_> = entries.iter().map(|entry| entry.key.clone()).collect();
+    let mut seen: AHashSet<_> = entries.iter().map(|entry| entry.key().to_owned()).collect();
     for source in sources {
         if !matches!(source.value, Value::Map(_)) {
             return Err(Fault::at(source.line, format!("`<<` is {}; give it a mapping to merge", source.describe())));
         }
-        entries.extend(source.entries().iter().filter(|entry| seen.insert(entry.key.clone())).cloned());
+        entries.extend(source.entries().iter().filter(|entry| seen.insert(entry.key().to_owned())).cloned());
     }
     Ok(())
 }

@@ -1,10 +1,10 @@
 //! The command line: its commands, their examples, and the filters that several share.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use causeway_control::api::{Filter, parse_service_name};
+use causeway_control::config::{parse_prefix, parse_time};
 use causeway_dataplane::spec::{Protocol, ServiceName};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueHint};
@@ -126,8 +126,7 @@ impl From<FilterArgs> for Filter {
 }
 
 fn parse_range(text: &str) -> Result<IpNet, &'static str> {
-    let address = text.parse::<IpAddr>().map(IpNet::from);
-    address.or_else(|_| text.parse()).or(Err("expected an address or a range, such as 10.8.0.2 or 10.8.0.0/24"))
+    parse_prefix(text).ok_or("expected an address or a range, such as 10.8.0.2 or 10.8.0.0/24")
 }
 
 pub fn protocol_parser() -> impl TypedValueParser<Value = Protocol> {
@@ -135,7 +134,8 @@ pub fn protocol_parser() -> impl TypedValueParser<Value = Protocol> {
         .try_map(|name| serde_json::from_value(name.to_ascii_lowercase().into()))
 }
 
+/// A time as the config writes it, or a fraction of seconds with no unit.
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok().filter(|seconds| (0.01..=1e9).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds, at least 0.01")
+    let time = parse_time(text).or_else(|| parse_time(&format!("{text}s")));
+    time.filter(|time| (0.01..=1e9).contains(&time.as_secs_f64())).ok_or("expected a number of seconds, at least 0.01")
 }

@@ -11,10 +11,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::file_watch::{Found, Listing, Stamp, UNFINISHED, scan};
-use super::tree::Tree;
 use super::wire::{Document, Endpoints};
 use super::{Kind, Manifest, Object, Update};
 use crate::config::error::{Fault, likely_meant, quoted};
+use crate::config::field::Field;
 use crate::config::yaml::{Documents, Node, Value};
 use crate::config::{ApiAccess, Config, ConfigError, text};
 use unused::Remark;
@@ -58,7 +58,7 @@ struct Content {
 fn parse_content(text: &str, path: &Path) -> Result<Content, ConfigError> {
     let (mut content, mut lines_before, mut counted) = (Content::default(), 0, 0);
     for (start, part) in json_stream(text) {
-        lines_before += text::line_after(&text.as_bytes()[counted..start]) - 1;
+        lines_before += text::line_after(&text[counted..start]) - 1;
         counted = start;
         let known = content.remarks.len();
         let read = Documents::new(part).try_for_each(|document| content.collect(&document?, None));
@@ -146,7 +146,7 @@ fn read_file(path: &Path, stamp: Stamp) -> Result<File, ConfigError> {
         return Err(Fault::anywhere("it changed while it was being read; it is read once it rests").in_file(path));
     }
     // This is what a generator leaves when it fails.
-    if text.trim_start_matches('\u{feff}').trim().is_empty() {
+    if text.trim().is_empty() {
         return Err(Fault::anywhere("the file is empty; to remove its objects, delete it or leave a comment in it")
             .in_file(path));
     }
@@ -156,9 +156,8 @@ fn read_file(path: &Path, stamp: Stamp) -> Result<File, ConfigError> {
 
 /// Splits JSON objects that follow each other with no `---`, as `jq` writes them. Gives each part's offset.
 fn json_stream(text: &str) -> Vec<(usize, &str)> {
-    let json = text.trim_start_matches('\u{feff}');
-    let parts = json.trim_start().starts_with('{').then(|| {
-        let values = serde_json::Deserializer::from_str(json).into_iter::<&RawValue>();
+    let parts = text.trim_start().starts_with('{').then(|| {
+        let values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
         let placed = |raw: &'_ RawValue| raw.get().as_ptr().addr() - text.as_ptr().addr();
         values.map(|raw| raw.ok().map(|raw| (placed(raw), raw.get()))).collect()
     });
@@ -181,7 +180,7 @@ impl Content {
         let Some(kind) = node.get("kind").and_then(Node::text).map(str::trim).or(implied) else {
             // A values file may share the folder. An object that was cut short must not pass for one.
             let keys = ["apiVersion", "metadata", "spec", "items", "endpoints", "addressType", "subsets"];
-            return match node.entries().iter().any(|entry| keys.iter().any(|key| key.eq_ignore_ascii_case(&entry.key)))
+            return match node.entries().iter().any(|entry| keys.iter().any(|key| key.eq_ignore_ascii_case(entry.key())))
             {
                 true => Err(Fault::at(node.line, "the object has no `kind`; add one, such as `kind: Service`")),
                 false if self.objects.is_empty() => Ok(()),
@@ -225,12 +224,13 @@ impl Content {
         let mut ignored = Vec::new();
         placement::check(node, kind, &mut ignored)?;
         ignored.into_iter().for_each(|fault| self.remark(fault));
-        let tree = Tree { key: kind.map_or(ENDPOINTS, Kind::name), node };
+        let kind_name = kind.map_or(ENDPOINTS, Kind::name);
+        let field = Field::manifest(kind_name, node);
         let objects = match kind {
-            Some(kind) => Document::deserialize(tree)?.object(kind).map(|object| vec![object]),
-            None => Endpoints::deserialize(tree)?.slices(),
+            Some(kind) => Document::deserialize(field)?.object(kind).map(|object| vec![object]),
+            None => Endpoints::deserialize(field)?.slices(),
         };
-        let unnamed = || Fault::at(node.line, format!("the {} has no name; add `metadata.name`", tree.key));
+        let unnamed = || Fault::at(node.line, format!("the {kind_name} has no name; add `metadata.name`"));
         for mut object in objects.ok_or_else(unnamed)? {
             if let Object::Service(service) = &mut object {
                 unused::note_requests(Arc::make_mut(service));

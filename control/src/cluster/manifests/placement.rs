@@ -42,7 +42,7 @@ fn walk(node: &Node, place: Place, is_service: bool, ignored: &mut Vec<Fault>) -
         return items.iter().try_for_each(|item| walk(item, Place::Elsewhere, is_service, ignored));
     }
     for entry in node.entries() {
-        let inner = match (place, &*entry.key) {
+        let inner = match (place, entry.key()) {
             // A Service's own draw their warnings from its plan, and a cluster copies its labels to its slices.
             (Place::Metadata, "labels" | "managedFields") => continue,
             (Place::Metadata, "annotations") if is_service => continue,
@@ -51,19 +51,18 @@ fn walk(node: &Node, place: Place, is_service: bool, ignored: &mut Vec<Fault>) -
             (Place::Top, "spec") if is_service => Place::Spec,
             (Place::Spec, SOURCE_RANGES) => continue,
             (_, "annotations") if entry.value.text().is_none() => {
-                return Err(Fault::at(entry.line, "`annotations` is misplaced; indent it under `metadata`"));
+                return Err(Fault::at(entry.line(), "`annotations` is misplaced; indent it under `metadata`"));
             }
             // A slice may have thousands, and a line that is added at the end falls into the last.
             (Place::Top, "endpoints") if !is_service => {
-                let Value::List(endpoints) = &entry.value.value else { continue };
-                endpoints.last().map_or(Ok(()), check_top)?;
+                entry.value.items().last().map_or(Ok(()), check_top)?;
                 continue;
             }
             _ => Place::Elsewhere,
         };
         check_rule(entry, place, is_service)?;
-        if is_service && place != Place::Spec && SPEC_FIELDS.contains(&&*entry.key) {
-            ignored.push(Fault::at(entry.line, format!("`{}` is ignored here; indent it under `spec`", entry.key)));
+        if is_service && place != Place::Spec && SPEC_FIELDS.contains(&entry.key()) {
+            ignored.push(Fault::at(entry.line(), format!("`{}` is ignored here; indent it under `spec`", entry.key())));
         }
         walk(&entry.value, inner, is_service, ignored)?;
     }
@@ -71,7 +70,7 @@ fn walk(node: &Node, place: Place, is_service: bool, ignored: &mut Vec<Fault>) -
 }
 
 fn check_rule(entry: &Entry, place: Place, is_service: bool) -> Result<(), Fault> {
-    let (key, owner) = (&*entry.key, if is_service { "" } else { "a Service's " });
+    let (key, owner) = (entry.key(), if is_service { "" } else { "a Service's " });
     let letters = key.to_lowercase().replace(['-', '_'], "");
     let is_like_the_field = !key.contains('/')
         && (letters.contains("sourcerange")
@@ -88,5 +87,5 @@ fn check_rule(entry: &Entry, place: Place, is_service: bool) -> Result<(), Fault
         }
         _ => return Ok(()),
     };
-    Err(Fault::at(entry.line, message))
+    Err(Fault::at(entry.line(), message))
 }

@@ -9,7 +9,7 @@ use crate::cluster::annotations::{ADDRESSES, OLD_SOURCE_RANGES, items};
 use crate::cluster::wire::{OTHER_PROXY_LABEL, SERVICE_LABEL, parse_unicast};
 use crate::cluster::{Kind, Manifest, Object, Service, ServiceType, Slice, parse_address};
 use crate::config::error::quoted;
-use crate::config::yaml::{Node, Value};
+use crate::config::yaml::Node;
 
 /// A remark on one object.
 pub(super) struct Remark {
@@ -54,10 +54,7 @@ fn at<'n>(node: &'n Node<'n>, path: &[&str]) -> Option<&'n Node<'n>> {
 }
 
 fn list<'n>(node: &'n Node<'n>, path: &[&str]) -> &'n [Node<'n>] {
-    match at(node, path).map(|node| &node.value) {
-        Some(Value::List(items)) => items,
-        _ => &[],
-    }
+    at(node, path).map_or(&[], Node::items)
 }
 
 pub(super) fn remarks(node: &Node, object: &Object) -> Vec<Remark> {
