@@ -2,8 +2,6 @@
 
 use super::CaptureError;
 
-pub(super) const LINKTYPE_ETHERNET: u16 = 1;
-
 const MAC_BYTES: usize = 12;
 const ETHERTYPE_IPV4: u16 = 0x0800;
 const ETHERTYPE_IPV6: u16 = 0x86dd;
@@ -26,7 +24,7 @@ enum Link {
 
 fn link(link_type: u16) -> Result<Link, CaptureError> {
     Ok(match link_type {
-        LINKTYPE_ETHERNET => Link::Ethernet,
+        1 => Link::Ethernet,
         113 => Link::Cooked { length: 16, ethertype_at: 14 },
         276 => Link::Cooked { length: 20, ethertype_at: 0 },
         0 | 108 => Link::Loopback,

@@ -1,7 +1,7 @@
 //! Capture files, read and written as streams of Ethernet frames.
 //!
-//! The framing is parsed here rather than by `pcap-file`, which reports an absurd record length and a file cut short
-//! as the same error, and refuses a whole file over an option or a snap length that replay has no use for.
+//! `pcap-file` writes them, but does not read them: it takes an absurd record length for a file cut short, and refuses
+//! a whole file over a comment that is not UTF-8, a clock finer than nanoseconds, or the pcap that some routers write.
 
 mod input;
 mod link;
@@ -61,7 +61,8 @@ impl From<io::Error> for CaptureError {
     }
 }
 
-fn within(what: &'static str, found: usize, limit: usize) -> Result<usize, CaptureError> {
+fn within(what: &'static str, found: u32, limit: usize) -> Result<usize, CaptureError> {
+    let found = found as usize;
     if found > limit { Err(CaptureError::Limit { what, found, limit }) } else { Ok(found) }
 }
 
@@ -70,5 +71,5 @@ struct Record {
     link_type: u16,
     /// Since the Unix epoch. A pcapng simple packet has none.
     time_ns: Option<u64>,
-    original_length: usize,
+    original_length: u32,
 }

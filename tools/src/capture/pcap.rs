@@ -25,13 +25,14 @@ impl Pcap {
         ];
         let (order, resolution, extra_header_bytes) = variants
             .into_iter()
-            .find_map(|(number, resolution, extra)| Some((ByteOrder::of(magic, number)?, resolution, extra)))
+            .find_map(|(number, resolution, extra)| Some((ByteOrder::of(&magic, number)?, resolution, extra)))
             .ok_or(CaptureError::UnknownFormat)?;
         input.order = order;
+        let mut header = input.read(20)?;
         // The version, two unused fields and the snap length, which real files' records exceed.
-        input.skip(16)?;
+        header.take(16)?;
         // The upper half describes a frame check sequence, which is past the IP length and so ignored.
-        let link_type = input.u32()? as u16;
+        let link_type = header.u32()? as u16;
         link::check(link_type)?;
         Ok(Self { resolution, link_type, extra_header_bytes })
     }
@@ -40,11 +41,11 @@ impl Pcap {
         if input.at_end()? {
             return Ok(None);
         }
-        let (seconds, fraction) = (u64::from(input.u32()?), u64::from(input.u32()?));
-        let captured_length = within("a packet's captured length", input.length()?, MAX_PACKET_BYTES)?;
-        let original_length = input.length()?;
-        input.skip(self.extra_header_bytes)?;
-        input.fill(data, captured_length)?;
+        let mut header = input.read(16 + self.extra_header_bytes)?;
+        let (seconds, fraction) = (header.integer(4)?, header.integer(4)?);
+        let captured_length = within("a packet's captured length", header.u32()?, MAX_PACKET_BYTES)?;
+        let original_length = header.u32()?;
+        input.read(captured_length)?.bytes.clone_into(data);
         let nanoseconds = if self.resolution == Resolution::Microseconds { fraction * 1000 } else { fraction };
         let time_ns = Some(seconds * 1_000_000_000 + nanoseconds);
         Ok(Some(Record { link_type: self.link_type, time_ns, original_length }))

@@ -1,22 +1,19 @@
 //! Reading pcapng (draft-ietf-opsawg-pcapng).
 
-use super::input::{ByteOrder, Input};
+use super::input::{ByteOrder, Fields, Input};
 use super::{CaptureError, MAX_BLOCK_BYTES, MAX_INTERFACES, MAX_PACKET_BYTES, Record, within};
 
 /// The same in either byte order.
 pub(super) const SECTION_HEADER: u32 = 0x0a0d_0d0a;
-pub(super) const INTERFACE_DESCRIPTION: u32 = 1;
+const INTERFACE_DESCRIPTION: u32 = 1;
 const OBSOLETE_PACKET: u32 = 2;
 const SIMPLE_PACKET: u32 = 3;
-pub(super) const ENHANCED_PACKET: u32 = 6;
+const ENHANCED_PACKET: u32 = 6;
 pub(super) const BYTE_ORDER_MAGIC: u32 = 0x1a2b_3c4d;
 
-pub(super) const END_OF_OPTIONS: u16 = 0;
-pub(super) const IF_TSRESOL: u16 = 9;
-const IF_TSOFFSET: u16 = 14;
-
-/// A block's type, and its length at either end.
-pub(super) const BLOCK_FRAME_BYTES: usize = 12;
+const END_OF_OPTIONS: u64 = 0;
+const IF_TSRESOL: u64 = 9;
+const IF_TSOFFSET: u64 = 14;
 
 /// The section being read.
 pub(super) struct Section {
@@ -42,125 +39,87 @@ impl Interface {
     }
 }
 
-/// A block's length, and how much of its body is still unread.
-struct Block {
-    length: usize,
-    left: usize,
-}
-
-impl Block {
-    fn new(length: usize) -> Result<Self, CaptureError> {
-        within("a block's length", length, MAX_BLOCK_BYTES)?;
-        let left = length.checked_sub(BLOCK_FRAME_BYTES).filter(|left| left % 4 == 0);
-        Ok(Self { length, left: left.ok_or(CaptureError::Damaged("a block has an impossible length"))? })
-    }
-
-    /// Accounts for `bytes` that the caller goes on to read.
-    fn claim(&mut self, bytes: usize) -> Result<(), CaptureError> {
-        self.left = self.left.checked_sub(bytes).ok_or(CaptureError::Damaged("a block is shorter than its content"))?;
-        Ok(())
-    }
-
-    fn finish(self, input: &mut Input) -> Result<(), CaptureError> {
-        input.skip(self.left)?;
-        if input.length()? == self.length { Ok(()) } else { Err(CaptureError::Damaged("a block's two lengths differ")) }
-    }
+/// The rest of the body of a block of `length` bytes, of which `read` have been read.
+fn body(input: &mut Input, length: u32, read: usize) -> Result<Fields<'_>, CaptureError> {
+    // The length is given again in the last four bytes.
+    let left = within("a block's length", length, MAX_BLOCK_BYTES)?.checked_sub(read + 4).filter(|left| left % 4 == 0);
+    let left = left.ok_or(CaptureError::Damaged("a block has an impossible length"))?;
+    let mut rest = input.read(left + 4)?;
+    let body = rest.take(left)?;
+    if rest.u32()? == length { Ok(body) } else { Err(CaptureError::Damaged("a block's two lengths differ")) }
 }
 
 impl Section {
     /// Reads the section header that follows its block type.
     pub fn open(input: &mut Input) -> Result<Self, CaptureError> {
-        let length = input.array()?;
-        input.order = ByteOrder::of(input.array()?, BYTE_ORDER_MAGIC)
+        let bytes = input.read(8)?.bytes;
+        let order = ByteOrder::of(&bytes[4..], BYTE_ORDER_MAGIC)
             .ok_or(CaptureError::Damaged("a section header has no byte-order mark"))?;
-        let mut block = Block::new(input.order.u32(length) as usize)?;
-        block.claim(6)?;
-        if input.u16()? != 1 {
-            return Err(CaptureError::Damaged("a section's major version is not 1"));
+        let length = Fields { bytes, order }.u32()?;
+        input.order = order;
+        match body(input, length, 12)?.integer(2)? {
+            1 => Ok(Self { interfaces: Vec::new() }),
+            _ => Err(CaptureError::Damaged("a section's major version is not 1")),
         }
-        block.finish(input)?;
-        Ok(Self { interfaces: Vec::new() })
     }
 
     pub fn next(&mut self, input: &mut Input, data: &mut Vec<u8>) -> Result<Option<Record>, CaptureError> {
         while !input.at_end()? {
-            let kind = input.u32()?;
+            let kind = input.read(4)?.u32()?;
             if kind == SECTION_HEADER {
                 *self = Self::open(input)?;
                 continue;
             }
-            let mut block = Block::new(input.length()?)?;
-            let record = match kind {
-                INTERFACE_DESCRIPTION => self.add_interface(input, &mut block).map(|()| None)?,
-                ENHANCED_PACKET | OBSOLETE_PACKET => Some(self.packet(kind, input, &mut block, data)?),
-                SIMPLE_PACKET => Some(self.simple_packet(input, &mut block, data)?),
-                _ => None,
-            };
-            block.finish(input)?;
-            if record.is_some() {
-                return Ok(record);
+            let length = input.read(4)?.u32()?;
+            let body = body(input, length, 8)?;
+            match kind {
+                INTERFACE_DESCRIPTION => self.add_interface(body)?,
+                ENHANCED_PACKET | OBSOLETE_PACKET => return self.packet(kind, body, data).map(Some),
+                SIMPLE_PACKET => return self.simple_packet(body, data).map(Some),
+                _ => {}
             }
         }
         Ok(None)
     }
 
-    fn add_interface(&mut self, input: &mut Input, block: &mut Block) -> Result<(), CaptureError> {
-        within("a section's number of interfaces", self.interfaces.len() + 1, MAX_INTERFACES)?;
-        block.claim(8)?;
-        let (link_type, _reserved, snap_length) = (input.u16()?, input.u16()?, input.length()?);
+    fn add_interface(&mut self, mut body: Fields) -> Result<(), CaptureError> {
+        within("a section's number of interfaces", self.interfaces.len() as u32 + 1, MAX_INTERFACES)?;
+        let (link_type, snap_length) = (body.take(4)?.integer(2)? as u16, body.u32()? as usize);
         let mut interface = Interface { link_type, snap_length, resolution: 6, offset_seconds: 0 };
-        while block.left > 0 {
-            block.claim(4)?;
-            let (code, length) = (input.u16()?, usize::from(input.u16()?));
-            block.claim(length.next_multiple_of(4))?;
+        while !body.bytes.is_empty() {
+            let (code, length) = (body.integer(2)?, body.integer(2)? as usize);
+            let mut value = body.take(length.next_multiple_of(4))?;
             match (code, length) {
                 (END_OF_OPTIONS, 0) => break,
-                (IF_TSRESOL, 1) => interface.resolution = input.array::<4>()?[0],
-                (IF_TSOFFSET, 8) => interface.offset_seconds = input.i64()?,
-                _ => input.skip(length.next_multiple_of(4))?,
+                (IF_TSRESOL, 1) => interface.resolution = value.bytes[0],
+                (IF_TSOFFSET, 8) => interface.offset_seconds = value.integer(8)? as i64,
+                _ => {}
             }
         }
         self.interfaces.push(interface);
         Ok(())
     }
 
-    fn interface(&self, id: u32) -> Result<&Interface, CaptureError> {
+    fn interface(&self, id: u64) -> Result<&Interface, CaptureError> {
         self.interfaces
             .get(id as usize)
             .ok_or(CaptureError::Damaged("a packet names an interface that is not described"))
     }
 
-    fn packet(
-        &self,
-        kind: u32,
-        input: &mut Input,
-        block: &mut Block,
-        data: &mut Vec<u8>,
-    ) -> Result<Record, CaptureError> {
-        block.claim(20)?;
-        let id = if kind == OBSOLETE_PACKET {
-            let (id, _drops) = (input.u16()?, input.u16()?);
-            id.into()
-        } else {
-            input.u32()?
-        };
-        let interface = self.interface(id)?;
-        let ticks = u64::from(input.u32()?) << 32 | u64::from(input.u32()?);
-        let captured_length = within("a packet's captured length", input.length()?, MAX_PACKET_BYTES)?;
-        let original_length = input.length()?;
-        block.claim(captured_length)?;
-        input.fill(data, captured_length)?;
+    fn packet(&self, kind: u32, mut body: Fields, data: &mut Vec<u8>) -> Result<Record, CaptureError> {
+        // The obsolete block counts drops in the second half of the field.
+        let interface = self.interface(body.take(4)?.integer(if kind == OBSOLETE_PACKET { 2 } else { 4 })?)?;
+        let ticks = body.integer(4)? << 32 | body.integer(4)?;
+        let captured_length = within("a packet's captured length", body.u32()?, MAX_PACKET_BYTES)?;
+        let original_length = body.u32()?;
+        body.take(captured_length)?.bytes.clone_into(data);
         Ok(Record { link_type: interface.link_type, time_ns: Some(interface.nanoseconds(ticks)), original_length })
     }
 
-    fn simple_packet(&self, input: &mut Input, block: &mut Block, data: &mut Vec<u8>) -> Result<Record, CaptureError> {
-        let interface = self.interface(0)?;
-        block.claim(4)?;
-        let original_length = within("a packet's original length", input.length()?, MAX_PACKET_BYTES)?;
+    fn simple_packet(&self, mut body: Fields, data: &mut Vec<u8>) -> Result<Record, CaptureError> {
+        let (interface, original_length) = (self.interface(0)?, body.u32()?);
         let snap_length = if interface.snap_length == 0 { usize::MAX } else { interface.snap_length };
-        let captured_length = original_length.min(snap_length).min(block.left);
-        block.claim(captured_length)?;
-        input.fill(data, captured_length)?;
+        body.bytes[..body.bytes.len().min(snap_length).min(original_length as usize)].clone_into(data);
         Ok(Record { link_type: interface.link_type, time_ns: None, original_length })
     }
 }

@@ -40,8 +40,8 @@ pub struct Reader {
 impl Reader {
     /// Reads the file header.
     pub fn new(source: impl Read + 'static) -> Result<Self, CaptureError> {
-        let mut input =
-            Input { stream: Box::new(BufReader::with_capacity(BUFFER_BYTES, source)), order: ByteOrder::Little };
+        let stream = Box::new(BufReader::with_capacity(BUFFER_BYTES, source));
+        let mut input = Input { stream, order: ByteOrder::Little, buffer: Vec::new() };
         let mut magic = read_magic(&mut input.stream)?;
         if let [0x1f, 0x8b, ..] = magic {
             let inflated = MultiGzDecoder::new(Cursor::new(magic).chain(input.stream));

@@ -13,7 +13,7 @@ use causeway_dataplane::{
 use hdrhistogram::Histogram;
 
 use super::memory::{self, Pages};
-use super::mirror::Conversation;
+use super::replies::Conversation;
 use super::tape::Count;
 use super::{Gateway, Sink, Summary};
 use crate::capture::{Annotation, MAX_PACKET_BYTES};

@@ -1,16 +1,15 @@
 //! Runs a capture through the pipeline, with no kernel and no cluster.
 //!
 //! Each captured packet is made into what would have come off a wire (`offload`), turned round if it is a reply that
-//! was captured on the client's side (`mirror`), and queued for the `engine`, which runs and times batches as a worker
+//! was captured on the client's side (`replies`), and queued for the `engine`, which runs and times batches as a worker
 //! does. `tape` keeps the frames for later passes. `gateway` holds the tables: a config's, or `made_up` ones.
 
 mod engine;
 mod gateway;
 mod made_up;
 mod memory;
-mod mirror;
 mod offload;
-mod recent;
+mod replies;
 mod tape;
 
 use std::collections::BTreeMap;
@@ -23,8 +22,8 @@ use serde::Serialize;
 use crate::capture::{CaptureError, Packet, Reader, Writer};
 use engine::Engine;
 pub use gateway::{Gateway, GatewayError};
-use mirror::Mirror;
-use tape::{Count, Feed, Role, Tape};
+use replies::Replies;
+use tape::{Count, Feed, Tape, Turn};
 
 /// How a capture is replayed.
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +79,7 @@ pub fn replay(
     mut on_pass: impl FnMut(u32),
 ) -> Result<Summary, ReplayError> {
     let passes = options.passes.get();
-    let mut mirror = (options.both_ways || gateway.is_made_up()).then(Mirror::new);
+    let mut replies = (options.both_ways || gateway.is_made_up()).then(Replies::new);
     let tape = (passes > 1).then(|| Tape::new(sink.is_some()));
     let mut feed = Feed { engine: Engine::new(gateway, sink).map_err(ReplayError::Memory)?, tape };
 
@@ -92,12 +91,12 @@ pub fn replay(
         packets += 1;
         bytes += packet.frame.len() as u64;
         restore(&packet, &mut frame);
-        match &mut mirror {
-            Some(mirror) => mirror.take(&mut frame, packet.time_ns, &mut feed)?,
-            None => feed.put(&frame, packet.time_ns, Count::Packet, Role::Plain)?,
+        match &mut replies {
+            Some(replies) => replies.take(&mut frame, packet.time_ns, &mut feed)?,
+            None => feed.put(&frame, packet.time_ns, Count::Packet, Turn::Plain)?,
         }
     }
-    mirror.map_or(Ok(()), |mut mirror| mirror.finish(&mut feed))?;
+    replies.map_or(Ok(()), |mut replies| replies.finish(&mut feed))?;
 
     let Feed { mut engine, tape } = feed;
     let first_pass = engine.end_pass()?;

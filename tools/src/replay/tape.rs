@@ -5,8 +5,8 @@ use std::io;
 use causeway_dataplane::{Arrival, LinkId, inspect, readdress};
 
 use super::engine::Engine;
-use super::mirror::Conversation;
 use super::offload::{self, DEFAULT_MTU};
+use super::replies::Conversation;
 
 /// What a frame stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,9 +19,10 @@ pub(super) enum Count {
     MadeUp,
 }
 
-/// What a frame means for the replies after it. `R` tells which conversation a reply belongs to.
+/// A frame's turn in its conversation, as far as the replies after it depend on that.
+/// `R` tells which conversation a reply belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role<R = Conversation> {
+pub(super) enum Turn<R = Conversation> {
     Plain,
     /// It may replace its conversation's flow by a new one.
     Opener,
@@ -49,13 +50,13 @@ impl Feed<'_> {
     }
 
     /// Hands a frame to the engine, in segments if it is GSO.
-    pub fn put(&mut self, frame: &[u8], time_ns: u64, count: Count, role: Role) -> io::Result<()> {
+    pub fn put(&mut self, frame: &[u8], time_ns: u64, count: Count, turn: Turn) -> io::Result<()> {
         let (arrival, mtu) = self.arrival(frame);
         let mut put = |frame: &[u8], count| {
             if let Some(tape) = &mut self.tape {
-                tape.record(frame, arrival, time_ns, count, role);
+                tape.record(frame, arrival, time_ns, count, turn);
             }
-            if role == Role::Orphan {
+            if turn == Turn::Orphan {
                 self.engine.drop_orphan(count);
                 return Ok(());
             }
@@ -82,7 +83,7 @@ struct Entry {
     /// A position in `Tape::arrivals`.
     arrival: u16,
     count: Count,
-    role: Role<()>,
+    turn: Turn<()>,
 }
 
 const _: () =
@@ -107,22 +108,22 @@ impl Tape {
         Self { bytes, entries, arrivals, times_ns: keeps_times.then(Vec::new), conversations, flows_created: 0 }
     }
 
-    fn record(&mut self, frame: &[u8], arrival: Arrival, time_ns: u64, count: Count, role: Role) {
+    fn record(&mut self, frame: &[u8], arrival: Arrival, time_ns: u64, count: Count, turn: Turn) {
         let position = self.arrivals.iter().position(|known| *known == arrival).unwrap_or_else(|| {
             self.arrivals.push(arrival);
             self.arrivals.len() - 1
         });
-        let role = match role {
-            Role::Plain => Role::Plain,
-            Role::Opener => Role::Opener,
-            Role::Orphan => Role::Orphan,
-            Role::Reply(conversation) => {
+        let turn = match turn {
+            Turn::Plain => Turn::Plain,
+            Turn::Opener => Turn::Opener,
+            Turn::Orphan => Turn::Orphan,
+            Turn::Reply(conversation) => {
                 self.conversations.push(conversation);
-                Role::Reply(())
+                Turn::Reply(())
             }
         };
         self.bytes.extend_from_slice(frame);
-        self.entries.push(Entry { length: frame.len() as u32, arrival: position as u16, count, role });
+        self.entries.push(Entry { length: frame.len() as u32, arrival: position as u16, count, turn });
         if let Some(times) = &mut self.times_ns {
             times.push(time_ns);
         }
@@ -143,14 +144,14 @@ impl Tape {
             (frame, bytes) = bytes.split_at(entry.length as usize);
             let arrival = self.arrivals[usize::from(entry.arrival)];
             let time_ns = self.times_ns.as_ref().map_or(0, |times| times[position]);
-            match entry.role {
-                Role::Plain => {}
-                Role::Opener => batch_with_opener = Some(engine.batches),
-                Role::Orphan => {
+            match entry.turn {
+                Turn::Plain => {}
+                Turn::Opener => batch_with_opener = Some(engine.batches),
+                Turn::Orphan => {
                     engine.drop_orphan(entry.count);
                     continue;
                 }
-                Role::Reply(()) => {
+                Turn::Reply(()) => {
                     if batch_with_opener == Some(engine.batches) {
                         engine.flush()?;
                     }

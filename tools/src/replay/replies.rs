@@ -5,23 +5,24 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use ahash::AHashMap;
 use causeway_dataplane::spec::Protocol;
 use causeway_dataplane::{FlowInfo, Summary, inspect, readdress};
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
+use lru::LruCache;
 
 use super::engine::Engine;
 use super::made_up::is_unicast;
 use super::offload;
-use super::recent::Recent;
-use super::tape::{Count, Feed, Role};
+use super::tape::{Count, Feed, Turn};
 
 /// How many fragments may wait for the first of their datagram, and for how long.
 const MAX_WAITING: usize = 256;
 const MAX_WAIT_NS: u64 = 1_000_000_000;
-const DATAGRAMS: usize = 4096;
+const DATAGRAMS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 /// No flow expires sooner.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -40,18 +41,19 @@ fn datagram(summary: &Summary) -> Option<Datagram> {
     Some((summary.source.ip(), summary.destination.ip(), summary.fragment_id?))
 }
 
-pub(super) struct Mirror {
+/// Tells replies from first packets, and turns them round.
+pub(super) struct Replies {
     /// The conversations that have a client's packet in the batch `batch`, and whether one of those is an opener.
     queued: AHashMap<Conversation, bool>,
     batch: u64,
-    /// The role of each datagram's first fragment, which alone has the ports.
-    datagrams: Recent<Datagram, Role>,
+    /// The turn of each datagram's first fragment, which alone has the ports.
+    datagrams: LruCache<Datagram, Turn>,
     waiting: VecDeque<(Datagram, u64, Vec<u8>)>,
 }
 
-impl Mirror {
+impl Replies {
     pub fn new() -> Self {
-        Self { queued: AHashMap::new(), batch: 0, datagrams: Recent::new(DATAGRAMS), waiting: VecDeque::new() }
+        Self { queued: AHashMap::new(), batch: 0, datagrams: LruCache::new(DATAGRAMS), waiting: VecDeque::new() }
     }
 
     /// Feeds one captured packet.
@@ -72,15 +74,15 @@ impl Mirror {
     fn release_oldest(&mut self, feed: &mut Feed) -> io::Result<()> {
         self.waiting
             .pop_front()
-            .map_or(Ok(()), |(_, time_ns, frame)| feed.put(&frame, time_ns, Count::Packet, Role::Plain))
+            .map_or(Ok(()), |(_, time_ns, frame)| feed.put(&frame, time_ns, Count::Packet, Turn::Plain))
     }
 
     fn take_frame(&mut self, frame: &mut [u8], time_ns: u64, count: Count, feed: &mut Feed) -> io::Result<()> {
-        let Some(summary) = inspect(frame) else { return feed.put(frame, time_ns, count, Role::Plain) };
-        let role = match (summary.protocol, datagram(&summary)) {
-            (Some(protocol), _) => self.role_by_ports(protocol, &summary, frame, time_ns, feed)?,
+        let Some(summary) = inspect(frame) else { return feed.put(frame, time_ns, count, Turn::Plain) };
+        let turn = match (summary.protocol, datagram(&summary)) {
+            (Some(protocol), _) => self.turn_by_ports(protocol, &summary, frame, time_ns, feed)?,
             (None, Some(datagram)) => match self.datagrams.get(&datagram) {
-                Some(role) => role,
+                Some(&turn) => turn,
                 None => {
                     self.waiting.push_back((datagram, time_ns, frame.to_vec()));
                     return Ok(());
@@ -93,30 +95,30 @@ impl Mirror {
                     return segments
                         .try_for_each(|(mut frame, count)| self.take_frame(&mut frame, time_ns, count, feed));
                 }
-                self.role_by_quote(&summary, &mut feed.engine)?
+                self.turn_by_quote(&summary, &mut feed.engine)?
             }
         };
-        put(frame, time_ns, count, role, feed)?;
+        put(frame, time_ns, count, turn, feed)?;
 
         if let (Some(_), Some(datagram)) = (summary.protocol, datagram(&summary)) {
-            self.datagrams.insert(datagram, role);
+            self.datagrams.put(datagram, turn);
             while let Some(position) = self.waiting.iter().position(|(theirs, ..)| *theirs == datagram)
                 && let Some((_, _, mut frame)) = self.waiting.remove(position)
             {
-                put(&mut frame, time_ns, Count::Packet, role, feed)?;
+                put(&mut frame, time_ns, Count::Packet, turn, feed)?;
             }
         }
         Ok(())
     }
 
-    fn role_by_ports(
+    fn turn_by_ports(
         &mut self,
         protocol: Protocol,
         summary: &Summary,
         frame: &[u8],
         time_ns: u64,
         feed: &mut Feed,
-    ) -> io::Result<Role> {
+    ) -> io::Result<Turn> {
         let (source, destination) = (summary.source, summary.destination);
         let answered = Conversation { protocol, client: destination, frontend: source };
         let opens = summary.is_syn && !summary.is_ack;
@@ -126,7 +128,7 @@ impl Mirror {
         let is_frontend = |feed: &Feed, address| feed.engine.gateway.tables().service_at(protocol, address).is_some();
         if !feed.engine.gateway.is_made_up() {
             if is_frontend(feed, source) && !is_frontend(feed, destination) {
-                return Ok(Role::Orphan);
+                return Ok(Turn::Orphan);
             }
         } else if protocol != Protocol::Icmp && is_unicast(source.ip()) && is_unicast(destination.ip()) {
             let accepts = summary.is_syn && summary.is_ack;
@@ -137,9 +139,9 @@ impl Mirror {
                 feed.engine.gateway.add_service(protocol, frontend, feed.tape.is_none());
             }
             if accepts && let Some(syn) = missing_syn(&answered, frame) {
-                feed.put(&syn, time_ns, Count::MadeUp, Role::Opener)?;
+                feed.put(&syn, time_ns, Count::MadeUp, Turn::Opener)?;
                 feed.engine.flush()?;
-                return Ok(Role::Reply(answered));
+                return Ok(Turn::Reply(answered));
             }
         }
 
@@ -149,17 +151,17 @@ impl Mirror {
             self.queued.clear();
         }
         *self.queued.entry(Conversation { protocol, client: source, frontend: destination }).or_default() |= may_open;
-        Ok(if may_open { Role::Opener } else { Role::Plain })
+        Ok(if may_open { Turn::Opener } else { Turn::Plain })
     }
 
     /// An ICMP error that the frontend's address sends about a client's packet is a reply too.
-    fn role_by_quote(&mut self, summary: &Summary, engine: &mut Engine) -> io::Result<Role> {
+    fn turn_by_quote(&mut self, summary: &Summary, engine: &mut Engine) -> io::Result<Turn> {
         let quoted = summary.quotes.map(|(protocol, client, frontend)| Conversation { protocol, client, frontend });
         let ends = (summary.source.ip(), summary.destination.ip());
         let Some(quoted) = quoted.filter(|quoted| (quoted.frontend.ip(), quoted.client.ip()) == ends) else {
-            return Ok(Role::Plain);
+            return Ok(Turn::Plain);
         };
-        Ok(self.settled_flow(&quoted, engine)?.map_or(Role::Plain, |flow| reply(quoted, &flow)))
+        Ok(self.settled_flow(&quoted, engine)?.map_or(Turn::Plain, |flow| reply(quoted, &flow)))
     }
 
     /// The conversation's flow. The batch is run early only if a packet in it could make or replace that flow.
@@ -176,17 +178,17 @@ impl Mirror {
 }
 
 /// With direct server return a reply does not come our way, so it stays as it is.
-fn reply(conversation: Conversation, flow: &FlowInfo) -> Role {
-    if flow.is_direct { Role::Plain } else { Role::Reply(conversation) }
+fn reply(conversation: Conversation, flow: &FlowInfo) -> Turn {
+    if flow.is_direct { Turn::Plain } else { Turn::Reply(conversation) }
 }
 
 /// Feeds a frame, turned round if it is a reply.
-fn put(frame: &mut [u8], time_ns: u64, count: Count, role: Role, feed: &mut Feed) -> io::Result<()> {
-    if let Role::Reply(conversation) = &role {
-        let Some(flow) = feed.engine.flow(conversation) else { return feed.put(frame, time_ns, count, Role::Orphan) };
+fn put(frame: &mut [u8], time_ns: u64, count: Count, turn: Turn, feed: &mut Feed) -> io::Result<()> {
+    if let Turn::Reply(conversation) = &turn {
+        let Some(flow) = feed.engine.flow(conversation) else { return feed.put(frame, time_ns, count, Turn::Orphan) };
         readdress(frame, flow.backend, flow.translated_client);
     }
-    feed.put(frame, time_ns, count, role)
+    feed.put(frame, time_ns, count, turn)
 }
 
 /// The SYN that `syn_ack` answers, for a capture that began just after it.
