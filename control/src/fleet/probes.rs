@@ -4,7 +4,10 @@ use std::io;
 use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use http::{Request, header};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
@@ -113,25 +116,23 @@ async fn run(
 
 /// As the kubelet has it, any status from 200 to 399 passes. A redirect is not followed.
 async fn ask(probe: &Probe) -> io::Result<()> {
-    let mut stream = TcpStream::connect(probe.address).await?;
+    /// What an annotation may hold, and a request may not.
+    const UNSAFE: &AsciiSet = &CONTROLS.add(b'"').add(b'<').add(b'>').add(b'`');
+    let stream = TcpStream::connect(probe.address).await?;
     let ProbeKind::Http(path) = &probe.kind else { return Ok(()) };
-    let host = probe.address;
-    let request =
-        format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: causeway-probe\r\nConnection: close\r\n\r\n");
-    stream.write_all(request.as_bytes()).await?;
-    // Room for a small answer whole, since closing on unread bytes sends the backend a reset.
-    let (mut answer, mut length) = (vec![0; 4096], 0);
-    while length < b"HTTP/1.1 200".len() {
-        match stream.read(&mut answer[length..]).await? {
-            0 => return Err(io::Error::other("it closed the connection without an answer")),
-            more => length += more,
-        }
-    }
-    let status = answer.strip_prefix(b"HTTP/1.").and_then(|rest| str::from_utf8(&rest[2..5]).ok()?.parse::<u16>().ok());
-    match status {
-        Some(200..400) => Ok(()),
-        Some(status) => Err(io::Error::other(format!("it answered with status {status}"))),
-        None => Err(io::Error::other("its answer is not plain HTTP")),
+    let request = Request::get(utf8_percent_encode(path, UNSAFE).to_string())
+        .header(header::HOST, probe.address.to_string())
+        .header(header::USER_AGENT, "causeway-probe")
+        .header(header::CONNECTION, "close");
+    let request = request.body(String::new()).map_err(io::Error::other)?;
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+    // The connection ends once the answer is dropped.
+    let status = async { sender.send_request(request).await.map(|answer| answer.status().as_u16()) };
+    match tokio::join!(status, connection).0 {
+        Ok(200..400) => Ok(()),
+        Ok(status) => Err(io::Error::other(format!("it answered with status {status}"))),
+        Err(error) if error.is_parse() => Err(io::Error::other("its answer is not plain HTTP")),
+        Err(_) => Err(io::Error::other("it closed the connection without an answer")),
     }
 }
 

@@ -3,7 +3,6 @@
 //! By itself the watcher takes a broken or silent connection for the end of a watch, skips an event that is cut short,
 //! reopens a watch with no pause, and never says that one is running.
 
-use std::borrow::Cow;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -109,10 +108,7 @@ impl Transport {
     /// One object with bytes that are not UTF-8 must not spoil its page.
     async fn page(&self, path: &str) -> Result<Body, ApiError> {
         let page = self.api.call(Method::GET, path, None, PAGE_TIMEOUT).await?;
-        Ok(match String::from_utf8_lossy(&page) {
-            Cow::Borrowed(_) => page.into(),
-            Cow::Owned(mended) => mended.into_bytes().into(),
-        })
+        Ok(String::from_utf8_lossy(&page).into_owned().into_bytes().into())
     }
 
     async fn watch(

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use causeway_dataplane::spec::ServiceName;
 use serde::Deserialize;
 
+use super::slice::sound;
 use super::{List, Metadata, OTHER_PROXY_LABEL, Text, WirePort, given, items, parse_unicast};
 use crate::cluster::{Endpoint, NameId, Object, Slice};
 use crate::config::error::quoted;
@@ -32,6 +33,15 @@ struct Address<'a> {
     node_name: Option<Text<'a>>,
 }
 
+impl Address<'_> {
+    fn read(&self) -> Result<Endpoint, String> {
+        let (text, node) = (given(&self.ip).unwrap_or_default(), given(&self.node_name).map(NameId::of));
+        let left_out = || format!("`ip` {} is not a unicast address and is left out", quoted(text));
+        let address = parse_unicast(text).ok_or_else(left_out)?;
+        Ok(Endpoint { address, ready: true, serving: true, terminating: false, node, hints: None })
+    }
+}
+
 impl Endpoints<'_> {
     /// One for each subset. `None` if the object has no name.
     pub fn slices(&self) -> Option<Vec<Object>> {
@@ -39,32 +49,15 @@ impl Endpoints<'_> {
         let owner = given(&self.metadata.name)?;
         let named = |name: String| Arc::new(ServiceName { namespace: namespace.into(), name });
         let read = |(index, subset): (usize, &Subset)| {
-            let mut slice = Slice {
+            let mut problems = Vec::new();
+            Object::Slice(Arc::new(Slice {
                 // No real slice has a slash in its name.
                 name: named(format!("endpoints/{owner}/{index}")),
                 service: self.metadata.label(OTHER_PROXY_LABEL).is_none().then(|| named(owner.into())),
-                ports: Vec::new(),
-                endpoints: Vec::new(),
-                problems: Vec::new(),
-            };
-            for port in items(&subset.ports) {
-                match port.read() {
-                    Ok(port) => slice.ports.push(port),
-                    Err(problem) => slice.problems.push(problem),
-                }
-            }
-            for Address { ip, node_name } in items(&subset.addresses) {
-                let (text, node) = (given(ip).unwrap_or_default(), given(node_name).map(NameId::of));
-                let ready =
-                    |address| Endpoint { address, ready: true, serving: true, terminating: false, node, hints: None };
-                match parse_unicast(text) {
-                    Some(address) => slice.endpoints.push(ready(address)),
-                    None => {
-                        slice.problems.push(format!("`ip` {} is not a unicast address and is left out", quoted(text)))
-                    }
-                }
-            }
-            Object::Slice(Arc::new(slice))
+                ports: sound(items(&subset.ports).iter().map(WirePort::read), &mut problems),
+                endpoints: sound(items(&subset.addresses).iter().map(Address::read), &mut problems),
+                problems,
+            }))
         };
         Some(items(&self.subsets).iter().enumerate().map(read).collect())
     }

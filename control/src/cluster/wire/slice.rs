@@ -5,7 +5,7 @@ use std::sync::Arc;
 use causeway_dataplane::spec::ServiceName;
 use serde::Deserialize;
 
-use super::{Document, List, OTHER_PROXY_LABEL, SERVICE_LABEL, Text, given, items, parse_unicast};
+use super::{Document, List, OTHER_PROXY_LABEL, SERVICE_LABEL, Text, WirePort, given, items, parse_unicast};
 use crate::cluster::{Endpoint, Hints, NameId, Slice};
 use crate::config::error::quoted;
 
@@ -50,21 +50,16 @@ pub(super) fn read(name: Arc<ServiceName>, document: &Document) -> Slice {
         return slice;
     }
 
-    slice.ports.reserve_exact(items(&document.ports).len());
-    for port in items(&document.ports) {
-        match port.read() {
-            Ok(port) => slice.ports.push(port),
-            Err(problem) => slice.problems.push(problem),
-        }
-    }
-    slice.endpoints.reserve_exact(items(&document.endpoints).len());
-    for endpoint in items(&document.endpoints) {
-        match endpoint.read(address_type) {
-            Ok(endpoint) => slice.endpoints.push(endpoint),
-            Err(problem) => slice.problems.push(problem),
-        }
-    }
+    slice.ports = sound(items(&document.ports).iter().map(WirePort::read), &mut slice.problems);
+    slice.endpoints = sound(items(&document.endpoints).iter().map(|it| it.read(address_type)), &mut slice.problems);
     slice
+}
+
+/// The items that could be read. What is wrong with the others goes into `problems`.
+pub(super) fn sound<T>(items: impl ExactSizeIterator<Item = Result<T, String>>, problems: &mut Vec<String>) -> Vec<T> {
+    let mut sound = Vec::with_capacity(items.len());
+    sound.extend(items.filter_map(|item| item.map_err(|problem| problems.push(problem)).ok()));
+    sound
 }
 
 impl WireEndpoint<'_> {
