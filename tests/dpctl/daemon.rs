@@ -25,7 +25,7 @@ impl Daemon {
         thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let line = BufReader::new(&stream).lines().next().unwrap().unwrap();
-                let request = serde_json::from_str(&line).unwrap();
+                let request = Request::decode(line.as_bytes()).unwrap();
                 let (replies, stays_open) = (script(&request), matches!(request, Request::Samples(_)));
                 let _ = sender.send(request);
                 for reply in replies.into_iter().chain((!stays_open).then_some(Reply::End)) {

@@ -1,6 +1,6 @@
 //! The answers of a small, busy gateway.
 
-use causeway_control::api::{Reply, Request};
+use causeway_control::api::{InterfaceStats, Reply, Request, Sample, Stats, Status, WorkerStats};
 use serde_json::{Value, json};
 
 use crate::daemon::Daemon;
@@ -26,10 +26,24 @@ pub fn start() -> Daemon {
             Request::Explain(_) => vec![json!({"explanation": {
                 "verdict": "dropped", "reason": "zone", "remedy": "Widen the zone.",
                 "steps": [{"step": "interface", "text": "wan, internet-facing"}, {"step": "verdict", "text": "dropped (zone)"}]}})],
-            Request::Samples(_) => vec![json!({"samples": {}}), samples()],
+            Request::Samples(_) => vec![json!({"samples": {"lost": 0, "samples": []}}), samples()],
         };
         replies.into_iter().map(|reply| serde_json::from_value::<Reply>(reply).unwrap()).collect()
     })
+}
+
+/// `given`, with what it leaves out taken from `T`'s default.
+fn filled<T: Default + serde::Serialize>(mut given: Value) -> Value {
+    fn fill(given: &mut Value, default: &Value) {
+        for (key, default) in default.as_object().into_iter().flatten() {
+            match given.get_mut(key) {
+                Some(value) => fill(value, default),
+                None => given[key] = default.clone(),
+            }
+        }
+    }
+    fill(&mut given, &json!(T::default()));
+    given
 }
 
 fn web() -> Value {
@@ -37,27 +51,27 @@ fn web() -> Value {
 }
 
 fn status(draining: bool) -> Value {
-    json!({"status": {
+    json!({"status": filled::<Status>(json!({
         "nodeName": "gw-1", "ready": true, "draining": draining, "flows": 512, "maxFlows": 1024,
         "reloadError": "causeway.yaml:3: unknown key", "restartNeeded": ["workers"],
         "sources": [{"name": "api-server", "synced": true, "error": "403 Forbidden"}],
         "interfaces": [
             {"name": "wan", "scheme": "internet-facing", "attachment": "xdp-copy", "up": true, "queues": 2, "mtu": 1500}],
         "warnings": [{"service": web(), "message": HOSTILE}],
-        "repairs": [{"secondsAgo": 90, "message": "the program on wan"}]}})
+        "repairs": [{"secondsAgo": 90, "message": "the program on wan"}]}))})
 }
 
 fn stats(seconds: u64) -> Value {
     let n = |per_second: u64| per_second * seconds;
-    json!({"stats": {
+    json!({"stats": filled::<Stats>(json!({
         "uptimeSeconds": seconds, "packets": n(2000), "bytes": n(250_000), "forwarded": n(1990), "dropped": n(10),
         "drops": {"source-range": n(10), "zone": 0}, "flows": 512, "maxFlows": 1024,
         "latency": {"count": 9, "p50Ns": 4200, "p99Ns": 31_000, "p999Ns": 88_000, "maxNs": 1_200_000},
-        "workers": [{"id": 0, "core": 1, "packets": n(2000), "busySeconds": seconds as f64 / 4.0}],
-        "interfaces": [{"name": "wan", "rxPackets": n(2000), "kernelDrops": {"ringFull": n(3)}}],
+        "workers": [filled::<WorkerStats>(json!({"id": 0, "core": 1, "packets": n(2000), "busySeconds": seconds as f64 / 4.0}))],
+        "interfaces": [filled::<InterfaceStats>(json!({"name": "wan", "rxPackets": n(2000), "kernelDrops": {"ringFull": n(3)}}))],
         "services": [{"namespace": "shop", "name": "web", "packets": n(1990), "bytes": n(1000),
             "flows": 3, "flowsCreated": 7, "dropped": 0, "drops": {},
-            "backends": [{"address": "10.42.0.5:8080", "packets": n(5), "bytes": n(10), "flowsCreated": 4}]}]}})
+            "backends": [{"address": "10.42.0.5:8080", "packets": n(5), "bytes": n(10), "flowsCreated": 4}]}]}))})
 }
 
 fn services() -> Value {
@@ -84,9 +98,9 @@ fn samples() -> Value {
     let frame =
         |destination| format!("{}08004500001c00000000401100000a080002{destination}0fa0003500080000", "02".repeat(12));
     json!({"samples": {"lost": 5, "samples": [
-        {"timeNs": 3_723_000_004_000_u64, "interface": "tun0", "outInterface": "pods", "verdict": "forwarded",
+        filled::<Sample>(json!({"timeNs": 3_723_000_004_000_u64, "interface": "tun0", "outInterface": "pods", "verdict": "forwarded",
          "service": web(), "protocol": "udp", "source": "10.8.0.2:4000", "destination": "10.43.0.8:53",
          "outSource": "10.8.0.2:4000", "outDestination": "10.42.0.5:53", "length": 42, "outLength": 42,
-         "before": frame("0a2b0008"), "after": frame("0a2a0005")},
-        {"interface": "wan", "verdict": "dropped", "reason": "zone", "length": 42, "before": frame("0a2b0009")}]}})
+         "before": frame("0a2b0008"), "after": frame("0a2a0005")})),
+        filled::<Sample>(json!({"interface": "wan", "verdict": "dropped", "reason": "zone", "length": 42, "before": frame("0a2b0009")}))]}})
 }

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use causeway_control::api::{
-    ExplainRequest, Explanation, Reply, Request, SOCKET_NAME, Stats, Status, with_socket_path,
+    ExplainRequest, Explanation, Reply, Request, SOCKET_NAME, Service, Stats, Status, with_socket_path,
 };
+use causeway_dataplane::spec::ServiceName;
 
 /// How long `dpd` may take to answer a request that has one reply.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -25,7 +26,7 @@ pub enum ClientError {
     Silent,
     #[error("dpd stopped before it had finished its answer, or gave up on a reader that was too slow; look at its log")]
     CutOff,
-    #[error("dpd's answer cannot be understood ({0}); use the dpctl of the same version")]
+    #[error("dpd's answer cannot be understood ({0}); look at its log")]
     Garbled(String),
     #[error("{0}")]
     Refused(String),
@@ -65,6 +66,16 @@ impl Client {
         Ok(explanation)
     }
 
+    /// Every Service, or the one of this name.
+    pub fn services(&self, name: Option<ServiceName>) -> Result<Vec<Service>, ClientError> {
+        let mut services = Vec::new();
+        for reply in self.stream(&Request::Services(name))? {
+            let Reply::Services(part) = reply? else { return Err(ClientError::unexpected()) };
+            services.extend(part);
+        }
+        Ok(services)
+    }
+
     /// Starts or ends draining, and returns the status that follows.
     pub fn drain(&self, draining: bool) -> Result<Status, ClientError> {
         let Reply::Status(status) = self.ask(&Request::Drain(draining))? else { return Err(ClientError::unexpected()) };
@@ -91,11 +102,9 @@ impl Client {
                     _ => ClientError::Io(path, error),
                 }
             })?;
-        let mut line = serde_json::to_vec(request).expect("requests have only strings for keys");
-        line.push(b'\n');
         // A daemon that turns us away closes first; its reason is still there to be read.
-        let _ = stream.write_all(&line);
-        Ok(Replies { reader: BufReader::new(stream), line, finished: false })
+        let _ = stream.write_all(request.encode().as_bytes());
+        Ok(Replies { reader: BufReader::new(stream), line: Vec::new(), finished: false })
     }
 }
 

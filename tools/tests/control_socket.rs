@@ -113,3 +113,22 @@ async fn stream_that_the_daemon_abandons_is_an_error_and_a_finished_one_is_not()
     server.abort();
     assert!(matches!(spawn_blocking(move || cut.next()).await.unwrap(), Some(Err(ClientError::CutOff))));
 }
+
+#[tokio::test]
+async fn a_dpctl_of_another_build_is_told_so_and_changes_nothing() {
+    let dir = tempfile::tempdir().unwrap();
+    let (mut calls, _server) = serve(dir.path());
+    let drain = Request::Drain(true);
+    let same_version = drain.encode().replace(BUILD, concat!(env!("CARGO_PKG_VERSION"), "+00000000"));
+    for line in [same_version, format!("{}\n", serde_json::json!(drain))] {
+        let mut stream = UnixStream::connect(dir.path().join(SOCKET_NAME)).unwrap();
+        stream.write_all(line.as_bytes()).unwrap();
+        let answer = spawn_blocking(|| BufReader::new(stream).lines().next().unwrap().unwrap());
+        let answer = tokio::select! {
+            answer = answer => answer.unwrap(),
+            call = calls.recv() => panic!("{call:?} got through"),
+        };
+        let error = &serde_json::from_str::<serde_json::Value>(&answer).unwrap()["error"];
+        assert!(error.as_str().unwrap().contains("not of the same version and build; restart dpd"), "{answer}");
+    }
+}

@@ -1,5 +1,6 @@
 //! Putting an `ExplainRequest` to the pipeline, for the daemon and for `dpctl explain --config` alike.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use causeway_dataplane::spec::{FrontendKind, PortSpec, Protocol, ServiceName};
@@ -83,7 +84,7 @@ impl ExplainRequest {
                 .ports
                 .iter()
                 .map(|port| format!("{}/{} {}", port.port, port.protocol, port.name).trim_end().into());
-            return Err(ExplainError::Port { service: name.clone(), known: listed(known.collect()) });
+            return Err(ExplainError::Port { service: name.clone(), known: choices(known) });
         };
         let mut frontends: Vec<_> =
             ports.iter().filter(|port| port.protocol == first.protocol).flat_map(|port| &port.frontends).collect();
@@ -105,14 +106,21 @@ fn link_named(tables: &Tables, name: &str) -> Result<LinkId, ExplainError> {
     let links = || tables.links().map(|(id, name, _)| (id, if id == LinkId::HOST { "lo" } else { name }));
     links().find(|(_, theirs)| *theirs == name).map(|(id, _)| id).ok_or_else(|| ExplainError::Interface {
         name: name.into(),
-        known: listed(links().map(|(_, name)| name.into()).collect()),
+        known: choices(links().map(|(_, name)| name.into())),
     })
 }
 
-fn listed(mut names: Vec<String>) -> String {
-    names.sort();
-    names.dedup();
-    let more = names.len().saturating_sub(MAX_LISTED);
-    names.truncate(MAX_LISTED);
-    names.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
+/// `a, b, c`, or past `most` of them `a, b and 7 more`. `None` if there is nothing to name.
+pub fn listed(items: impl IntoIterator<Item = impl ToString>, most: usize) -> Option<String> {
+    let mut items = items.into_iter();
+    let names: Vec<String> = items.by_ref().take(most).map(|item| item.to_string()).collect();
+    match (names.is_empty(), items.count()) {
+        (true, _) => None,
+        (false, 0) => Some(names.join(", ")),
+        (false, more) => Some(format!("{} and {more} more", names.join(", "))),
+    }
+}
+
+fn choices(names: impl Iterator<Item = String>) -> String {
+    listed(BTreeSet::from_iter(names), MAX_LISTED).unwrap_or_default()
 }

@@ -11,7 +11,7 @@ use super::{Outcome, parse_service_name};
 
 /// The first packet of a conversation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct ExplainRequest {
     pub from: IpAddr,
     /// It decides the backend, and whether an open flow is met. By default, any ephemeral port.
@@ -62,7 +62,7 @@ impl fmt::Display for Target {
 
 /// The pipeline's decisions about one packet.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct Explanation {
     #[serde(flatten)]
     pub outcome: Outcome,

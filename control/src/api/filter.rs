@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// Selects what meets every condition given.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct Filter {
     /// Holds any of the addresses, before or after translation.
     pub address: Option<IpNet>,

@@ -9,7 +9,7 @@ use super::Filter;
 
 /// Which flows to list.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct FlowQuery {
     pub filter: Filter,
     /// End each flow that is listed.

@@ -1,7 +1,9 @@
 //! The control socket: what `dpctl` asks, what `dpd` answers, and `dpd`'s end of the connection.
 //!
-//! A connection carries one [`Request`] as a line of JSON, then [`Reply`] lines up to [`Reply::End`]. The server only
+//! A connection carries one [`Request`] as a line, then [`Reply`] lines of JSON up to [`Reply::End`]. The server only
 //! moves messages: it hands each request to the control loop as a [`Call`].
+//!
+//! Only a `dpctl` and a `dpd` of one build talk, so any message may change but [`Reply::Error`], which says so.
 
 mod answer;
 mod explain;
@@ -22,7 +24,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub use answer::ExplainError;
+pub use answer::{ExplainError, listed};
 pub use explain::{ExplainRequest, Explanation, Step, Target};
 pub use filter::{Filter, parse_service_name};
 pub use flows::{Flow, FlowQuery};
@@ -34,6 +36,8 @@ pub use status::{Attachment, InterfaceStatus, Repair, SourceStatus, Status, Warn
 
 /// The socket's name within the state directory.
 pub const SOCKET_NAME: &str = "control.sock";
+/// Begins each request. It differs between any two builds whose messages may.
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("CAUSEWAY_API_HASH"));
 
 /// What `dpctl` asks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +57,24 @@ pub enum Request {
     Samples(SampleQuery),
     /// Starts (`true`) or ends draining. Answered by one [`Reply::Status`].
     Drain(bool),
+}
+
+impl Request {
+    /// The line that a client sends: its [`BUILD`], a space, and JSON.
+    pub fn encode(&self) -> String {
+        format!("{BUILD} {}\n", serde_json::json!(self))
+    }
+
+    /// The request in a client's line, or what to tell that client.
+    pub fn decode(line: &[u8]) -> Result<Self, String> {
+        let request = line.strip_prefix(BUILD.as_bytes()).and_then(|json| serde_json::from_slice(json).ok());
+        request.ok_or_else(|| {
+            format!(
+                "dpctl and the running dpd ({BUILD}) are not of the same version and build; \
+                 restart dpd if it has been upgraded, or use the dpctl that came with it"
+            )
+        })
+    }
 }
 
 /// One message of an answer.

@@ -6,12 +6,14 @@ use std::net::SocketAddr;
 use causeway_dataplane::Verdict;
 use causeway_dataplane::spec::{Protocol, ServiceName};
 use serde::{Deserialize, Serialize};
+use serde_with::As;
+use serde_with::hex::Hex;
 
 use super::Filter;
 
 /// Which packets to sample.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+#[serde(rename_all = "camelCase")]
 pub struct SampleQuery {
     pub filter: Filter,
     pub drops_only: bool,
@@ -21,7 +23,7 @@ pub struct SampleQuery {
 
 /// The samples taken since the previous message.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct Samples {
     pub samples: Vec<Sample>,
     /// How many this client has lost since it connected.
@@ -30,7 +32,7 @@ pub struct Samples {
 
 /// One packet.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct Sample {
     /// Since the Unix epoch.
     pub time_ns: u64,
@@ -52,10 +54,10 @@ pub struct Sample {
     pub length: u32,
     pub out_length: u32,
     /// The Ethernet frame that arrived, up to the snap length.
-    #[serde(with = "hex", skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, with = "As::<Hex>", skip_serializing_if = "Vec::is_empty")]
     pub before: Vec<u8>,
     /// The Ethernet frame that left, up to the snap length; empty if none did.
-    #[serde(with = "hex", skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, with = "As::<Hex>", skip_serializing_if = "Vec::is_empty")]
     pub after: Vec<u8>,
 }
 
@@ -69,7 +71,7 @@ impl Sample {
     }
 }
 
-/// A [`Verdict`] in words, so that a `dpctl` of another version can still show a reason that it does not know.
+/// A [`Verdict`] as `dpctl` shows it, in text and in JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Outcome {
@@ -79,8 +81,9 @@ pub struct Outcome {
 }
 
 /// A [`Verdict`] without its reason.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum VerdictKind {
     Forwarded,
     #[default]
@@ -105,32 +108,7 @@ impl From<Verdict> for Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.verdict {
-            VerdictKind::Forwarded => "forwarded",
-            VerdictKind::Passed => "passed",
-            VerdictKind::Answered => "answered",
-            VerdictKind::Held => "held",
-            VerdictKind::Dropped => "dropped",
-        })?;
+        self.verdict.fmt(f)?;
         self.reason.as_ref().map_or(Ok(()), |reason| write!(f, " ({reason})"))
-    }
-}
-
-/// Frames as strings of hex digits, which are half the size of JSON's arrays of numbers and far quicker to write.
-mod hex {
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-        let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
-        serializer
-            .serialize_str(&bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect::<String>())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
-        let text = String::deserialize(deserializer)?;
-        let nibble = |digit: &u8| char::from(*digit).to_digit(16);
-        let byte = |pair: &[u8]| Some((nibble(pair.first()?)? << 4 | nibble(pair.get(1)?)?) as u8);
-        text.as_bytes().chunks(2).map(byte).collect::<Option<_>>().ok_or_else(|| D::Error::custom("bad hex digits"))
     }
 }

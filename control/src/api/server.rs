@@ -201,10 +201,7 @@ fn parse(line: &[u8]) -> Result<Request, String> {
     if line.len() as u64 >= MAX_REQUEST_BYTES {
         return Err(format!("the request is longer than {MAX_REQUEST_BYTES} bytes"));
     }
-    serde_json::from_slice(line).map_err(|error| {
-        let version = env!("CARGO_PKG_VERSION");
-        format!("dpd {version} does not understand the request ({error}); use the dpctl of the same version")
-    })
+    Request::decode(line)
 }
 
 async fn relay(mut replies: mpsc::Receiver<Reply>, writer: &mut OwnedWriteHalf, seats: &Seats) -> io::Result<()> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// What `dpctl stats` and `/metrics` show.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct Stats {
     /// When the sample was taken, by a monotonic clock.
     pub uptime_seconds: f64,
@@ -36,7 +36,7 @@ pub struct Stats {
 
 /// Packets by verdict. `packets` is the sum of the four verdicts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct Counters {
     pub packets: u64,
     pub bytes: u64,
@@ -46,9 +46,16 @@ pub struct Counters {
     pub dropped: u64,
 }
 
+impl Counters {
+    /// Each verdict's count, with the name used in metrics and on screen.
+    pub fn by_verdict(&self) -> [(&'static str, u64); 4] {
+        [("forwarded", self.forwarded), ("passed", self.passed), ("answered", self.answered), ("dropped", self.dropped)]
+    }
+}
+
 /// Recent times from taking a batch off its ring to handing its last frame to the next ring.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct Latency {
     /// How many times the percentiles rest on. With none they are all zero.
     pub count: u64,
@@ -77,7 +84,7 @@ impl From<&Histogram<u64>> for Latency {
 
 /// One worker thread.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct WorkerStats {
     pub id: usize,
     pub core: Option<usize>,
@@ -94,7 +101,7 @@ pub struct WorkerStats {
 
 /// One served interface.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct InterfaceStats {
     pub name: String,
     pub rx_packets: u64,
@@ -110,7 +117,7 @@ pub struct InterfaceStats {
 
 /// Packets that the kernel lost on their way to or from a worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct KernelDrops {
     /// The socket's receive ring was full.
     pub ring_full: u64,

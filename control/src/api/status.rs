@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// What `dpctl status` shows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct Status {
     pub version: String,
     pub node_name: String,
@@ -46,7 +46,7 @@ pub struct Status {
 
 /// The API server, or the manifests.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase")]
 pub struct SourceStatus {
     /// One of a few fixed names, since it becomes a metric's label.
     pub name: String,
@@ -75,8 +75,9 @@ pub struct InterfaceStatus {
 }
 
 /// How an interface's packets reach the workers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Attachment {
     XdpZeroCopy,
     XdpCopy,
@@ -85,19 +86,6 @@ pub enum Attachment {
     /// It is listed, but does not exist now.
     Absent,
     Failed,
-}
-
-impl Attachment {
-    /// The name used in JSON and on screen.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::XdpZeroCopy => "xdp-zero-copy",
-            Self::XdpCopy => "xdp-copy",
-            Self::Tc => "tc",
-            Self::Absent => "absent",
-            Self::Failed => "failed",
-        }
-    }
 }
 
 /// Something that is ignored or closed until an operator corrects it.

@@ -227,7 +227,10 @@ impl<'a> Documents<'a> {
                 Value::Scalar(_) => {}
                 Value::Null => name.value = Value::Scalar("null".into()),
                 _ => {
-                    return Err(Fault::at(line, "a key is a list or a mapping; if this is a template, render it first"));
+                    return Err(Fault::at(
+                        line,
+                        "a key is a list or a mapping; if this is a template, render it first",
+                    ));
                 }
             }
             let value = self.node(depth)?.filter(|value| !value.is_null());

@@ -48,19 +48,19 @@ async fn scrape(path: String, calls: mpsc::Sender<Call>) -> Response {
 /// The body of `/metrics`.
 pub fn encode_metrics(status: Status, stats: Stats) -> String {
     let mut registry = Registry::with_prefix("causeway");
-    registry.register_collector(Box::new(Snapshot { status, stats }));
+    registry.register_collector(Box::new(Scrape { status, stats }));
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry).expect("writing to a string cannot fail");
     text
 }
 
 #[derive(Debug)]
-struct Snapshot {
+struct Scrape {
     status: Status,
     stats: Stats,
 }
 
-impl Collector for Snapshot {
+impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let out = &mut Families(encoder);
         condition(out, &self.status)?;
@@ -136,17 +136,8 @@ fn condition(out: &mut Families, status: &Status) -> fmt::Result {
 
 fn totals(out: &mut Families, stats: &Stats) -> fmt::Result {
     let total = &stats.total;
-    let verdicts = [
-        ("forwarded", total.forwarded),
-        ("passed", total.passed),
-        ("answered", total.answered),
-        ("dropped", total.dropped),
-    ];
-    out.counters(
-        "packets",
-        "Packets by verdict.",
-        verdicts.map(|(verdict, count)| (label("verdict", verdict), count)),
-    )?;
+    let verdicts = total.by_verdict().map(|(verdict, count)| (label("verdict", verdict), count));
+    out.counters("packets", "Packets by verdict.", verdicts)?;
     out.counter("bytes", "Bytes that the workers received.", total.bytes)?;
     // Every reason is there from the start, so that its first drop shows as an increase.
     let drops = DropReason::ALL.iter().map(|reason| reason.name());

@@ -31,11 +31,7 @@ pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> 
     refuse_terminal(&args.write, out)?;
     let sampling = Sampling::start(args.sampling, args.snap_length, client)?;
     let mut writer = create(&args.write, Resolution::Nanoseconds)?;
-    let mut announced = false;
-    let tally = sampling.run(|samples, _| {
-        if !std::mem::replace(&mut announced, true) {
-            note("capturing; Ctrl-C stops");
-        }
+    let tally = sampling.run("capturing; Ctrl-C stops", |samples, _| {
         samples.iter().try_for_each(|sample| write(sample, args.snap_length, &mut writer))?;
         writer.flush()
     })?;

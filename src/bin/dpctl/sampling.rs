@@ -14,6 +14,7 @@ use nix::sys::signal::{SigSet, Signal};
 use serde::Serialize;
 
 use crate::cli::{FilterArgs, parse_seconds};
+use crate::output::note;
 
 /// How long an interrupted command may wait for a blocked reader to take the rest of its output.
 const GRACE: Duration = Duration::from_secs(2);
@@ -73,9 +74,10 @@ impl Sampling {
         Ok(Self { replies, limit: args.count.unwrap_or(u64::MAX), stopped })
     }
 
-    /// Calls `take` with each message's samples, and with the number newly lost before them.
-    pub fn run(self, mut take: impl FnMut(&[Sample], u64) -> io::Result<()>) -> anyhow::Result<Tally> {
-        let mut tally = Tally::default();
+    /// Calls `take` with each message's samples, and with the number newly lost before them. `greeting` is
+    /// shown once `dpd` has begun to sample.
+    pub fn run(self, greeting: &str, mut take: impl FnMut(&[Sample], u64) -> io::Result<()>) -> anyhow::Result<Tally> {
+        let (mut tally, mut greeting) = (Tally::default(), Some(greeting));
         for reply in self.replies {
             let mut message = match reply {
                 Ok(Reply::Samples(message)) => message,
@@ -83,6 +85,7 @@ impl Sampling {
                 Err(_) if self.stopped.load(Ordering::SeqCst) => return Ok(tally),
                 Err(error) => bail!(error),
             };
+            greeting.take().into_iter().for_each(note);
             message.samples.truncate(usize::try_from(self.limit - tally.packets).unwrap_or(usize::MAX));
             take(&message.samples, message.lost.saturating_sub(tally.lost))?;
             tally = Tally { packets: tally.packets + message.samples.len() as u64, lost: message.lost };

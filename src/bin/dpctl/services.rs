@@ -3,9 +3,9 @@
 use std::io;
 
 use anyhow::bail;
-use causeway_control::api::{Backend, Frontend, Reply, Request, Service, parse_service_name};
+use causeway_control::api::{Backend, Frontend, Service, parse_service_name};
 use causeway_dataplane::spec::{Forwarding, FrontendKind, Scheme, ServiceName};
-use causeway_tools::client::{Client, ClientError};
+use causeway_tools::client::Client;
 
 use crate::WrongCall;
 use crate::output::{BAD, DOUBTFUL, Output, PLAIN, note};
@@ -29,11 +29,7 @@ pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> 
         _ => parse_service_name(&text).map_err(|cause| WrongCall(format!("{text:?}: {cause}"))),
     });
     let wanted = wanted.transpose()?;
-    let mut services = Vec::new();
-    for reply in client.stream(&Request::Services(wanted.clone()))? {
-        let Reply::Services(part) = reply? else { bail!(ClientError::unexpected()) };
-        services.extend(part);
-    }
+    let mut services = client.services(wanted.clone())?;
     services.retain(|service| args.namespace.as_ref().is_none_or(|namespace| *namespace == service.name.namespace));
     match (wanted, services.first()) {
         (Some(name), None) => bail!("no Service {name} is served; `dpctl services` lists those that are"),

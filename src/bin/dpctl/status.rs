@@ -57,7 +57,7 @@ pub fn show(status: &Status, out: &mut Output) -> anyhow::Result<()> {
         [
             interface.name.clone(),
             interface.scheme.map_or("not listed", scheme_name).into(),
-            interface.attachment.name().into(),
+            interface.attachment.to_string(),
             if interface.up { "up" } else { "down" }.into(),
             interface.queues.to_string(),
             interface.mtu.to_string(),

@@ -12,11 +12,7 @@ use crate::sampling::{Args, Sampling};
 use crate::units::counted;
 
 pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> {
-    let mut announced = false;
-    Sampling::start(args, 0, client)?.run(|samples, lost| {
-        if !std::mem::replace(&mut announced, true) {
-            note("tracing, with times in UTC; Ctrl-C stops");
-        }
+    Sampling::start(args, 0, client)?.run("tracing, with times in UTC; Ctrl-C stops", |samples, lost| {
         if lost > 0 {
             note(format_args!("{} lost; a narrower filter loses fewer", counted(lost, "sample")));
         }

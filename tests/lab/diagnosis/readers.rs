@@ -56,7 +56,7 @@ fn unread_answers_share_bounded_memory_and_shut_nobody_out() {
         let connect = |_| {
             let mut stream = UnixStream::connect(dpd.state_dir().join(SOCKET_NAME)).unwrap();
             // One that is turned away may be closed already.
-            request.iter().for_each(|request| drop(writeln!(stream, "{}", serde_json::json!(request))));
+            request.iter().for_each(|request| drop(stream.write_all(request.encode().as_bytes())));
             stream
         };
         let _unread: Vec<_> = (0..200).map(connect).collect();

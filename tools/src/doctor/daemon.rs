@@ -1,6 +1,6 @@
 //! Asks a running `dpd` how it is, and what it serves.
 
-use causeway_control::api::{Reply, Request, Service, Status};
+use causeway_control::api::{Service, Status};
 use causeway_control::config::Config;
 
 use super::{CheckStatus, Report, named};
@@ -14,7 +14,8 @@ pub(super) struct Daemon {
 
 pub(super) fn check(config: &Config, report: &mut Report) -> Option<Daemon> {
     let mut topic = report.topic("dpd");
-    let daemon = match ask(&Client::new(&config.state_dir)) {
+    let client = Client::new(&config.state_dir);
+    let daemon = match client.status().and_then(|status| Ok(Daemon { status, services: client.services(None)? })) {
         Ok(daemon) => daemon,
         Err(ClientError::NotRunning(path)) => {
             topic.warn(format!("not running: nothing listens on {}", path.display()), "start dpd");
@@ -52,13 +53,4 @@ pub(super) fn check(config: &Config, report: &mut Report) -> Option<Daemon> {
     }
     topic.otherwise_ok(format!("version {} is running and ready", status.version));
     Some(daemon)
-}
-
-fn ask(client: &Client) -> Result<Daemon, ClientError> {
-    let mut daemon = Daemon { status: client.status()?, services: Vec::new() };
-    for reply in client.stream(&Request::Services(None))? {
-        let Reply::Services(services) = reply? else { return Err(ClientError::unexpected()) };
-        daemon.services.extend(services);
-    }
-    Ok(daemon)
 }

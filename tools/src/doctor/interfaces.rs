@@ -76,7 +76,7 @@ impl Interface<'_> {
         }
         let hook = match self.served {
             Some(InterfaceStatus { attachment, reason: Some(reason), .. }) => {
-                format!("served by {}, as {reason}", attachment.name())
+                format!("served by {attachment}, as {reason}")
             }
             _ => self.forecast(&mut topic),
         };

@@ -130,13 +130,6 @@ impl Topic<'_> {
     }
 }
 
-/// `a, b, c`, or `a, b, c, d, e and 7 more`. `None` if there is nothing to name.
 fn named(items: impl IntoIterator<Item = impl ToString>) -> Option<String> {
-    let mut items = items.into_iter();
-    let names: Vec<String> = items.by_ref().take(MOST_NAMED).map(|item| item.to_string()).collect();
-    match (names.is_empty(), items.count()) {
-        (true, _) => None,
-        (false, 0) => Some(names.join(", ")),
-        (false, more) => Some(format!("{} and {more} more", names.join(", "))),
-    }
+    causeway_control::api::listed(items, MOST_NAMED)
 }

@@ -12,13 +12,9 @@ pub fn print(args: &Args, rates: &Rates, out: &mut Output) -> io::Result<()> {
     summary(rates, out)?;
     let (stats, per_second) = (rates.now, |rate: Rate| short(rate.per_second));
 
-    let verdicts = [
-        ("forwarded", rates.total(|stats| stats.total.forwarded)),
-        ("passed", rates.total(|stats| stats.total.passed)),
-        ("answered", rates.total(|stats| stats.total.answered)),
-        ("dropped", rates.total(|stats| stats.total.dropped)),
-    ];
-    let verdicts = verdicts.map(|(name, rate)| [name.into(), per_second(rate), exact(rate.total)]);
+    let verdicts = stats.total.by_verdict().into_iter().enumerate().map(|(index, (name, total))| {
+        [name.into(), per_second(rates.total(|stats| stats.total.by_verdict()[index].1)), exact(total)]
+    });
     table::print_section(out, ["VERDICT", ">PKT/S", ">PACKETS"], verdicts)?;
     let drops = rates.drops().into_iter().map(|(name, rate)| [name, per_second(rate), exact(rate.total)]);
     table::print_section(out, ["DROP REASON", ">PKT/S", ">PACKETS"], drops)?;
