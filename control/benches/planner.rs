@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use causeway_control::cluster::{Kind, Object, Update, manifests};
 use causeway_control::config::Config;
-use causeway_control::plan::{Planner, Snapshot};
+use causeway_control::plan::{Checkpoint, Planner};
 use serde_json::json;
 
 const SERVICES: u32 = 10_000;
@@ -60,10 +60,10 @@ fn main() {
         }
     });
 
-    let snapshot = timed("snapshot", || planner.snapshot());
-    let encoded = timed("encode", || snapshot.encode());
+    let checkpoint = timed("checkpoint", || planner.checkpoint());
+    let encoded = timed("encode", || checkpoint.encode());
     let mut restored = timed("restore", || {
-        Planner::restore(&config, Snapshot::decode(&encoded).expect("a sound snapshot"), Some(Default::default()))
+        Planner::restore(&config, Checkpoint::decode(&encoded).expect("a sound checkpoint"), Some(Default::default()))
     });
     assert_eq!(timed("plan after a restore", || restored.take_changes()).len(), SERVICES as usize);
 }

@@ -5,7 +5,8 @@ use libbpf_rs::{ProgramType, libbpf_sys as sys};
 use crate::tcx::{Line, Side};
 use crate::xsk;
 
-const LOOPBACK_INDEX: u32 = 1;
+/// The interface index of `lo`, in every network namespace.
+pub const LOOPBACK_INDEX: u32 = 1;
 
 /// The newest things that the steering programs use, each with a helper that came with it.
 const NEEDED: [(&str, ProgramType, sys::bpf_func_id); 2] = [

@@ -1,6 +1,6 @@
 //! Kubernetes objects, cut down to what a gateway needs and with their defaults filled in.
 //!
-//! These types are also the stored form of a snapshot: a change to any of them needs a new version there.
+//! These types are also the stored form of a checkpoint: a change to any of them needs a new version there.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -174,7 +174,7 @@ pub struct Node {
     pub zone: Option<NameId>,
     /// Being deleted, or tainted for deletion by the autoscaler.
     pub leaving: bool,
-    /// A snapshot stores those of all Nodes together.
+    /// A checkpoint stores those of all Nodes together.
     #[serde(skip)]
     pub pod_cidrs: Vec<IpNet>,
 }

@@ -39,3 +39,15 @@ pub enum GatewayError {
     #[error(transparent)]
     ControlSocket(#[from] BindError),
 }
+
+impl GatewayError {
+    /// Another socket has one of a link's queues.
+    pub(super) fn is_queue_busy(&self) -> bool {
+        matches!(self, Self::Sockets { cause: WorkerError::Busy(_), .. })
+    }
+}
+
+/// A thread's result, or its panic.
+pub(super) fn joined<T>(outcome: std::thread::Result<T>) -> T {
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

@@ -14,4 +14,4 @@ pub use audience::Audience;
 pub use health::{Health, serve_health};
 pub use listener::{ListenError, Listener};
 pub use metrics::{encode_metrics, serve_metrics};
-pub use node_ports::{HealthCheck, HealthChecks, serve_health_checks};
+pub use node_ports::{HealthChecks, serve_health_checks};

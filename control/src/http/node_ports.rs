@@ -6,7 +6,6 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use causeway_dataplane::spec::ServiceName;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
@@ -15,6 +14,7 @@ use tokio::time::sleep;
 use super::listener::{ListenError, Listener, MAX_CONNECTIONS, Pool, Response, verdict, without_body};
 use super::{Audience, Health};
 use crate::api::Warning;
+use crate::plan::HealthCheck;
 
 const BIND_RETRY: Duration = Duration::from_secs(1);
 /// The listeners get one part in this many of the process's descriptors, and their connections one in that many, so
@@ -29,14 +29,6 @@ pub struct HealthChecks {
     /// The addresses that serve node ports.
     pub addresses: Vec<IpAddr>,
     pub ports: BTreeMap<u16, HealthCheck>,
-}
-
-/// What one port reports.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct HealthCheck {
-    pub service: ServiceName,
-    /// Distinct addresses of ready endpoints on this node.
-    pub local_endpoints: usize,
 }
 
 /// Keeps the listeners equal to `wanted`. Those that cannot be bound are retried, and listed in `failures` meanwhile.

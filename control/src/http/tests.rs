@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, watch};
 use super::listener::MAX_CONNECTIONS;
 use super::*;
 use crate::api::{BackendStats, Call, InterfaceStats, Reply, Request, ServiceStats, Stats, Status, WorkerStats};
+use crate::plan::HealthCheck;
 
 fn listen() -> (Listener, SocketAddr) {
     let listener = Listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();

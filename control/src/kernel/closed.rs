@@ -12,6 +12,7 @@
 use std::net::IpAddr;
 
 use causeway_dataplane::spec::{FrontendKind, PolicySpec, Protocol, ServiceSpec};
+use causeway_runtime::features::LOOPBACK_INDEX;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +24,6 @@ use super::nftables::{Field, Rule, Table};
 const TABLE: Table = Table("causeway-closed");
 const INBOUND: [(&str, i32); 2] = [("prerouting", libc::NF_INET_PRE_ROUTING), ("input", libc::NF_INET_LOCAL_IN)];
 const OUTBOUND: (&str, i32) = ("output", libc::NF_INET_LOCAL_OUT);
-const LOOPBACK_INDEX: u32 = 1;
 
 /// All that the programs take for a frontend. It is stored as it is, since at boot there is no network to plan it from.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,19 +36,16 @@ pub struct Frontends {
 
 impl Frontends {
     pub fn new<'a>(policy: &PolicySpec, services: impl Iterator<Item = &'a ServiceSpec>) -> Self {
-        let mut all = Self { ranges: policy.service_cidrs.clone(), ports: Vec::new() };
-        for port in services.flat_map(|service| &service.ports) {
-            for frontend in &port.frontends {
-                let (address, on) =
-                    (frontend.address.ip(), |address| (address, port.protocol, frontend.address.port()));
-                match (frontend.kind == FrontendKind::NodePort, frontend.exclusive) {
-                    (false, true) => all.ranges.push(address.into()),
-                    (true, false) => {
-                        let own = policy.node_ports.addresses.iter().filter(|own| own.is_ipv6() == port.ipv6);
-                        all.ports.extend(own.copied().map(on));
-                    }
-                    _ => all.ports.push(on(address)),
+        let mut all = Self { ranges: policy.closed_ranges().collect(), ports: Vec::new() };
+        for (port, frontend) in services.flat_map(ServiceSpec::frontends) {
+            let (address, on) = (frontend.address.ip(), |address| (address, port.protocol, frontend.address.port()));
+            match (frontend.kind == FrontendKind::NodePort, frontend.exclusive) {
+                (false, true) => all.ranges.push(address.into()),
+                (true, false) => {
+                    let own = policy.node_ports.addresses.iter().filter(|own| own.is_ipv6() == port.ipv6);
+                    all.ports.extend(own.copied().map(on));
                 }
+                _ => all.ports.push(on(address)),
             }
         }
         all.ranges.dedup();

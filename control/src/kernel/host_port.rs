@@ -31,7 +31,7 @@ const QUEUE_RELEASE_WAIT: Duration = Duration::from_millis(10);
 const QUEUE_RELEASE_ATTEMPTS: u32 = 200;
 
 /// The interface indexes of the pair's ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HostPort {
     pub kernel_end: u32,
     pub worker_end: u32,

@@ -40,6 +40,11 @@ impl Kernel {
         if wanted == current && *ours == recorded { Ok(()) } else { write_record(state_dir, ours) }
     }
 
+    /// The ports that the last call of `reserve_ports`, in any process, added to the host's own reservations.
+    pub fn ports_reserved_by_us(&self, state_dir: &Path) -> Result<Vec<u16>> {
+        Ok(read_record(state_dir)?.to_vec())
+    }
+
     /// Whether the host would have outgoing ports left, were `range` reserved as well. Changes nothing.
     pub fn check_reservable(&self, range: RangeInclusive<u16>) -> Result<()> {
         check_ports_left(&Ports::parse(&read(RESERVED)?).with(&Ports::of(range)))
@@ -139,11 +144,11 @@ impl Ports {
     }
 
     fn parse(list: &str) -> Self {
-        let range = |item: &str| {
-            let (first, last) = item.split_once('-').unwrap_or((item, item));
-            Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
-        };
-        Self::of(list.trim().split(',').filter_map(range).flatten())
+        Self::of(sysctl::numbers_in(list))
+    }
+
+    fn to_vec(&self) -> Vec<u16> {
+        (0..=u16::MAX).filter(|port| self.0[usize::from(port / 64)] >> (port % 64) & 1 != 0).collect()
     }
 
     fn with(&self, other: &Self) -> Self {
@@ -157,10 +162,8 @@ impl Ports {
 
 impl fmt::Display for Ports {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ports: Vec<u16> =
-            (0..=u16::MAX).filter(|port| self.0[usize::from(port / 64)] >> (port % 64) & 1 != 0).collect();
         let mut separator = "";
-        for run in ports.chunk_by(|port, next| port + 1 == *next) {
+        for run in self.to_vec().chunk_by(|port, next| port + 1 == *next) {
             write!(f, "{separator}{}", run[0])?;
             if let [_, .., last] = run {
                 write!(f, "-{last}")?;

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use causeway_dataplane::spec::Protocol;
+use serde::{Deserialize, Serialize};
 
 use super::Kernel;
 use super::error::{Context, Result};
@@ -27,16 +28,18 @@ const UNCONNECTED: u32 = 1 << 7;
 const ANY_STATE: u32 = u32::MAX;
 
 /// A socket that takes packets from anyone: a TCP listener, or a bound UDP socket with no peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+///
+/// It is stored with the Services, so a change needs a new version there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct HostSocket {
+    pub protocol: Protocol,
     /// An unspecified address stands for all of the host's in that family.
     pub address: SocketAddr,
-    pub protocol: Protocol,
 }
 
 impl Kernel {
-    /// What the host listens on, sorted. A socket that takes both families is listed in each.
-    pub fn host_sockets(&self) -> Result<Vec<HostSocket>> {
+    /// What the host listens on. A socket that takes both families is listed in each.
+    pub fn host_sockets(&self) -> Result<BTreeSet<HostSocket>> {
         let mut found = BTreeSet::new();
         for (protocol, states) in [(Protocol::Tcp, LISTENING), (Protocol::Udp, UNCONNECTED)] {
             for (address, both_families) in self.sockets(protocol, states, &(1..=u16::MAX))? {
@@ -46,7 +49,7 @@ impl Kernel {
                 }
             }
         }
-        Ok(found.into_iter().collect())
+        Ok(found)
     }
 
     /// The ports of `range` that any TCP or UDP socket has as its own, sorted. The kernel does the filtering.

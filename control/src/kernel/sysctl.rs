@@ -26,3 +26,12 @@ pub fn read(name: &str) -> io::Result<String> {
 pub(super) fn write(name: &str, value: &str) -> io::Result<()> {
     fs::write(path(name), format!("{value}\n"))
 }
+
+/// The numbers in a list as the kernel writes those of ports and CPUs: `80,49152-65535`.
+pub(crate) fn numbers_in(list: &str) -> impl Iterator<Item = u16> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
+    };
+    list.trim().split(',').filter_map(range).flatten()
+}

@@ -1,4 +1,4 @@
-//! The objects that have changed since the last snapshot was saved, but for slices, which refuse nobody.
+//! The objects that have changed since the last checkpoint was saved, but for slices, which refuse nobody.
 //!
 //! They are stored in the postcard encoding, after one byte for the format's version.
 
@@ -11,7 +11,7 @@ use ahash::{AHashMap, AHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::store::{Key, key_of};
-use super::{Snapshot, SnapshotError};
+use super::{Checkpoint, CheckpointError};
 use crate::cluster::Object;
 
 const VERSION: u8 = 1;
@@ -39,9 +39,9 @@ impl Amendments {
         postcard::to_extend(&self.0, vec![VERSION]).expect("plain data always encodes into a vector")
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, SnapshotError> {
-        let body = bytes.strip_prefix(&[VERSION]).ok_or(SnapshotError::Foreign)?;
-        postcard::from_bytes(body).map(Self).or(Err(SnapshotError::Corrupt))
+    pub fn decode(bytes: &[u8]) -> Result<Self, CheckpointError> {
+        let body = bytes.strip_prefix(&[VERSION]).ok_or(CheckpointError::Foreign)?;
+        postcard::from_bytes(body).map(Self).or(Err(CheckpointError::Corrupt))
     }
 
     pub(super) fn deleted_cluster_ips(&self) -> Vec<IpAddr> {
@@ -52,7 +52,7 @@ impl Amendments {
         deleted.flatten().copied().collect()
     }
 
-    pub(super) fn apply_to(&self, Snapshot { api, files, .. }: &mut Snapshot) {
+    pub(super) fn apply_to(&self, Checkpoint { api, files, .. }: &mut Checkpoint) {
         if self.is_empty() {
             return;
         }

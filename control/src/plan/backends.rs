@@ -9,9 +9,9 @@ use causeway_dataplane::spec::{BackendSpec, Protocol};
 use crate::cluster::{Endpoint, Hints, NameId, Port, Slice};
 
 /// The gateway's place in the cluster.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Here {
-    pub node: NameId,
+    pub node: Option<NameId>,
     pub zone: Option<NameId>,
 }
 
@@ -69,7 +69,7 @@ pub(super) fn candidates<'a>(targets: &Targets<'a>, port: &Port, ipv6: bool, her
         found.extend(slice.endpoints.iter().filter(|e| e.address.is_ipv6() == ipv6).map(|endpoint| Candidate {
             address: SocketAddr::new(endpoint.address, target.port),
             endpoint,
-            local: endpoint.node == Some(here.node),
+            local: endpoint.node.is_some() && endpoint.node == here.node,
         }));
     }
     let rank = |c: &Candidate| (!c.local, !c.endpoint.ready, !c.endpoint.serving, !c.endpoint.terminating);
@@ -97,7 +97,7 @@ pub(super) fn choose(candidates: &[Candidate], here: Here) -> Vec<BackendSpec> {
     fn hints<'a>(candidate: &'a Candidate, pick: Pick) -> &'a [NameId] {
         candidate.endpoint.hints.as_deref().map_or(&[], pick)
     }
-    let by_node: (Pick, _) = (|hints| &hints.nodes, Some(here.node));
+    let by_node: (Pick, _) = (|hints| &hints.nodes, here.node);
     let by_zone: (Pick, _) = (|hints| &hints.zones, here.zone);
     // A hint counts only if every ready candidate has one, and one of them names us.
     let narrowing = [by_node, by_zone].into_iter().filter_map(|(pick, us)| Some((pick, us?))).find(|&(pick, us)| {

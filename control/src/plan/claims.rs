@@ -24,8 +24,8 @@ pub(super) struct Claim {
 #[derive(Default)]
 pub(super) struct Claims(BTreeMap<Frontend, Vec<Claim>>);
 
-pub(super) fn node_port_address(family_of: IpAddr) -> IpAddr {
-    if family_of.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
+pub(super) fn node_port_address(ipv6: bool) -> IpAddr {
+    if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
 }
 
 /// What one port asks for in the family of `cluster_ip`.
@@ -38,7 +38,8 @@ pub(super) fn wanted<'a>(
         let of_family = addresses.iter().filter(move |address| address.is_ipv6() == cluster_ip.is_ipv6());
         of_family.map(move |&address| (kind, (address, port.port, port.protocol)))
     };
-    let node_port = port.node_port.map(|n| (FrontendKind::NodePort, (node_port_address(cluster_ip), n, port.protocol)));
+    let node_port =
+        port.node_port.map(|n| (FrontendKind::NodePort, (node_port_address(cluster_ip.is_ipv6()), n, port.protocol)));
     std::iter::once((FrontendKind::ClusterIp, (cluster_ip, port.port, port.protocol)))
         .chain(node_port)
         .chain(each(FrontendKind::IngressIp, &service.ingress_ips))

@@ -9,8 +9,9 @@ use causeway_dataplane::spec::{LinkKind, LinkSpec, NetworkSpec, Protocol};
 use ipnet::IpNet;
 
 use super::policy::node_port_addresses;
+use super::prefixes::holding;
 use crate::config::{Config, name_matches};
-use crate::kernel::is_own_link;
+use crate::kernel::{HostSocket, is_own_link};
 
 /// The host's own addresses and ports, which no Service may capture.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,9 +20,9 @@ pub struct HostFacts {
     /// Those of them that serve node ports.
     pub node_port_addresses: Vec<IpAddr>,
     /// Listening TCP and SCTP sockets, and unconnected UDP ones. An unspecified address stands for all of `addresses`.
-    pub listening: BTreeSet<(Protocol, SocketAddr)>,
+    pub listening: BTreeSet<HostSocket>,
     /// Those that have listened lately, and may be about to again.
-    pub listened: BTreeSet<(Protocol, SocketAddr)>,
+    pub listened: BTreeSet<HostSocket>,
     /// Where the gateway reaches the API server. The backends of `default/kubernetes` count without being listed.
     pub api_servers: Vec<SocketAddr>,
     /// Where routes lead to the host or to other machines, and nobody can be asked whether an address is in use.
@@ -43,8 +44,7 @@ impl Ranges {
     }
 
     fn contain(&self, address: IpAddr) -> bool {
-        let after = self.0.partition_point(|range| range.network() <= address);
-        self.0[..after].last().is_some_and(|range| range.contains(&address))
+        holding(&self.0, address).is_some()
     }
 }
 
@@ -71,7 +71,7 @@ impl HostFacts {
 
     /// Whether a socket has, or lately had, just this address.
     pub(super) fn is_bound(&self, protocol: Protocol, address: SocketAddr) -> bool {
-        self.listening.contains(&(protocol, address)) || self.listened.contains(&(protocol, address))
+        [&self.listening, &self.listened].iter().any(|sockets| sockets.contains(&HostSocket { protocol, address }))
     }
 
     pub(super) fn listens_on(&self, protocol: Protocol, address: SocketAddr) -> bool {

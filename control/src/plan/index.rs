@@ -10,7 +10,7 @@ use causeway_dataplane::spec::{Forwarding, Protocol, ServiceName};
 use ipnet::IpNet;
 
 use super::backends::Here;
-use super::claims::Claims;
+use super::claims::{Claims, Frontend, node_port_address};
 use super::settings::Settings;
 use super::store::Change;
 use crate::cluster::{NameId, Node, Object, Service, ServiceCidr, Slice};
@@ -63,6 +63,7 @@ pub(super) struct Group {
     pub slices: Vec<Arc<Slice>>,
 }
 
+#[derive(Default)]
 pub(super) struct Index {
     pub groups: AHashMap<Arc<ServiceName>, Group>,
     pub claims: Claims,
@@ -86,28 +87,8 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub fn new(node_name: &str) -> Self {
-        Self {
-            groups: AHashMap::new(),
-            claims: Claims::default(),
-            cluster_ips: Tally::default(),
-            ingress_ips: Tally::default(),
-            backend_addresses: Tally::default(),
-            node_addresses: Tally::default(),
-            nodes: AHashMap::new(),
-            here: Here { node: NameId::of(node_name), zone: None },
-            service_cidrs: BTreeMap::new(),
-            api_servers: Vec::new(),
-            claimants: Names::new(),
-            direct_returners: Names::new(),
-            stale: Names::new(),
-            nodes_changed: false,
-            cidrs_changed: false,
-        }
-    }
-
     pub fn own_node(&self) -> Option<&Node> {
-        self.nodes.get(&self.here.node).map(|node| &**node)
+        self.nodes.get(&self.here.node?).map(|node| &**node)
     }
 
     pub fn service_cidrs(&self) -> impl Iterator<Item = IpNet> {
@@ -127,9 +108,11 @@ impl Index {
     }
 
     pub fn touch_node_port(&mut self, port: u16, protocol: Protocol) {
-        for any in [IpAddr::from([0u8; 4]), IpAddr::from([0u16; 8])] {
-            self.stale.extend(self.claims.on((any, port, protocol)).iter().map(|claim| claim.owner.clone()));
-        }
+        [false, true].into_iter().for_each(|ipv6| self.touch_frontend((node_port_address(ipv6), port, protocol)));
+    }
+
+    pub fn touch_frontend(&mut self, frontend: Frontend) {
+        self.stale.extend(self.claims.on(frontend).iter().map(|claim| claim.owner.clone()));
     }
 
     pub fn apply(&mut self, changes: Vec<Change>, node_port_addresses: &[IpAddr]) {
@@ -202,9 +185,7 @@ impl Index {
         });
         for (address, port, protocol) in decided_anew {
             let also = if address.is_unspecified() { node_ports } else { &[] };
-            for &address in also.iter().chain([&address]) {
-                self.stale.extend(self.claims.on((address, port, protocol)).iter().map(|claim| claim.owner.clone()));
-            }
+            also.iter().chain([&address]).for_each(|&address| self.touch_frontend((address, port, protocol)));
         }
         self.edit_group(name, |group| group.service = settings);
     }
@@ -268,8 +249,8 @@ impl Index {
     }
 
     /// Makes this Node the gateway's own.
-    pub fn settle_here(&mut self, node: NameId) {
-        let zone = self.nodes.get(&node).and_then(|node| node.zone);
+    pub fn settle_here(&mut self, node: Option<NameId>) {
+        let zone = node.and_then(|id| self.nodes.get(&id)?.zone);
         if (node, zone) != (self.here.node, self.here.zone) {
             self.here = Here { node, zone };
             self.touch_all();

@@ -5,6 +5,7 @@
 
 mod amendments;
 mod backends;
+mod checkpoint;
 mod claims;
 mod host;
 mod index;
@@ -14,19 +15,19 @@ mod offline;
 mod planner;
 pub mod pods;
 mod policy;
+pub mod prefixes;
 mod refusals;
 mod service;
 pub(crate) mod settings;
-mod snapshot;
 mod store;
 
 pub use amendments::Amendments;
+pub use checkpoint::{Checkpoint, CheckpointError};
 pub use host::HostFacts;
 pub use offline::{Offline, OfflineError, offline, offline_network};
-pub use planner::{HealthCheckPort, Planner, ServiceInfo};
+pub use planner::{HealthCheck, Planner, ServiceChanges, ServiceInfo};
 pub use policy::policy;
 pub use settings::{Probe, ProbeKind};
-pub use snapshot::{Snapshot, SnapshotError};
 
 #[cfg(test)]
 mod tests;

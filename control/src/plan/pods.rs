@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use ahash::{AHashMap, AHashSet};
+use ahash::AHashMap;
 use causeway_dataplane::spec::{LinkKind, LinkSpec, NetworkSpec, RouteSpec, Scheme};
 use ipnet::IpNet;
 
+use super::prefixes::{is_single, longest_match};
 use crate::config::Config;
 use crate::kernel::is_own_link;
 
@@ -37,13 +38,11 @@ fn is_link_local(route: &RouteSpec) -> bool {
 
 /// A plugin's device, or a veth to which only single addresses are routed: a pod's own.
 fn leads_to_pods(link: &LinkSpec, routes: &[&RouteSpec]) -> bool {
-    let is_single = |route: &&RouteSpec| {
-        route.destination.prefix_len() == route.destination.max_prefix_len()
-            && route.next_hops.iter().all(|next| next.gateway.is_none())
-    };
+    let is_to_one =
+        |route: &&RouteSpec| is_single(&route.destination) && route.next_hops.iter().all(|next| next.gateway.is_none());
     let is_veth = link.kind == LinkKind::Ethernet && link.is_virtual;
     !routes.iter().any(|route| is_default(route))
-        && (is_plugins_link(&link.name) || is_veth && routes.iter().all(is_single))
+        && (is_plugins_link(&link.name) || is_veth && routes.iter().all(is_to_one))
 }
 
 /// Those of the Nodes' ranges that the config does not put outside. A pod's address is refused as spoofed there.
@@ -51,7 +50,7 @@ fn inside(of_nodes: &[IpNet], config: &Config, network: &NetworkSpec) -> Vec<IpN
     let links: AHashMap<u32, &LinkSpec> = network.links.iter().map(|link| (link.index, link)).collect();
     let routes: AHashMap<IpNet, &RouteSpec> = network.routes.iter().map(|route| (route.destination, route)).collect();
     let is_outside = |range: &IpNet| {
-        let route = std::iter::successors(Some(*range), IpNet::supernet).find_map(|prefix| routes.get(&prefix));
+        let route = longest_match(&routes, *range);
         let mut ways = route.into_iter().flat_map(|route| &route.next_hops).filter_map(|next| links.get(&next.link));
         ways.any(|link| {
             let internal = |sources: &[IpNet]| sources.iter().any(|source| source.contains(range));
@@ -67,9 +66,7 @@ impl Pods {
     pub fn find(config: &Config, network: &NetworkSpec, of_nodes: &[IpNet]) -> Self {
         let is_given = !config.cluster_cidrs.is_empty();
         let known = if is_given { config.cluster_cidrs.clone() } else { inside(of_nodes, config, network) };
-        let index: AHashSet<IpNet> = known.iter().copied().collect();
-        let is_known =
-            |prefix: IpNet| std::iter::successors(Some(prefix), IpNet::supernet).any(|it| index.contains(&it));
+        let index: AHashMap<IpNet, ()> = known.iter().map(|&range| (range, ())).collect();
         let mut routes: AHashMap<u32, Vec<&RouteSpec>> = AHashMap::new();
         for route in network.routes.iter().filter(|route| !is_link_local(route)) {
             route.next_hops.iter().for_each(|next| routes.entry(next.link).or_default().push(route));
@@ -81,7 +78,7 @@ impl Pods {
         for (link, routes) in unlisted.filter_map(|link| Some((link, routes.get(&link.index)?))) {
             let (is_pods, mut found) = (leads_to_pods(link, routes), Vec::new());
             for prefix in routes.iter().filter(|route| !is_default(route)).map(|route| route.destination) {
-                if is_known(prefix) {
+                if longest_match(&index, prefix).is_some() {
                     found.push(prefix);
                 } else if is_pods && !is_given {
                     // Some plugins ignore the Nodes' ranges.

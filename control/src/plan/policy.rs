@@ -10,6 +10,7 @@ use ipnet::IpNet;
 
 use super::Planner;
 use super::pods::Pods;
+use super::prefixes::is_single;
 use crate::config::{Config, InterfaceConfig, ReversePath, name_matches};
 
 type Listed<'a> = Vec<(&'a InterfaceConfig, &'a LinkSpec)>;
@@ -45,7 +46,8 @@ pub fn policy(config: &Config, network: &NetworkSpec, planner: &Planner) -> (Pol
     let pods = Pods::find(config, network, planner.pod_ranges());
     let policy = PolicySpec {
         interfaces: interfaces.collect(),
-        service_cidrs: planner.service_cidrs().iter().copied().chain(planner.retired().map(IpNet::from)).collect(),
+        service_cidrs: planner.service_cidrs().to_vec(),
+        retired_cluster_ips: planner.retired().collect(),
         own_node_addresses: planner.own_node_addresses().to_vec(),
         zones: zones.collect(),
         node_ports: node_ports(config, network, &listed, (planner, &pods), &mut warnings),
@@ -133,10 +135,6 @@ fn node_ports(
         internal_sources: sorted(internal_sources),
         link_sources,
     }
-}
-
-fn is_single(net: &IpNet) -> bool {
-    net.prefix_len() == net.max_prefix_len()
 }
 
 /// What stands for a link's subnet, in each family in which it has only single addresses.

@@ -6,11 +6,12 @@ use causeway_dataplane::spec::{FrontendKind, Protocol};
 use ipnet::IpNet;
 
 use super::claims::{Claim, Frontend};
+use super::prefixes::holding;
 use super::service::Context;
 
 impl Context<'_> {
-    /// Why the frontend is not the Service's to claim.
-    pub(super) fn refusal(&self, kind: FrontendKind, frontend @ (ip, port, protocol): Frontend) -> Option<String> {
+    /// Why the frontend is not the Service's to claim. It `is_hosts` if the host listens there, and no Service may too.
+    pub(super) fn refusal(&self, kind: FrontendKind, (ip, port, protocol): Frontend, is_hosts: bool) -> Option<String> {
         if kind < FrontendKind::IngressIp {
             return None;
         }
@@ -20,7 +21,7 @@ impl Context<'_> {
             IpAddr::V6(ip) => ip.is_unicast_link_local(),
         };
         let given = &self.config.cluster_cidrs;
-        let pods = if given.is_empty() { self.memory.pod_range_of(ip) } else { within(given) };
+        let pods = if given.is_empty() { holding(&self.memory.pod_ranges, ip) } else { within(given) };
         let (address, is_external) = (SocketAddr::new(ip, port), kind == FrontendKind::ExternalIp);
         let allowed = self.config.external_ips.allow.as_deref();
         Some(if ip.is_loopback() || is_link_local {
@@ -38,7 +39,7 @@ impl Context<'_> {
         } else if is_external && allowed.is_none() && !self.host.addresses.contains(&ip) && !self.is_pooled(ip) {
             let line = format!("externalIPs: {{allow: [{}]}}", IpNet::from(ip));
             format!("it is neither the gateway's nor in a pool; to serve it, add `{line}` to the gateway's config")
-        } else if self.host.listens_on(protocol, address) && self.beside_listener(frontend).is_none() {
+        } else if is_hosts {
             format!(
                 "the gateway itself listens on its port {port}/{protocol}, or did lately; use another address or port"
             )
@@ -63,9 +64,7 @@ impl Context<'_> {
                     })
             })
         };
-        let claims =
-            self.host.listens_on(protocol, SocketAddr::new(ip, port)).then(|| self.index.claims.on(frontend))?;
-        let holder = self.memory.holders.get(&frontend);
+        let (claims, holder) = (self.index.claims.on(frontend), self.memory.holders.get(&frontend));
         claims.iter().find(|claim| Some(&claim.owner) == holder).or_else(|| claims.iter().find(is_listeners))
     }
 }

@@ -170,19 +170,17 @@ impl Context<'_> {
             let address = SocketAddr::new(ip, number);
             let on_node_port = kind > FrontendKind::NodePort && self.host.node_port_addresses.contains(&ip);
             let node_port =
-                on_node_port.then(|| self.index.claims.on((node_port_address(ip), number, protocol)).first());
-            let winner = self
-                .beside_listener(frontend)
-                .or(self.index.claims.on(frontend).first())
-                .into_iter()
-                .chain(node_port.flatten())
-                .min();
+                on_node_port.then(|| self.index.claims.on((node_port_address(ip.is_ipv6()), number, protocol)).first());
+            let has_listener = kind >= FrontendKind::IngressIp && self.host.listens_on(protocol, address);
+            let beside_listener = has_listener.then(|| self.beside_listener(frontend)).flatten();
+            let first = beside_listener.or(self.index.claims.on(frontend).first());
+            let winner = first.into_iter().chain(node_port.flatten()).min();
             let Some(winner) = winner else { continue };
             // The Service already has this frontend, as a higher kind.
             if winner.owner == service.name && winner.kind != kind {
                 continue;
             }
-            if let Some(cause) = self.refusal(kind, frontend) {
+            if let Some(cause) = self.refusal(kind, frontend, has_listener && beside_listener.is_none()) {
                 plan.warn(REFUSED, format!("{} {ip} is refused: {cause}", noun(kind)));
             } else if winner.owner == service.name {
                 frontends.push(FrontendSpec { kind, address, exclusive: self.is_exclusive(kind, frontend) });
@@ -216,11 +214,7 @@ impl Context<'_> {
             // Who keeps an address from node ports may well have a server of the host's there.
             FrontendKind::NodePort => {
                 self.config.node_ports.addresses.is_none()
-                    || !self
-                        .host
-                        .listening
-                        .iter()
-                        .any(|(theirs, address)| (*theirs, address.port()) == (protocol, port))
+                    || !self.host.listening.iter().any(|it| (it.protocol, it.address.port()) == (protocol, port))
             }
             FrontendKind::ExternalIp => false,
         }

@@ -25,6 +25,7 @@ fn keyed(object: Object) -> (Key, Object) {
     (key_of(&object), object)
 }
 
+#[derive(Default)]
 pub(super) struct Store {
     api: Objects,
     /// What the API server has said, until it has listed every kind.
@@ -45,14 +46,7 @@ struct Staged {
 
 impl Store {
     pub fn new(uses_api: bool, uses_files: bool) -> Self {
-        Self {
-            api: Objects::new(),
-            staged: uses_api.then(Staged::default),
-            files: Vec::new(),
-            from_files: Objects::new(),
-            repeated: AHashSet::new(),
-            awaiting_files: uses_files,
-        }
+        Self { staged: uses_api.then(Staged::default), awaiting_files: uses_files, ..Self::default() }
     }
 
     pub fn is_synced(&self) -> bool {

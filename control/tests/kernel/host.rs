@@ -70,7 +70,7 @@ fn listeners_and_used_ports_are_found_in_both_families() {
             Vec::from(["127.0.0.1:22", "0.0.0.0:443", "[::]:443", "[::1]:20000"].map(|at| socket(Protocol::Tcp, at)));
         expected.extend(["0.0.0.0:20001", "[::1]:20003"].map(|at| socket(Protocol::Udp, at)));
         expected.sort();
-        assert_eq!(kernel.host_sockets().unwrap(), expected);
+        assert_eq!(Vec::from_iter(kernel.host_sockets().unwrap()), expected);
         assert_eq!(kernel.ports_in_use(20000..=20002).unwrap(), [20000, 20001, 20002]);
         assert_eq!(kernel.ports_in_use(20004..=65535).unwrap(), [client.local_addr().unwrap().port()]);
     });

@@ -24,6 +24,8 @@ pub struct PolicySpec {
     /// By the index of a link that is not listed: the sources that are pods when they arrive there.
     pub pod_sources: BTreeMap<u32, Vec<IpNet>>,
     pub service_cidrs: Vec<IpNet>,
+    /// Former ClusterIPs outside `service_cidrs`, which only the default route would take.
+    pub retired_cluster_ips: Vec<IpAddr>,
     /// This Node's addresses: the SNAT source for a link that has none of its own.
     pub own_node_addresses: Vec<IpAddr>,
     pub zones: Vec<ZoneSpec>,
@@ -42,6 +44,7 @@ impl Default for PolicySpec {
             cluster_cidrs: Vec::new(),
             pod_sources: BTreeMap::new(),
             service_cidrs: Vec::new(),
+            retired_cluster_ips: Vec::new(),
             own_node_addresses: Vec::new(),
             zones: Vec::new(),
             node_ports: NodePortSpec::default(),
@@ -55,6 +58,11 @@ impl Default for PolicySpec {
 }
 
 impl PolicySpec {
+    /// Where an address is ours even though no Service has it.
+    pub fn closed_ranges(&self) -> impl Iterator<Item = IpNet> {
+        self.service_cidrs.iter().copied().chain(self.retired_cluster_ips.iter().copied().map(IpNet::from))
+    }
+
     /// Every SNAT address that the config names.
     pub fn snat_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let of_interfaces = self.interfaces.iter().flat_map(|interface| &interface.snat_addresses);

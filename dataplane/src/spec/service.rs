@@ -62,6 +62,11 @@ impl ServiceSpec {
         let (access, ports) = Default::default();
         Self { name, access, ports, internal_local: false, external_local: false, affinity: None, forwarding: None }
     }
+
+    /// Every frontend, with the port that it belongs to.
+    pub fn frontends(&self) -> impl Iterator<Item = (&PortSpec, &FrontendSpec)> {
+        self.ports.iter().flat_map(|port| port.frontends.iter().map(move |frontend| (port, frontend)))
+    }
 }
 
 /// Whom a Service admits.

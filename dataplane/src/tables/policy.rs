@@ -19,7 +19,7 @@ pub(crate) struct EgressRule {
 
 pub(crate) struct Policy {
     pub cluster_cidrs: PrefixSet,
-    pub service_cidrs: PrefixSet,
+    pub closed_ranges: PrefixSet,
     pub gate: Gate,
     pub node_port_addresses: PrefixSet,
     /// SNAT addresses that the host does not have, so that nothing but our replies has any business there.
@@ -56,7 +56,7 @@ impl Policy {
         let link_sources = spec.node_ports.link_sources.iter();
         Self {
             cluster_cidrs: PrefixSet::new(&spec.cluster_cidrs),
-            service_cidrs: PrefixSet::new(&spec.service_cidrs),
+            closed_ranges: PrefixSet::new(&Vec::from_iter(spec.closed_ranges())),
             gate: Gate {
                 zones: zones.collect(),
                 node_port_sources: PrefixSet::new(&spec.node_ports.sources),

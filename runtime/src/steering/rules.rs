@@ -57,7 +57,7 @@ pub fn ranges(network: &NetworkSpec, policy: &PolicySpec) -> HashMap<Range, u32>
         ranges.insert(Range::new(scope, prefix), value);
     };
     network.local_ranges.iter().for_each(|&prefix| add(Range::DESTINATIONS, prefix, Range::HOST));
-    policy.service_cidrs.iter().for_each(|&prefix| add(Range::DESTINATIONS, prefix, Range::SERVICES));
+    policy.closed_ranges().for_each(|prefix| add(Range::DESTINATIONS, prefix, Range::SERVICES));
     let never = NEVER_MASQUERADED.iter().filter_map(|prefix| prefix.parse().ok());
     for (position, rule) in policy.egress.iter().enumerate() {
         for prefix in rule.except.iter().chain(&policy.cluster_cidrs).copied().chain(never.clone()) {

@@ -1,13 +1,15 @@
 //! Not knowing means closed: after a reboot, with damaged files, and once a rule has gone with its Service.
 
 use std::fs;
+use std::path::Path;
 
 use causeway_lab::{Client, Dpd, Outcome, Role, SILENCE, Server, Service, Topology, eventually, http, plan};
+use causeway_runtime::state::{Document, StateDir};
 use serde_json::json;
 
 use super::config_without;
 use crate::cluster;
-use crate::reports::await_warning;
+use crate::reports::{await_drop, await_warning};
 
 /// Narrows a Service whose backend is on the host, loses what `lose` does, and starts with the API server away.
 fn start_after(lose: impl Fn(&Dpd, &Topology), is_served: bool) {
@@ -71,6 +73,42 @@ fn with_both_copies_gone_what_was_a_frontend_stays_closed() {
         [&dpd.state_dir(), net.gateway.data_dir()].iter().for_each(|dir| _ = fs::remove_file(dir.join("services")));
     };
     start_after(lose, false);
+}
+
+/// Cuts the end off the stored Services and puts both checksums right, so that only decoding all of them fails.
+fn cut_services_short(dir: StateDir) {
+    let mut content = dir.read(Document::Services).unwrap().unwrap();
+    content.pop();
+    let checksum = crc32c::crc32c(&content[16..]);
+    content[12..16].copy_from_slice(&checksum.to_le_bytes());
+    dir.write(Document::Services, &content).unwrap();
+}
+
+#[test]
+fn the_data_directory_stands_in_for_services_that_fail_only_at_their_end() {
+    let cut = |dir: &Path| dir.join("services").exists().then(|| cut_services_short(StateDir::open(dir).unwrap()));
+    start_after(|dpd, _| _ = cut(&dpd.state_dir()), true);
+}
+
+#[test]
+fn a_last_copy_that_fails_only_at_its_end_is_set_aside_and_open_flows_wait() {
+    let (net, api, ingress) = (Topology::new(), cluster::api(), cluster::address());
+    let (_servers, access) = (net.serve_backends(), api.access(&net.gateway));
+    api.apply(&cluster::service().load_balancer([ingress]).backends([plan::A]).objects());
+    let mut dpd = Dpd::with_kubeconfig(&net.gateway, Topology::config(), access.kubeconfig(Role::NodeProxier));
+    let mut open = Client::tcp(&net.internet).open(ingress.ports(80)[0]);
+    open.ask();
+
+    access.cut();
+    dpd.kill();
+    fs::remove_file(dpd.state_dir().join("services")).unwrap();
+    cut_services_short(StateDir::open_lasting(&net.gateway.data_dir()).unwrap());
+    dpd.spawn();
+    eventually("dpd answers", || http::is_ok(&net.gateway, Dpd::HEALTH, "/livez"));
+    open.set_patience(SILENCE);
+    assert!(open.try_ask().is_err(), "nothing says that its Service still admits it");
+    await_drop(&dpd, "starting");
+    assert!(net.gateway.data_dir().join("services.rejected").exists());
 }
 
 #[test]

@@ -52,7 +52,7 @@ pub(super) fn check_alone(
     }
 
     planner.set_host(HostFacts {
-        listening: sockets.iter().map(|socket| (socket.protocol, socket.address)).collect(),
+        listening: sockets.iter().copied().collect(),
         api_servers: sources.api.map(|api| api.addresses).unwrap_or_default(),
         ..HostFacts::new(config, &network.spec)
     });

@@ -68,7 +68,7 @@ fn check_network_and_services(config: &Config, daemon: Option<Daemon>, report: &
     host::check_policy(config, &kernel, report);
 
     let daemon_runs = daemon.is_some();
-    let sockets = kernel.host_sockets();
+    let sockets = kernel.host_sockets().map(Vec::from_iter);
     let services = match daemon {
         Some(daemon) => {
             cluster::check_running(&daemon.status, report);

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use causeway_control::api::Service;
 use causeway_control::config::Config;
 use causeway_control::kernel::{HostNetwork, is_own_link};
+use causeway_control::plan::prefixes::longest_match;
 use causeway_dataplane::spec::{FrontendKind, RouteSpec};
 use ipnet::IpNet;
 
@@ -73,8 +74,7 @@ fn check_backend_routes(config: &Config, network: &HostNetwork, services: &[Serv
 
     let (mut unrouted, mut sent_outside) = (Vec::new(), Vec::new());
     for backend in backends.iter().filter(|backend| !own.contains(backend)) {
-        let mut prefixes = std::iter::successors(Some(IpNet::from(*backend)), IpNet::supernet);
-        let route = prefixes.find_map(|prefix| routes.get(&prefix));
+        let route = longest_match(&routes, IpNet::from(*backend));
         let hops = route.iter().flat_map(|route| &route.next_hops);
         let Some(link) = hops.filter_map(|hop| network.link(hop.link)).find(|link| !is_own_link(&link.name)) else {
             unrouted.push(backend);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use causeway_dataplane::spec::{Protocol, ServiceName, ServiceSpec};
+use causeway_dataplane::spec::{ServiceName, ServiceSpec};
 
 use super::Planner;
 use crate::plan::claims::Frontend;
@@ -23,7 +23,7 @@ impl Planner {
             if self.memory.holders.get(&frontend) == Some(name) {
                 self.memory.holders.remove(&frontend);
                 // Another may have been waiting for it beside a listener.
-                self.index.stale.extend(self.index.claims.on(frontend).iter().map(|claim| claim.owner.clone()));
+                self.index.touch_frontend(frontend);
                 self.revision += 1;
             }
         }
@@ -46,10 +46,5 @@ impl Planner {
     /// Former ClusterIPs that no service range covers, and that only the default route would take.
     pub(in crate::plan) fn retired(&self) -> impl Iterator<Item = IpAddr> {
         self.memory.retired.iter().copied().filter(|&address| !self.host.may_be_in_use(address))
-    }
-
-    /// The last `HostFacts::listened`, which after a restore are the last run's.
-    pub fn listeners(&self) -> &BTreeSet<(Protocol, SocketAddr)> {
-        &self.memory.listeners
     }
 }

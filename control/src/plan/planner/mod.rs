@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use ahash::{AHashMap, AHashSet};
+use ahash::AHashMap;
 use causeway_dataplane::spec::{ServiceName, ServiceSpec};
 use ipnet::IpNet;
 
@@ -15,16 +15,14 @@ use super::index::{Index, Names};
 use super::memory::Memory;
 use super::service::{Context, INVALID, Plan};
 use super::store::{Change, Key, Store, key_of};
-use super::{Amendments, HostFacts, Probe, Snapshot};
-use crate::cluster::{Kind, Object, ServiceType, Update, Warning};
+use super::{Amendments, Checkpoint, HostFacts, Probe};
+use crate::cluster::{Kind, NameId, Object, Update, Warning};
 use crate::config::{ApiAccess, Config};
 
 /// What is known of a Service besides its spec.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServiceInfo {
     pub name: ServiceName,
-    pub service_type: ServiceType,
-    pub from_manifest: bool,
     /// `None` if nothing of it is served.
     pub spec: Option<Arc<ServiceSpec>>,
     pub warnings: Vec<String>,
@@ -34,13 +32,16 @@ pub struct ServiceInfo {
     pub left_out: Vec<(usize, SocketAddr)>,
 }
 
-/// One Service's `healthCheckNodePort`.
+/// What one `healthCheckNodePort` reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct HealthCheckPort {
-    pub port: u16,
+pub struct HealthCheck {
     pub service: ServiceName,
+    /// Distinct addresses of ready endpoints on this node.
     pub local_endpoints: usize,
 }
+
+/// Services with their new specs, in no order; `None` for one that is gone.
+pub type ServiceChanges = Vec<(ServiceName, Option<Arc<ServiceSpec>>)>;
 
 /// Turns objects into [`ServiceSpec`]s, at a cost in proportion to what has changed.
 ///
@@ -60,7 +61,7 @@ pub struct Planner {
     memory: Memory,
     warnings: Vec<Warning>,
     revision: u64,
-    /// The objects other than slices that the saved snapshot may lack, each with the revision that brought it.
+    /// The objects other than slices that the saved checkpoint may lack, each with the revision that brought it.
     unsaved: AHashMap<Key, (u64, Object)>,
     amended: bool,
     /// The restored objects may have been narrowed since, so they stay closed until their source is read.
@@ -76,7 +77,7 @@ impl Planner {
             config: config.clone(),
             host: HostFacts::default(),
             store: Store::new(config.api != ApiAccess::None, !config.manifests.is_empty()),
-            index: Index::new(&config.node_name),
+            index: Index::default(),
             service_cidrs: Vec::new(),
             plans: AHashMap::new(),
             health: BTreeMap::new(),
@@ -92,20 +93,22 @@ impl Planner {
             health_changed: false,
             probes_changed: false,
         };
+        planner.index.settle_here(Some(NameId::of(&config.node_name)));
         planner.settle_service_cidrs();
         planner
     }
 
-    /// Starts from a snapshot and its amendments, which are `None` if they have been lost. The objects stand until
+    /// Starts from a checkpoint and its amendments, which are `None` if they have been lost. The objects stand until
     /// their source has been fully listed again.
-    pub fn restore(config: &Config, mut snapshot: Snapshot, amendments: Option<Amendments>) -> Self {
+    pub fn restore(config: &Config, mut checkpoint: Checkpoint, amendments: Option<Amendments>) -> Self {
         let mut planner = Self { is_doubted: amendments.is_none(), ..Self::new(config) };
         let amendments = amendments.unwrap_or_default();
-        amendments.apply_to(&mut snapshot);
+        amendments.apply_to(&mut checkpoint);
         let deleted = amendments.deleted_cluster_ips();
         planner.unsaved.extend(amendments.0.into_iter().map(|(object, _)| (key_of(&object), (0, object))));
-        let Snapshot { api, files, failing, memory } = snapshot;
+        let Checkpoint { api, files, failing, memory } = checkpoint;
         planner.memory = memory;
+        planner.host.listened = std::mem::take(&mut planner.memory.listeners);
         planner.failing.extend(failing.into_iter().map(|probe| (probe, "it failed before the restart".into())));
         let changes = planner.store.restore(api, files);
         planner.absorb(changes);
@@ -114,7 +117,7 @@ impl Planner {
         planner
     }
 
-    /// What a restore needs besides the last snapshot that was saved; `None` while that is not known.
+    /// What a restore needs besides the last checkpoint that was saved; `None` while that is not known.
     pub fn amendments(&self) -> Option<Amendments> {
         (!self.is_doubted).then(|| self.store.amendments(self.unsaved.iter().map(|(key, (_, object))| (key, object))))
     }
@@ -124,19 +127,20 @@ impl Planner {
         std::mem::take(&mut self.amended)
     }
 
-    /// The snapshot of this revision has been saved.
+    /// The checkpoint of this revision has been saved.
     pub fn note_saved(&mut self, revision: u64) {
         self.amended |= self.unsaved.extract_if(|_, (since, _)| *since <= revision).count() > 0;
         self.unsaved.shrink_to_fit();
     }
 
     /// Shares the objects rather than copying them.
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn checkpoint(&self) -> Checkpoint {
         let (api, files) = self.store.contents();
-        Snapshot { api, files, failing: self.failing.keys().cloned().collect(), memory: self.memory.clone() }
+        let memory = Memory { listeners: self.host.listened.clone(), ..self.memory.clone() };
+        Checkpoint { api, files, failing: self.failing.keys().cloned().collect(), memory }
     }
 
-    /// Grows whenever a new snapshot is worth taking.
+    /// Grows whenever a new checkpoint is worth taking.
     pub fn revision(&self) -> u64 {
         self.revision
     }
@@ -192,20 +196,22 @@ impl Planner {
         }
     }
 
+    /// After a restore, and until `set_host`, this holds only where the last run saw listeners.
+    pub fn host(&self) -> &HostFacts {
+        &self.host
+    }
+
     pub fn set_host(&mut self, host: HostFacts) {
         if host != self.host {
             for &address in host.addresses.symmetric_difference(&self.host.addresses) {
                 self.index.touch_address(address);
             }
-            for &(protocol, address) in host.listening.symmetric_difference(&self.host.listening) {
-                self.index.touch_node_port(address.port(), protocol);
+            for socket in host.listening.symmetric_difference(&self.host.listening) {
+                self.index.touch_node_port(socket.address.port(), socket.protocol);
             }
             self.index.touch_claimants();
             self.policy_changed |= !self.memory.retired.is_empty() && host.inhabited != self.host.inhabited;
-            if self.memory.listeners != host.listened {
-                self.memory.listeners.clone_from(&host.listened);
-                self.revision += 1;
-            }
+            self.revision += u64::from(host.listened != self.host.listened);
             if std::mem::replace(&mut self.host, host).addresses != self.host.addresses {
                 self.settle_nodes();
             }
@@ -225,10 +231,10 @@ impl Planner {
         }
     }
 
-    /// The Services whose spec differs from the last call's, in no order; `None` for one that is gone.
+    /// The Services whose spec differs from the last call's.
     ///
     /// Apply them together: a frontend may pass from one to another.
-    pub fn take_changes(&mut self) -> Vec<(ServiceName, Option<Arc<ServiceSpec>>)> {
+    pub fn take_changes(&mut self) -> ServiceChanges {
         let stale = std::mem::take(&mut self.index.stale);
         let at_least_new = stale.len().saturating_sub(self.plans.len());
         self.plans.reserve(at_least_new);
@@ -331,18 +337,12 @@ impl Planner {
     }
 
     /// Every health-check port, if any has changed since the last call. Of two Services on one, the first by name.
-    pub fn take_health_checks(&mut self) -> Option<Vec<HealthCheckPort>> {
-        std::mem::take(&mut self.health_changed).then(|| {
-            let mut taken = AHashSet::new();
-            let served = self.health.iter().filter(|(_, (port, _))| taken.insert(*port));
-            served
-                .map(|(name, &(port, local_endpoints))| HealthCheckPort {
-                    port,
-                    service: (**name).clone(),
-                    local_endpoints,
-                })
-                .collect()
-        })
+    pub fn take_health_checks(&mut self) -> Option<BTreeMap<u16, HealthCheck>> {
+        let checks =
+            self.health.iter().rev().map(|(name, &(port, local_endpoints))| {
+                (port, HealthCheck { service: (**name).clone(), local_endpoints })
+            });
+        std::mem::take(&mut self.health_changed).then(|| checks.collect())
     }
 
     /// Every probe that should run, if the set may have changed since the last call.
@@ -354,13 +354,15 @@ impl Planner {
         self.plans.get(name)?.spec.as_ref()
     }
 
+    /// Every Service that is served, in no order.
+    pub fn specs(&self) -> impl Iterator<Item = &Arc<ServiceSpec>> {
+        self.plans.values().filter_map(|plan| plan.spec.as_ref())
+    }
+
     pub fn service(&self, name: &ServiceName) -> Option<ServiceInfo> {
         let (name, plan) = self.plans.get_key_value(name)?;
-        let (service, _) = self.index.groups.get(name)?.service.as_ref()?;
         Some(ServiceInfo {
             name: (**name).clone(),
-            service_type: service.service_type,
-            from_manifest: self.is_from_manifest(name),
             spec: plan.spec.clone(),
             warnings: plan.warnings.iter().map(|(_, message)| message.clone()).collect(),
             probes: plan.probes.iter().map(|probe| (probe.clone(), self.failing.get(probe).cloned())).collect(),

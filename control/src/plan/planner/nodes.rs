@@ -12,8 +12,8 @@ impl Planner {
     pub(super) fn settle_nodes(&mut self) {
         let (named, before) = (NameId::of(&self.config.node_name), self.index.here.node);
         let may_choose = self.config.node_name_is_guessed && !self.index.nodes.contains_key(&named);
-        let found = self.node_with_our_address().filter(|_| may_choose).map(|node| NameId::of(&node.name.name));
-        self.index.settle_here(found.unwrap_or(named));
+        let found = may_choose.then(|| self.node_with_our_address()).flatten().map(|node| NameId::of(&node.name.name));
+        self.index.settle_here(found.or(Some(named)));
         self.policy_changed |= self.index.here.node != before;
 
         // A restored Node lacks its ranges.

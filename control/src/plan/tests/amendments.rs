@@ -1,4 +1,4 @@
-//! A snapshot and its amendments are together all that a restart needs to refuse whom this run refused.
+//! A checkpoint and its amendments are together all that a restart needs to refuse whom this run refused.
 
 use super::changes::{WITH_API, synced};
 use super::*;
@@ -7,7 +7,7 @@ const NARROW: &str = "type: LoadBalancer, loadBalancerSourceRanges: [192.0.2.0/2
 
 fn restarted(changes: &str, saved: &[u8], last_run: &Planner) -> Planner {
     let amendments = last_run.amendments().map(|it| Amendments::decode(&it.encode()).unwrap());
-    let mut planner = Planner::restore(&config(changes), Snapshot::decode(saved).unwrap(), amendments);
+    let mut planner = Planner::restore(&config(changes), Checkpoint::decode(saved).unwrap(), amendments);
     planner.take_changes();
     planner
 }
@@ -15,7 +15,7 @@ fn restarted(changes: &str, saved: &[u8], last_run: &Planner) -> Planner {
 fn saved(planner: &mut Planner) -> Vec<u8> {
     planner.note_saved(planner.revision());
     assert!(planner.amendments().unwrap().is_empty());
-    planner.snapshot().encode()
+    planner.checkpoint().encode()
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn an_amended_service_stays_with_its_manifest_when_that_breaks() {
 #[test]
 fn a_change_during_a_save_is_still_an_amendment_after_it() {
     let mut planner = synced(&[service("s", 1, "")]);
-    let (revision, saved) = (planner.revision(), planner.snapshot().encode());
+    let (revision, saved) = (planner.revision(), planner.checkpoint().encode());
     planner.apply(Update::Put(service("s", 1, NARROW)));
     planner.note_saved(revision);
     assert!(spec(&restarted(WITH_API, &saved, &planner), "s").access.allow.is_some());
@@ -63,7 +63,7 @@ fn with_the_amendments_lost_each_service_is_closed_until_its_source_is_read() {
     let mut before = Planner::new(&config(both));
     list(&mut before, &Kind::ALL, &of_api);
     before.apply(file(&of_file));
-    let mut planner = Planner::restore(&config(both), before.snapshot(), None);
+    let mut planner = Planner::restore(&config(both), before.checkpoint(), None);
     let state = |planner: &mut Planner| {
         planner.take_changes();
         (["file", "api"].map(|name| spec(planner, name).access.closed), planner.amendments().is_some())

@@ -69,7 +69,9 @@ fn the_health_check_counts_distinct_ready_local_addresses() {
     let mut checks = |objects: &[Object]| {
         planner.apply(file(objects));
         planner.take_changes();
-        planner.take_health_checks().map(|all| all.iter().map(|c| (c.port, c.local_endpoints)).collect::<Vec<_>>())
+        planner
+            .take_health_checks()
+            .map(|all| all.iter().map(|(&port, c)| (port, c.local_endpoints)).collect::<Vec<_>>())
     };
     assert_eq!(checks(&objects), Some(vec![(31000, 2)]));
     assert_eq!(checks(&objects[..2]), None);
@@ -116,7 +118,7 @@ fn a_failing_backend_leaves_unless_all_fail() {
 
     let mut restored = Planner::restore(
         &config(""),
-        Snapshot::decode(&planner.snapshot().encode()).unwrap(),
+        Checkpoint::decode(&planner.checkpoint().encode()).unwrap(),
         Some(Amendments::default()),
     );
     restored.take_changes();

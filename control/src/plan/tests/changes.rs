@@ -75,9 +75,9 @@ fn a_restored_planner_serves_at_once_and_is_pruned_only_by_a_full_list() {
     let mut objects =
         vec![service("a", 1, ""), slice("a", &["1"]), second, service_cidr("10.43.0.0/16"), service("b", 2, "")];
     let before = synced(&objects);
-    let encoded = before.snapshot().encode();
+    let encoded = before.checkpoint().encode();
     let mut planner =
-        Planner::restore(&config(WITH_API), Snapshot::decode(&encoded).unwrap(), Some(Amendments::default()));
+        Planner::restore(&config(WITH_API), Checkpoint::decode(&encoded).unwrap(), Some(Amendments::default()));
     assert_eq!((changed(&mut planner), planner.is_synced()), ("a b".into(), false));
     assert_eq!(planner.services(), before.services());
 
@@ -90,14 +90,14 @@ fn a_restored_planner_serves_at_once_and_is_pruned_only_by_a_full_list() {
     assert_eq!(planner.service_cidrs(), before.service_cidrs());
 
     assert_eq!(
-        changed(&mut Planner::restore(&config(""), Snapshot::decode(&encoded).unwrap(), Some(Amendments::default()))),
+        changed(&mut Planner::restore(&config(""), Checkpoint::decode(&encoded).unwrap(), Some(Amendments::default()))),
         "",
         "the API is no longer a source"
     );
 }
 
 #[test]
-fn the_guards_of_a_snapshot_are_the_services_that_can_refuse_an_open_flow() {
+fn the_restricted_part_of_a_checkpoint_holds_the_services_that_can_refuse_an_open_flow() {
     let mut all = synced(&[
         service("plain", 1, ""),
         service("ranges", 2, "type: LoadBalancer, loadBalancerSourceRanges: [192.0.2.0/24]"),
@@ -107,29 +107,32 @@ fn the_guards_of_a_snapshot_are_the_services_that_can_refuse_an_open_flow() {
         node("other", "a", "192.168.50.9"),
     ]);
     all.take_changes();
-    let mut guards = Planner::restore(
+    let mut restricted = Planner::restore(
         &config(WITH_API),
-        Snapshot::decode_guards(&all.snapshot().encode()).unwrap(),
+        Checkpoint::decode_restricted(&all.checkpoint().encode()).unwrap(),
         Some(Amendments::default()),
     );
-    assert_eq!(changed(&mut guards), "node-port ranges zoned");
-    assert!(["ranges", "zoned"].iter().all(|name| spec(&guards, name).access == spec(&all, name).access));
-    assert!(guards.node_addresses().eq(all.node_addresses()) && spec(&guards, "ranges").ports[0].backends.is_empty());
+    assert_eq!(changed(&mut restricted), "node-port ranges zoned");
+    assert!(["ranges", "zoned"].iter().all(|name| spec(&restricted, name).access == spec(&all, name).access));
+    assert!(
+        restricted.node_addresses().eq(all.node_addresses())
+            && spec(&restricted, "ranges").ports[0].backends.is_empty()
+    );
 }
 
 #[test]
-fn a_damaged_snapshot_is_never_trusted() {
-    let encoded = synced(&[service("a", 1, ""), slice("a", &["1"])]).snapshot().encode();
+fn a_damaged_checkpoint_is_never_trusted() {
+    let encoded = synced(&[service("a", 1, ""), slice("a", &["1"])]).checkpoint().encode();
     for at in 0..encoded.len() {
         let mut damaged = encoded.clone();
         damaged[at] ^= 4;
-        let error = Snapshot::decode(&damaged).err();
+        let error = Checkpoint::decode(&damaged).err();
         match at {
-            0..8 => assert_eq!(error, Some(SnapshotError::Foreign)),
-            8..12 => assert!(matches!(error, Some(SnapshotError::Version(_)))),
-            _ => assert_eq!(error, Some(SnapshotError::Corrupt)),
+            0..8 => assert_eq!(error, Some(CheckpointError::Foreign)),
+            8..12 => assert!(matches!(error, Some(CheckpointError::Version(_)))),
+            _ => assert_eq!(error, Some(CheckpointError::Corrupt)),
         }
-        assert_eq!(Snapshot::decode(&encoded[..at]).err(), Some(SnapshotError::Corrupt));
+        assert_eq!(Checkpoint::decode(&encoded[..at]).err(), Some(CheckpointError::Corrupt));
     }
 }
 
@@ -141,7 +144,7 @@ fn the_stored_form_changes_only_with_its_version() {
         service_with("a", 1, "uid: u, annotations: {causeway/zones: z}", fields, "{ip: 192.0.2.2}, {hostname: h}");
     let objects =
         [service, slice("a", &["1 local draining zone=a"]), node("n", "a", "::9"), service_cidr("10.43.0.0/16")];
-    let encoded = planned("", &objects).snapshot().encode();
+    let encoded = planned("", &objects).checkpoint().encode();
     assert_eq!((&encoded[..12], crc32c::crc32c(&encoded)), (b"CWAYSVCS\x03\0\0\0".as_slice(), 1_966_818_377));
 }
 
@@ -206,7 +209,7 @@ fn planning_by_changes_equals_planning_afresh() {
         }
         let mut fresh = Planner::restore(
             config,
-            Snapshot::decode(&planner.snapshot().encode()).unwrap(),
+            Checkpoint::decode(&planner.checkpoint().encode()).unwrap(),
             Some(Amendments::default()),
         );
         fresh.set_host(facts.clone());

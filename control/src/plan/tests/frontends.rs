@@ -3,6 +3,7 @@
 use causeway_dataplane::spec::Protocol;
 
 use super::*;
+use crate::kernel::HostSocket;
 
 const OLD: &str = "creationTimestamp: '2020-01-01T00:00:00Z'";
 const NEW: &str = "creationTimestamp: '2024-01-01T00:00:00Z'";
@@ -110,7 +111,8 @@ fn no_service_claims_what_is_not_its_own() {
         let mut planner = Planner::new(&config);
         let mut host = HostFacts::new(&config, &offline_network(&config).unwrap());
         let sockets = [(Protocol::Tcp, "[::]:22"), (Protocol::Tcp, "192.168.50.1:25"), (Protocol::Udp, "0.0.0.0:1194")];
-        host.listening = sockets.map(|(protocol, address)| (protocol, address.parse().unwrap())).into();
+        host.listening =
+            sockets.map(|(protocol, address)| HostSocket { protocol, address: address.parse().unwrap() }).into();
         host.api_servers = vec!["192.168.60.2:6443".parse().unwrap()];
         planner.set_host(host);
         planner.apply(file(&[tenant, api, service("dns", 53, ""), service_cidr("10.43.0.0/16")]));
@@ -163,7 +165,11 @@ fn other_ports_of_an_address_that_somebody_else_may_use_are_left_alone() {
 
 #[test]
 fn a_node_ports_number_is_left_to_a_server_on_an_address_that_is_kept_from_node_ports() {
-    let listening = [(causeway_dataplane::spec::Protocol::Tcp, "203.0.113.1:30080".parse().unwrap())].into();
+    let listening = [HostSocket {
+        protocol: causeway_dataplane::spec::Protocol::Tcp,
+        address: "203.0.113.1:30080".parse().unwrap(),
+    }]
+    .into();
     let host = HostFacts { listening, ..HostFacts::default() };
     for (changes, mark) in [("", "!"), ("nodePorts: {addresses: [192.168.50.0/24]}", "")] {
         let mut planner = planned(changes, &[service("s", 1, "ports: [{port: 80, nodePort: 30080}]")]);

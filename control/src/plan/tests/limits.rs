@@ -57,15 +57,15 @@ fn a_service_that_outgrows_a_limit_keeps_its_frontends_closed_through_a_restart(
     for _ in 0..2 {
         planner.apply(Update::Put(sized(520, 520, 1, 1)[0].clone()));
     }
-    let mut next = Planner::restore(&config("kubeconfig: k"), planner.snapshot(), planner.amendments());
+    let mut next = Planner::restore(&config("kubeconfig: k"), planner.checkpoint(), planner.amendments());
     next.take_changes();
     assert_eq!((frontends(&next, "s"), spec(&next, "s").access.closed), (before, true));
 }
 
 #[test]
 fn a_stored_service_that_is_too_large_is_refused_like_any_other() {
-    let snapshot = Snapshot { api: sized(5_000, 5_000, 0, 1).into(), ..Snapshot::default() };
-    let mut planner = Planner::restore(&config("kubeconfig: k"), snapshot, Some(Amendments::default()));
+    let checkpoint = Checkpoint { api: sized(5_000, 5_000, 0, 1).into(), ..Checkpoint::default() };
+    let mut planner = Planner::restore(&config("kubeconfig: k"), checkpoint, Some(Amendments::default()));
     planner.take_changes();
     assert_warning(&info(&planner, "s").warnings, "25005000 frontends");
 }

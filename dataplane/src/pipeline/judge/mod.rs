@@ -278,7 +278,7 @@ impl<'a, O: Observer> Judge<'a, O> {
             return Some(Target::NodePortElsewhere(node_port));
         }
         let is_synced = tables.readiness == Readiness::Synced;
-        if tables.policy.service_cidrs.contains(destination) && !tables.network.is_local(destination) {
+        if tables.policy.closed_ranges.contains(destination) && !tables.network.is_local(destination) {
             return Some(Target::Void(if is_synced { DropReason::NoService } else { DropReason::Starting }));
         }
         if tables.policy.foreign_snat_addresses.contains(destination) {

@@ -5,7 +5,7 @@
 //! | 8 | `CWAYSVCS` |
 //! | 4 | the format's version, little-endian |
 //! | 4 | the CRC-32C of the rest, little-endian |
-//! | the rest | in the postcard encoding: the `Memory` (from version 3), the guards (from version 2), and everything |
+//! | the rest | in the postcard encoding: the `Memory` (from version 3), the restricted objects (from version 2), and everything |
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -27,7 +27,7 @@ const HEADER_BYTES: usize = 16;
 type Body = (Vec<Object>, Vec<(Vec<u8>, Arc<[Object]>)>, Vec<Probe>);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum SnapshotError {
+pub enum CheckpointError {
     #[error("it is not a file of stored Services")]
     Foreign,
     #[error("it has format version {0}, and this dpd reads up to version {VERSION}")]
@@ -38,19 +38,19 @@ pub enum SnapshotError {
 
 /// What a planner knows of its sources. Plans are not stored: they follow from this and the config of the day.
 #[derive(Default)]
-pub struct Snapshot {
+pub struct Checkpoint {
     pub(super) api: Vec<Object>,
     pub(super) files: Vec<File>,
     pub(super) failing: Vec<Probe>,
     pub(super) memory: Memory,
 }
 
-impl Snapshot {
+impl Checkpoint {
     /// The bytes that `decode` takes.
     pub fn encode(self) -> Vec<u8> {
         let header = [MAGIC.as_slice(), &VERSION.to_le_bytes(), &[0; 4]].concat();
         let memory = self.memory.clone();
-        let bodies = [self.guards(), self].map(|Self { api, files, failing, .. }| -> Body {
+        let bodies = [self.restricted(), self].map(|Self { api, files, failing, .. }| -> Body {
             let files = files.into_iter().map(|(path, objects)| (path.as_os_str().as_bytes().to_vec(), objects));
             (api, files.collect(), failing)
         });
@@ -61,7 +61,7 @@ impl Snapshot {
         bytes
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, SnapshotError> {
+    pub fn decode(bytes: &[u8]) -> Result<Self, CheckpointError> {
         let (version, memory, body) = Self::checked(bytes)?;
         let (first, rest) = Self::take(body)?;
         Ok(Self { memory, ..if version == 1 { first } else { Self::take(rest)?.0 } })
@@ -69,49 +69,51 @@ impl Snapshot {
 
     /// Just enough to tell whether an open flow is still admitted, and far less to read and to plan: no backends, and no
     /// Service that admits whoever it once did.
-    pub(crate) fn decode_guards(bytes: &[u8]) -> Result<Self, SnapshotError> {
+    pub(crate) fn decode_restricted(bytes: &[u8]) -> Result<Self, CheckpointError> {
         let (version, memory, body) = Self::checked(bytes)?;
         let (first, _) = Self::take(body)?;
-        Ok(Self { memory, ..if version == 1 { first.guards() } else { first } })
+        Ok(Self { memory, ..if version == 1 { first.restricted() } else { first } })
     }
 
     /// The version, the memory, and what follows that.
-    fn checked(bytes: &[u8]) -> Result<(u32, Memory, &[u8]), SnapshotError> {
-        let (magic, rest) = bytes.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
+    fn checked(bytes: &[u8]) -> Result<(u32, Memory, &[u8]), CheckpointError> {
+        let (magic, rest) = bytes.split_first_chunk().ok_or(CheckpointError::Corrupt)?;
         if magic != MAGIC {
-            return Err(SnapshotError::Foreign);
+            return Err(CheckpointError::Foreign);
         }
-        let (version, rest) = rest.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
+        let (version, rest) = rest.split_first_chunk().ok_or(CheckpointError::Corrupt)?;
         let version = u32::from_le_bytes(*version);
         if !(1..=VERSION).contains(&version) {
-            return Err(SnapshotError::Version(version));
+            return Err(CheckpointError::Version(version));
         }
-        let (checksum, body) = rest.split_first_chunk().ok_or(SnapshotError::Corrupt)?;
+        let (checksum, body) = rest.split_first_chunk().ok_or(CheckpointError::Corrupt)?;
         if u32::from_le_bytes(*checksum) != crc32c::crc32c(body) {
-            return Err(SnapshotError::Corrupt);
+            return Err(CheckpointError::Corrupt);
         }
         let (memory, rest) = match version {
             1 | 2 => (Memory::default(), body),
-            _ => postcard::take_from_bytes(body).or(Err(SnapshotError::Corrupt))?,
+            _ => postcard::take_from_bytes(body).or(Err(CheckpointError::Corrupt))?,
         };
         Ok((version, memory, rest))
     }
 
-    fn take(bytes: &[u8]) -> Result<(Self, &[u8]), SnapshotError> {
+    fn take(bytes: &[u8]) -> Result<(Self, &[u8]), CheckpointError> {
         let ((api, files, failing), rest): (Body, _) =
-            postcard::take_from_bytes(bytes).or(Err(SnapshotError::Corrupt))?;
+            postcard::take_from_bytes(bytes).or(Err(CheckpointError::Corrupt))?;
         let files = files.into_iter().map(|(path, objects)| (OsString::from_vec(path).into(), objects));
         Ok((Self { api, files: files.collect(), failing, ..Self::default() }, rest))
     }
 
-    fn guards(&self) -> Self {
-        let guards = |objects: &[Object]| objects.iter().filter(|object| is_guard(object)).cloned().collect::<Vec<_>>();
-        let files = self.files.iter().map(|(path, objects)| (path.clone(), guards(objects).into()));
-        Self { api: guards(&self.api), files: files.collect(), ..Self::default() }
+    fn restricted(&self) -> Self {
+        let chosen =
+            |objects: &[Object]| objects.iter().filter(|object| may_refuse(object)).cloned().collect::<Vec<_>>();
+        let files = self.files.iter().map(|(path, objects)| (path.clone(), chosen(objects).into()));
+        Self { api: chosen(&self.api), files: files.collect(), ..Self::default() }
     }
 }
 
-fn is_guard(object: &Object) -> bool {
+/// Whether the object may have a part in refusing a flow that is already open.
+fn may_refuse(object: &Object) -> bool {
     match object {
         Object::Service(service) => {
             service.ports.iter().any(|port| port.node_port.is_some())

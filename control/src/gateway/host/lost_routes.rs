@@ -8,6 +8,7 @@ use ipnet::IpNet;
 
 use crate::config::Config;
 use crate::kernel::HostNetwork;
+use crate::plan::prefixes::is_single;
 
 /// How long a route may take to come back after its link has.
 const GRACE: Duration = Duration::from_secs(5);
@@ -35,7 +36,7 @@ impl LostRoutes {
         let subnets = down.flat_map(|link| link.addresses.iter().map(move |address| (address.trunc(), link)));
         for (prefix, link) in subnets.chain(routed) {
             if prefix.prefix_len() > 0 && is_inside(&link.name) {
-                let is_pods = prefix.prefix_len() == prefix.max_prefix_len() && link.kind != LinkKind::Tunnel;
+                let is_pods = is_single(&prefix) && link.kind != LinkKind::Tunnel;
                 self.0.insert(prefix, Way { link: link.name.clone(), since: now, is_pods });
             } else {
                 self.0.remove(&prefix);

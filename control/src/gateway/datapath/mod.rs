@@ -1,0 +1,365 @@
+//! Owns what carries packets: the workers, the steering programs, the flow table, and the tables that the workers read.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `links` | The programs and sockets that a link has in each mode |
+//! | `stats`, `streams` | The workers' counters, and the flows and samples that `dpctl` reads |
+//! | `resume` | Makes a datapath out of the last run's flows |
+
+mod links;
+mod resume;
+mod stats;
+mod streams;
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ahash::{AHashMap, AHashSet};
+use causeway_dataplane::spec::{LinkSpec, PolicySpec, ServiceSpec};
+use causeway_dataplane::{LinkId, Readiness, Refuser, Tables, TablesBuilder};
+use causeway_runtime::Publisher;
+use causeway_runtime::state::{FlowStore, StateDir, StateError};
+use causeway_runtime::steering::{Predecessor, Steering};
+use causeway_runtime::worker::{self, LinkReport, Workers};
+
+pub(super) use self::links::{LinkMode, LinkModes, when_free};
+pub(super) use self::resume::{Resuming, choose_cores};
+use self::stats::Shortages;
+pub(super) use self::stats::by_reason;
+use self::streams::Taps;
+use super::error::GatewayError;
+use super::notices::{Notices, Topic};
+use crate::api::{self, Call, ExplainRequest, FlowQuery, Reply, SampleQuery};
+use crate::kernel::{self, HostNetwork, HostPort, Kernel, KernelError, Programs};
+use crate::plan::ServiceChanges;
+
+/// The flow table is swept once in this many ticks. A lookup never returns an expired flow, so this only frees room.
+const SWEEP_TICKS: u64 = 32;
+/// A worker goes round its loop four times a second even when idle.
+const STUCK_AFTER: Duration = Duration::from_secs(3);
+
+pub(super) struct Datapath {
+    steering: Steering,
+    builder: TablesBuilder,
+    published: Publisher<Tables>,
+    is_newly_published: bool,
+    workers: Workers,
+    flows: FlowStore,
+    flows_restored: usize,
+    taps: Taps,
+    shortages: Shortages,
+    notices: Notices,
+}
+
+/// The sockets by which the last run's programs were asked. Closing them waits for the kernel, so a start does it last.
+#[derive(Default)]
+pub(super) struct Handover {
+    _sockets: Option<Predecessor>,
+}
+
+/// The tables and the steering maps.
+impl Datapath {
+    /// The Services and the tables, as they are or are about to be published.
+    pub fn builder(&self) -> &TablesBuilder {
+        &self.builder
+    }
+
+    pub fn tables(&self) -> &Tables {
+        self.builder.tables()
+    }
+
+    pub fn publish(&mut self) {
+        self.published.publish(self.builder.tables().clone());
+        self.is_newly_published = true;
+    }
+
+    /// Whether tables have been published since the last call.
+    pub fn take_published(&mut self) -> bool {
+        std::mem::take(&mut self.is_newly_published)
+    }
+
+    /// Puts the network and the policy into the steering maps and the next tables.
+    pub fn set_host(&mut self, network: &HostNetwork, policy: &PolicySpec, modes: &LinkModes) {
+        self.builder.set_host(&network.spec, policy, &modes.wiring());
+        if policy.egress.iter().flat_map(|rule| &rule.from).any(|from| from.addr().is_ipv6()) {
+            self.make_room_for_ipv6();
+        }
+        self.steering.set_host(&network.spec, policy, &modes.hooked(network), modes.host_port.kernel_end);
+    }
+
+    /// As `set_host` and then `publish`, when only neighbours have changed. The steering maps hold none.
+    pub fn set_neighbours(&mut self, network: &HostNetwork, policy: &PolicySpec, modes: &LinkModes) {
+        self.builder.set_host(&network.spec, policy, &modes.wiring());
+        self.publish();
+    }
+
+    /// Keeps SNAT off the ports of the host's own sockets.
+    pub fn set_host_ports(&mut self, ports: &[u16]) {
+        if self.builder.set_host_ports(ports) {
+            self.publish();
+        }
+    }
+
+    /// While halted, all our traffic is dropped.
+    pub fn set_halted(&mut self, is_halted: bool) {
+        self.builder.set_halted(is_halted);
+        self.publish();
+    }
+
+    /// At the start: puts all the Services in the place of the few that resuming needed.
+    ///
+    /// If the last run's Services `are_lost`, its flows wait until they are listed again.
+    pub fn set_first_services(&mut self, services: ServiceChanges, are_lost: bool) {
+        self.steer(&specs(&services));
+        self.builder.set_services(services);
+        self.builder.set_services_lost(are_lost);
+        self.builder.set_readiness(Readiness::Starting);
+        self.publish();
+    }
+
+    /// At the start, once every link has its programs and sockets. It holds from the next tables.
+    pub fn admit_new_flows(&mut self) {
+        self.builder.set_readiness(Readiness::Restored);
+    }
+
+    /// Every source has been listed, so the last run's frontends count no longer. Says whether that is news.
+    pub fn mark_synced(&mut self) -> bool {
+        let is_news = self.tables().readiness() != Readiness::Synced;
+        if is_news {
+            self.builder.set_readiness(Readiness::Synced);
+            self.builder.set_services_lost(false);
+            self.steering.forget_inherited();
+        }
+        is_news
+    }
+
+    /// Publishes the changes, and gives the Services that are new or changed.
+    ///
+    /// A frontend is steered before it enters the tables and until it has left them, so the kernel never sees it early.
+    pub fn change_services(&mut self, changes: ServiceChanges) -> Vec<Arc<ServiceSpec>> {
+        let new = specs(&changes);
+        let old: Vec<_> = changes.iter().filter_map(|(name, _)| self.builder.service(name).cloned()).collect();
+        let has_new_rules =
+            |new: &&Arc<ServiceSpec>| self.builder.service(&new.name).is_some_and(|old| old.access != new.access);
+        let edited: AHashSet<_> = new.iter().filter(has_new_rules).map(|new| &new.name).collect();
+
+        // A closed Service's flows wait for it, and would go free with their frontend.
+        let closed = old.iter().filter(|old| old.access.closed).flat_map(|old| old.frontends());
+        let mut leaving: AHashSet<_> = closed.map(|(port, frontend)| (port.protocol, frontend.address)).collect();
+        if !leaving.is_empty() {
+            for (port, frontend) in new.iter().flat_map(|new| new.frontends()) {
+                leaving.remove(&(port.protocol, frontend.address));
+            }
+        }
+        if !leaving.is_empty() {
+            self.end_refused_by(|refuser| leaving.contains(&refuser.frontend));
+        }
+        self.steer(&new);
+        self.builder.set_services(changes);
+        self.publish();
+        if !edited.is_empty() {
+            self.end_refused_by(|refuser| !refuser.is_closed && edited.contains(refuser.service));
+        }
+        old.iter().for_each(|service| self.steering.remove_service(service));
+        self.retry_steering();
+        new
+    }
+
+    fn steer(&mut self, services: &[Arc<ServiceSpec>]) {
+        if services.iter().flat_map(|service| &service.ports).any(|port| port.ipv6) {
+            self.make_room_for_ipv6();
+        }
+        self.steering.add_services(services);
+    }
+
+    /// Repeats the writes to the steering maps that failed, and reports those that still do.
+    pub fn retry_steering(&mut self) {
+        let lines = self.steering.retry().map(|(count, error)| format!("{error} ({count} entries wait to be written)"));
+        self.notices.set(Topic::Steering, lines);
+    }
+
+    /// With no Services stored, only the old programs know what must stay closed until they are listed.
+    pub fn inherit_frontends(&mut self, host_port: HostPort) {
+        let asked = Predecessor::reach(host_port.kernel_end, host_port.worker_end);
+        if let Err(error) = asked.and_then(|asked| self.steering.inherit_frontends(&asked)) {
+            tracing::warn!(
+                "cannot learn the frontends from the last run's programs: {error}; \
+                 they are not guarded until the Services are listed"
+            );
+        }
+    }
+
+    /// Learns the inbound conversations from the old programs, while `replace` replaces them.
+    ///
+    /// The old programs are asked twice: first so that the new ones take nothing that the old let pass, and then for
+    /// what the old learned until the last of them went. The one that answers is replaced last, by `replace(true)`.
+    pub fn inherit_inbound(
+        &self,
+        host_port: HostPort,
+        mut replace: impl FnMut(bool) -> Result<(), KernelError>,
+    ) -> Result<Handover, KernelError> {
+        let mut predecessor = Predecessor::reach(host_port.kernel_end, host_port.worker_end);
+        for answers in [false, true] {
+            predecessor = predecessor.and_then(|asked| self.steering.inherit_inbound(&asked).map(|()| asked));
+            replace(answers)?;
+        }
+        if let Err(error) = &predecessor {
+            tracing::warn!(
+                "cannot learn of inbound connections from the last run's programs: {error}; \
+                 under an egress rule, each waits until its client speaks"
+            );
+        }
+        Ok(Handover { _sockets: predecessor.ok() })
+    }
+}
+
+/// The links' programs and sockets.
+impl Datapath {
+    pub fn programs(&self, mode: LinkMode) -> Programs<'_> {
+        mode.programs(&self.steering)
+    }
+
+    /// Gives a socket to each of the link's queues that should have one and has none.
+    pub fn open_sockets(&mut self, kernel: &Kernel, link: &LinkSpec, mode: LinkMode) -> Result<(), GatewayError> {
+        links::open_sockets(&mut self.workers, &self.steering.sockets, kernel, link, mode)
+    }
+
+    /// Closes the sockets of the links whose mode has none.
+    pub fn close_spare_sockets(&mut self, modes: &LinkModes) {
+        let is_spare = |&link: &u32| modes.of(link).is_none_or(|mode| mode.carriage().is_none());
+        for link in self.workers.links().filter(is_spare).collect::<Vec<_>>() {
+            self.workers.release(&self.steering.sockets, link);
+        }
+    }
+
+    /// Closes the sockets that were refused zero-copy, so that `open_sockets` asks again.
+    pub fn retry_zero_copy(&mut self) {
+        self.workers.retry_zero_copy(&self.steering.sockets);
+    }
+
+    pub fn sockets_of(&self, link: u32) -> LinkReport {
+        self.workers.link(link)
+    }
+}
+
+/// The flows, and the upkeep of the workers.
+impl Datapath {
+    /// Ends the flows that their Service no longer admits. Call it when access may have narrowed.
+    pub fn end_refused(&self) {
+        self.end_refused_by(|refuser| !refuser.is_closed);
+    }
+
+    fn end_refused_by(&self, is_final: impl Fn(Refuser<'_>) -> bool) {
+        causeway_dataplane::end_refused(self.tables(), self.flows.table(), worker::now(), is_final);
+    }
+
+    /// The SNAT ports that flows have outside `range`. It reads the whole flow table.
+    pub fn snat_ports_outside(&self, range: &RangeInclusive<u16>) -> BTreeSet<u16> {
+        let mut ports = BTreeSet::new();
+        self.flows.table().visit(0..usize::MAX, worker::now(), self.tables(), |flow| {
+            let port = flow.translated_client.port();
+            ports.extend((flow.translated_client != flow.client && !range.contains(&port)).then_some(port));
+            false
+        });
+        ports
+    }
+
+    fn make_room_for_ipv6(&mut self) {
+        self.notices.set(Topic::Ipv6, self.flows.make_room_for_ipv6().err());
+    }
+
+    /// Makes the flows' file again if it has been deleted, and then gives its path.
+    pub fn put_flows_back(&mut self, state: &StateDir) -> Result<Option<PathBuf>, StateError> {
+        self.flows.put_back(state, &self.workers)
+    }
+
+    /// Frees what has expired or is no longer read, and watches the workers. Call it four times a second.
+    pub fn tick(&mut self, ticks: u64) {
+        let (table, part) = (self.flows.table(), (ticks % SWEEP_TICKS) as usize);
+        let step = table.layout().records.div_ceil(SWEEP_TICKS as usize);
+        table.sweep(part * step..(part + 1) * step, worker::now(), self.builder.tables());
+        self.workers.maintain();
+        self.published.collect();
+        self.taps.close_idle(&mut self.workers);
+        let stuck = self.workers.silences().enumerate().filter(|&(_, silence)| silence > STUCK_AFTER);
+        let stuck = stuck.map(|(id, _)| format!("worker {id} is stuck; give its core to it alone, or restart dpd"));
+        self.notices.set(Topic::Workers, stuck);
+    }
+
+    /// Tries again what has failed, and looks for what is damaged or running out. Call it once a second.
+    pub fn check(&mut self) {
+        self.retry_steering();
+        if self.notices.has(Topic::Ipv6) {
+            self.make_room_for_ipv6();
+        }
+        self.notices.set(Topic::FlowFile, self.flows.check_length().err());
+        self.shortages.watch(&self.workers, &self.builder, &self.notices);
+    }
+}
+
+/// What `dpctl` and the metrics are told.
+impl Datapath {
+    pub fn worker_count(&self) -> usize {
+        self.workers.counters().len()
+    }
+
+    pub fn flow_count(&self) -> usize {
+        self.flows.table().len()
+    }
+
+    /// How many flows were taken over from the last run.
+    pub fn flows_restored(&self) -> usize {
+        self.flows_restored
+    }
+
+    /// The parts of the stats that the workers and the flow table know.
+    pub fn worker_stats(&mut self) -> api::Stats {
+        let (flows, flows_evicted) = (self.flow_count() as u64, self.flows.table().evicted());
+        api::Stats {
+            flows,
+            flows_evicted,
+            samples_lost: self.taps.lost(),
+            ..stats::of_workers(&self.workers.reports())
+        }
+    }
+
+    /// The host's own traffic, and the losses of the host port, stand last, under the host port's name.
+    pub fn link_stats<'a>(
+        &self,
+        links: impl Iterator<Item = &'a LinkSpec>,
+        port: HostPort,
+    ) -> Vec<api::InterfaceStats> {
+        let ids: AHashMap<_, _> = self.tables().links().map(|(id, _, index)| (index, id)).collect();
+        let of_link =
+            |link: &LinkSpec| Some(stats::of_link(&self.workers, &link.name, *ids.get(&link.index)?, link.index));
+        let mut host = stats::of_link(&self.workers, kernel::KERNEL_END, LinkId::HOST, port.worker_end);
+        host.kernel_drops.no_socket = self.steering.sockets.unserved();
+        host.kernel_drops.invalid += self.steering.sockets.uncarried();
+        links.filter_map(of_link).chain([host]).collect()
+    }
+
+    pub fn explain(&self, request: &ExplainRequest, policy: &PolicySpec) -> Reply {
+        let answer = request.answer(&self.builder, &policy.node_ports.addresses, self.flows.table(), worker::now());
+        answer.map_or_else(|error| Reply::Error(error.to_string()), Reply::Explanation)
+    }
+
+    /// Answers with `stats`, once each Service's open flows are counted.
+    pub fn send_stats(&self, stats: api::Stats, call: Call) {
+        streams::send_stats(stats, self.flows.table().clone(), self.published.current(), call);
+    }
+
+    pub fn send_flows(&self, query: FlowQuery, call: Call) {
+        streams::send_flows(query, self.flows.table().clone(), &self.published, call);
+    }
+
+    pub fn send_samples(&mut self, query: SampleQuery, call: Call) {
+        self.taps.send_samples(query, &mut self.workers, &self.published, call);
+    }
+}
+
+fn specs(changes: &ServiceChanges) -> Vec<Arc<ServiceSpec>> {
+    changes.iter().filter_map(|(_, service)| service.clone()).collect()
+}

@@ -1,0 +1,136 @@
+//! Makes a datapath out of the last run's flows, doing first what they need to move again.
+
+use std::sync::Arc;
+use std::thread::{Scope, ScopedJoinHandle};
+
+use causeway_dataplane::spec::{LinkSpec, NetworkSpec, PolicySpec, ServiceSpec};
+use causeway_dataplane::{Readiness, Recovery, Tables, TablesBuilder};
+use causeway_runtime::state::{FlowStore, StateDir, StateError};
+use causeway_runtime::steering::{IndexMap, Sockets, Steering};
+use causeway_runtime::worker::{self, Frames, Workers};
+use causeway_runtime::{FrameSize, Publisher};
+
+use super::Datapath;
+use super::links::{self, LinkMode, LinkModes};
+use crate::config::{Attach, Config};
+use crate::gateway::error::{GatewayError, joined};
+use crate::gateway::notices::{Notices, Topic};
+use crate::kernel::{self, Kernel, Programs};
+
+/// Workers on the last run's flows, with tables that hold only the access rules, and no steering programs yet.
+pub(in crate::gateway) struct Resuming<'scope> {
+    sockets: Sockets,
+    builder: TablesBuilder,
+    published: Publisher<Tables>,
+    workers: Workers,
+    flows: FlowStore,
+    index: IndexMap,
+    indexing: Option<ScopedJoinHandle<'scope, Result<Recovery, StateError>>>,
+    flows_restored: usize,
+    notices: Notices,
+}
+
+impl<'scope> Resuming<'scope> {
+    /// Starts the workers, and leaves a thread indexing the stored flows.
+    pub fn start(
+        scope: &'scope Scope<'scope, '_>,
+        config: &Config,
+        state: &StateDir,
+        cores: &'scope [usize],
+        notices: &Notices,
+    ) -> Result<Self, GatewayError> {
+        FlowStore::explain_bus_errors(state.path());
+        let (file, rejected) = state.flows(config.conntrack.max_flows as usize)?;
+        notices.set(Topic::SetAside, rejected);
+        let has_zero_copy = config.interfaces.iter().any(|interface| interface.attach == Attach::ZeroCopy);
+        let frame_size = if has_zero_copy { FrameSize::Large } else { FrameSize::Small };
+        let allocating = scope.spawn(move || Frames::near(cores, frame_size));
+        let (layout, checking) = (file.layout(), scope.spawn(|| file.check()));
+        let index = IndexMap::new(layout)?;
+        let memory = index.memory()?;
+        let (flows, adoption) = joined(checking.join())?.open(memory);
+        let indexing = Some(scope.spawn(|| adoption.finish()));
+        let (sockets, frames) = (Sockets::load()?, joined(allocating.join())?);
+        let published = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
+        let workers = Workers::start(frames, flows.table(), &published.reader(), config.workers.busy_poll)?;
+        let (builder, notices) = (TablesBuilder::new(workers.counters()), notices.clone());
+        Ok(Self { sockets, builder, published, workers, flows, index, indexing, flows_restored: 0, notices })
+    }
+
+    /// Takes the Services that may refuse an open flow. If the stored ones `are_lost`, open flows wait.
+    pub fn set_services<'a>(&mut self, services: impl Iterator<Item = &'a Arc<ServiceSpec>>, are_lost: bool) {
+        self.builder.set_services(services.map(|service| (service.name.clone(), Some(service.clone()))));
+        self.builder.set_readiness(Readiness::Resuming);
+        self.builder.set_services_lost(are_lost);
+    }
+
+    /// Publishes the first tables.
+    pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, modes: &LinkModes) {
+        self.builder.set_host(network, policy, &modes.wiring());
+        self.published.publish(self.builder.tables().clone());
+    }
+
+    pub fn worker_end_programs(&self, has_xdp: bool) -> Programs<'_> {
+        links::worker_end_programs(&self.sockets, has_xdp)
+    }
+
+    /// Waits until the stored flows are indexed. No socket may be opened before.
+    pub fn await_flows(&mut self) -> Result<(), StateError> {
+        let Some(indexing) = self.indexing.take() else { return Ok(()) };
+        let Recovery { adopted, corrupt, left_out, .. } = joined(indexing.join())?;
+        if corrupt > 0 {
+            tracing::warn!(
+                "{corrupt} stored flows are corrupt, and are set aside; their connections must be made again"
+            );
+        }
+        if left_out > 0 {
+            tracing::warn!("{left_out} stored flows do not fit the new `conntrack.maxFlows`, and are ended");
+        }
+        self.flows_restored = adopted;
+        Ok(())
+    }
+
+    pub fn open_sockets(&mut self, kernel: &Kernel, link: &LinkSpec, mode: LinkMode) -> Result<(), GatewayError> {
+        links::open_sockets(&mut self.workers, &self.sockets, kernel, link, mode)
+    }
+
+    /// Loads the steering programs, and attaches none.
+    pub fn load_programs(self, config: &Config) -> Result<Datapath, GatewayError> {
+        let Self { sockets, builder, published, workers, mut flows, index, flows_restored, notices, .. } = self;
+        let steering = Steering::load(&index, flows.table().key(), sockets)?;
+        if config.cluster_cidrs.iter().chain(&config.service_cidrs).any(|range| range.addr().is_ipv6()) {
+            flows.make_room_for_ipv6()?;
+        }
+        let (is_newly_published, taps, shortages) = Default::default();
+        Ok(Datapath {
+            steering,
+            builder,
+            published,
+            is_newly_published,
+            workers,
+            flows,
+            flows_restored,
+            taps,
+            shortages,
+            notices,
+        })
+    }
+}
+
+/// The configured cores, else one for each queue of the widest NIC: those near it first, and CPU 0 last.
+pub(in crate::gateway) fn choose_cores(config: &Config, widest_nic: Option<(u32, &str)>) -> Vec<usize> {
+    if !config.workers.cores.is_empty() {
+        return config.workers.cores.clone();
+    }
+    let near = widest_nic.map(|(_, name)| cores_near(name)).unwrap_or_default();
+    let mut cores = worker::allowed_cores();
+    cores.sort_by_key(|&core| (!near.contains(&(core as u16)), core == 0));
+    cores.truncate(widest_nic.map_or(1, |(queues, _)| queues.clamp(1, kernel::MAX_QUEUES)) as usize);
+    cores
+}
+
+/// The CPUs of a NIC's NUMA node. Only sysfs has them, and where it shows another namespace this finds none.
+fn cores_near(link: &str) -> Vec<u16> {
+    let list = std::fs::read_to_string(format!("/sys/class/net/{link}/device/local_cpulist")).unwrap_or_default();
+    kernel::sysctl::numbers_in(&list).collect()
+}

@@ -1,0 +1,190 @@
+//! Sends flows and samples to `dpctl`. Each answer is a task that works in small steps, so the loop never waits for it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use ahash::HashMap;
+use causeway_dataplane::spec::ServiceName;
+use causeway_dataplane::{FlowInfo, FlowTable, LinkId, Summary, Tables, Verdict};
+use causeway_runtime::Publisher;
+use causeway_runtime::worker::{self, Sample, Seen, Tap, Workers};
+use tokio::task::spawn_local;
+
+use crate::api::{self, Call, FlowQuery, Reply, SampleQuery};
+
+/// Records of the flow table that are read in one step.
+const STEP: usize = 4096;
+const ITEMS_PER_MESSAGE: usize = 256;
+/// A message of samples ends once its frames come to this.
+const BYTES_PER_MESSAGE: usize = 128 << 10;
+/// Every tap is offered every packet, and has its own buffers.
+const MAX_TAPS: usize = 8;
+const TAP_PAUSE: Duration = Duration::from_millis(10);
+
+/// The readers of samples.
+#[derive(Default)]
+pub(super) struct Taps {
+    /// Each with a token that its task holds too.
+    open: Vec<(Arc<Tap>, Arc<()>)>,
+    lost_by_closed: u64,
+}
+
+impl Taps {
+    pub fn lost(&self) -> u64 {
+        self.lost_by_closed + self.open.iter().map(|(tap, _)| tap.lost()).sum::<u64>()
+    }
+
+    pub fn send_samples(&mut self, query: SampleQuery, workers: &mut Workers, tables: &Publisher<Tables>, call: Call) {
+        self.close_idle(workers);
+        if self.open.len() == MAX_TAPS {
+            return call.answer(Reply::Error(format!("{MAX_TAPS} traces and captures are running already; end one")));
+        }
+        let tap = Arc::new(Tap::new(query.snap_length as usize, move |seen, tables| selects(&query, seen, tables)));
+        let (token, tables) = (Arc::new(()), tables.reader());
+        self.open.push((tap.clone(), token.clone()));
+        workers.set_taps(self.list());
+        spawn_local(async move {
+            let _reading = token;
+            let mut reported = None;
+            while let Ok(room) = call.replies.reserve().await {
+                let (mut samples, mut bytes, mut is_behind) = (Vec::new(), 0, false);
+                while !is_behind && let Some(sample) = tap.take(|sample| describe(&sample, &tables.load())) {
+                    bytes += sample.before.len() + sample.after.len();
+                    samples.push(sample);
+                    is_behind = samples.len() == ITEMS_PER_MESSAGE || bytes >= BYTES_PER_MESSAGE;
+                }
+                let lost = tap.lost();
+                if reported.replace(lost) != Some(lost) || !samples.is_empty() {
+                    room.send(Reply::Samples(api::Samples { samples, lost }));
+                }
+                if is_behind { tokio::task::yield_now().await } else { tokio::time::sleep(TAP_PAUSE).await }
+            }
+        });
+    }
+
+    pub fn close_idle(&mut self, workers: &mut Workers) {
+        let closed: Vec<_> = self.open.extract_if(.., |(_, token)| Arc::strong_count(token) == 1).collect();
+        if !closed.is_empty() {
+            self.lost_by_closed += closed.iter().map(|(tap, _)| tap.lost()).sum::<u64>();
+            workers.set_taps(self.list());
+        }
+    }
+
+    fn list(&self) -> Vec<Arc<Tap>> {
+        self.open.iter().map(|(tap, _)| tap.clone()).collect()
+    }
+}
+
+fn steps(table: &FlowTable, size: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    (0..table.layout().records).step_by(size).map(move |start| start..start + size)
+}
+
+fn service_of<'t>(flow: &FlowInfo, tables: &'t Tables) -> Option<&'t ServiceName> {
+    tables.service_at(flow.protocol, flow.frontend).filter(|_| !flow.is_egress)
+}
+
+fn describe_flow(info: &FlowInfo, tables: &Tables) -> api::Flow {
+    api::Flow {
+        protocol: info.protocol,
+        client: info.client,
+        frontend: info.frontend,
+        source: info.translated_client,
+        backend: info.backend,
+        service: service_of(info, tables).cloned(),
+        state: info.phase.name().to_owned(),
+        age_seconds: info.age.as_secs(),
+        idle_seconds: info.idle.as_secs(),
+    }
+}
+
+pub(super) fn send_stats(mut stats: api::Stats, table: Arc<FlowTable>, tables: Arc<Tables>, call: Call) {
+    spawn_local(async move {
+        let mut open: HashMap<&ServiceName, u64> = HashMap::default();
+        for records in steps(&table, STEP) {
+            let mut seen = false;
+            table.visit(records, worker::now(), &tables, |flow| {
+                service_of(flow, &tables).into_iter().for_each(|name| *open.entry(name).or_default() += 1);
+                seen = true;
+                false
+            });
+            if call.replies.is_closed() {
+                return;
+            } else if seen {
+                tokio::task::yield_now().await;
+            }
+        }
+        stats.services.iter_mut().for_each(|service| service.flows = open.get(&service.name).copied().unwrap_or(0));
+        let is_used = |service: &api::ServiceStats| {
+            service.packets + service.dropped + service.flows > 0 || !service.backends.is_empty()
+        };
+        stats.services.retain(is_used);
+        call.answer(Reply::Stats(Box::new(stats)));
+    });
+}
+
+pub(super) fn send_flows(query: FlowQuery, table: Arc<FlowTable>, tables: &Publisher<Tables>, call: Call) {
+    let tables = tables.reader();
+    spawn_local(async move {
+        let mut parts = steps(&table, ITEMS_PER_MESSAGE).peekable();
+        // Nothing is read before there is room for it, so a client that stalls holds one small message.
+        while parts.peek().is_some()
+            && let Ok(room) = call.replies.reserve().await
+        {
+            let (mut flows, tables) = (Vec::new(), tables.load_full());
+            for records in parts.by_ref().take(STEP / ITEMS_PER_MESSAGE) {
+                table.visit(records, worker::now(), &tables, |info| {
+                    let flow = describe_flow(info, &tables);
+                    let is_selected = flow.matches(&query.filter);
+                    flows.extend(is_selected.then_some(flow));
+                    is_selected && query.delete
+                });
+                if flows.len() >= ITEMS_PER_MESSAGE {
+                    break;
+                }
+            }
+            drop(tables);
+            if !flows.is_empty() {
+                room.send(Reply::Flows(flows));
+            }
+            tokio::task::yield_now().await;
+        }
+    });
+}
+
+/// Runs on the workers, so it must not allocate.
+fn selects(query: &SampleQuery, seen: &Seen, tables: &Tables) -> bool {
+    let Some(before) = seen.before.0 else { return query.filter == api::Filter::default() && !query.drops_only };
+    let after = seen.after.0.unwrap_or(before);
+    let ends = [before.source, before.destination, after.source, after.destination];
+    (!query.drops_only || matches!(seen.verdict, Verdict::Dropped(_)))
+        && query.filter.matches(
+            before.protocol,
+            &ends,
+            query.filter.service.as_ref().and_then(|_| seen.service(tables)),
+        )
+}
+
+fn describe(sample: &Sample<'_>, tables: &Tables) -> api::Sample {
+    let seen = &sample.seen;
+    let name = |link| if link == LinkId::HOST { "lo" } else { tables.link_name(link).unwrap_or("unknown") }.to_owned();
+    let ((before, length), (after, out_length)): ((Option<Summary>, _), (Option<Summary>, _)) =
+        (seen.before, seen.after);
+    api::Sample {
+        time_ns: seen.time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
+        worker: seen.worker,
+        interface: name(seen.link),
+        out_interface: seen.out_link.map(name),
+        outcome: seen.verdict.into(),
+        service: seen.service(tables).cloned(),
+        protocol: before.and_then(|before| before.protocol),
+        source: before.map(|before| before.source),
+        destination: before.map(|before| before.destination),
+        out_source: after.map(|after| after.source),
+        out_destination: after.map(|after| after.destination),
+        length: length as u32,
+        out_length: out_length as u32,
+        before: sample.before.to_vec(),
+        after: sample.after.to_vec(),
+    }
+}
