@@ -55,11 +55,13 @@ impl Fault {
     }
 }
 
-/// Somebody else's text on one line, with nothing in it that a terminal would obey.
+/// Somebody else's text on one line, with nothing in it that a terminal would obey or that turns the text round.
 pub fn printable(text: &str) -> String {
     let mut line = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        if c.is_control()
+            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        {
             line.extend(c.escape_default());
         } else {
             line.push(c);

@@ -1,19 +1,21 @@
 //! The config file: its types, with every default filled in and every cross-check passed.
 //!
 //! `text` and `yaml` turn a file into a tree, and `field` lets serde read that; manifests go the same way. A key of the
-//! config is a field here or in `fleet`, which names its `spelling` and its default. `check` holds keys against each other.
+//! config is a field here or in `fleet`, which names its `spelling` and its default. `read` adds the defaults that
+//! follow from other keys, and `check` holds keys against each other.
 
 mod check;
 pub(crate) mod error;
 pub(crate) mod field;
 mod fleet;
+mod read;
 mod spelling;
 pub(crate) mod text;
 pub(crate) mod yaml;
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use causeway_dataplane::spec::{Scheme, Timeouts};
 use ipnet::IpNet;
@@ -23,8 +25,6 @@ use smart_default::SmartDefault;
 use wildmatch::WildMatch;
 
 pub use error::ConfigError;
-use error::Fault;
-use field::Field;
 pub use fleet::{AnnounceConfig, BgpConfig, FleetConfig, LeaseConfig, PoolConfig, ProbeConfig};
 pub(crate) use spelling::is_mistyped_range;
 use spelling::{
@@ -38,7 +38,6 @@ pub const DEFAULT_STATE_DIR: &str = "/run/causeway";
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/causeway";
 const MAX_FLOWS: u32 = 1 << 27;
 const LAST_CPU: u32 = libc::CPU_SETSIZE as u32 - 1;
-const MAX_FILE_MEBIBYTES: u64 = 1;
 
 /// Everything that the operator decides. Ranges have their host bits cleared.
 #[derive(Clone, Debug, PartialEq, Eq, SmartDefault, Deserialize)]
@@ -305,97 +304,9 @@ fn offline<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<OfflineLink>, D::Er
 }
 
 impl Config {
-    pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        Self::parse(&text::read(path, MAX_FILE_MEBIBYTES).map_err(|fault| fault.in_file(path))?, path)
-    }
-
-    /// Reads `text` as if it stood in the file `path`.
-    pub fn parse(text: &str, path: &Path) -> Result<Self, ConfigError> {
-        // Symlinks stay unresolved: a ConfigMap's target folder is replaced on every change.
-        let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-        Self::read(text, absolute.parent().unwrap_or(&absolute)).map_err(|fault| fault.seen_in(text).in_file(path))
-    }
-
-    fn read(text: &str, folder: &Path) -> Result<Self, Fault> {
-        let mut documents = yaml::Documents::new(text);
-        let empty = || Err(Fault::at(1, format!("the config is empty; add {}", check::AN_INTERFACE)));
-        let root = documents.next().unwrap_or_else(empty)?;
-        if let Some(second) = documents.next().transpose()? {
-            let message = "a second YAML document begins here; a config is one, so remove the `---`";
-            return Err(Fault::at(second.line, message));
-        }
-        let root = Field::config(&root);
-        let mut config = Self::deserialize(root.clone())?;
-        config.complete(folder, |key| root.get(key).is_some());
-        check::all(&config, &root).map(|()| config)
-    }
-
-    /// Starts relative paths at `folder`, and fills in the defaults that follow from other keys or from the host.
-    fn complete(&mut self, folder: &Path, is_given: impl Fn(&str) -> bool) {
-        let kubeconfig = if let ApiAccess::Kubeconfig(path) = &mut self.api { Some(path) } else { None };
-        for path in self.manifests.iter_mut().chain([&mut self.state_dir, &mut self.data_dir]).chain(kubeconfig) {
-            *path = folder.join(&path);
-        }
-        if is_given("manifests") && !is_given("kubeconfig") {
-            self.api = ApiAccess::None;
-        }
-        if !is_given("dataDir") && self.state_dir != Path::new(DEFAULT_STATE_DIR) {
-            self.data_dir = self.state_dir.join("data");
-        }
-        if !is_given("probes.timeout") {
-            self.probes.timeout = self.probes.timeout.min(self.probes.interval);
-        }
-        if !is_given("nodeName") {
-            self.node_name = std::env::var("NODE_NAME").unwrap_or_default().trim().to_owned();
-        }
-        self.node_name_is_guessed = self.node_name.is_empty();
-        if self.node_name_is_guessed {
-            // The kubelet registers under the host name in lower case.
-            self.node_name = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().to_lowercase();
-        }
-    }
-
     /// The first entry that matches the link `name`. No pattern matches loopback or the host port.
     pub fn interface(&self, name: &str) -> Option<&InterfaceConfig> {
         find_interface(&self.interfaces, name).filter(|_| !matches!(name, "lo" | "causeway0" | "causeway1"))
-    }
-
-    /// The keys that differ from `running` and that a reload cannot change.
-    pub fn keys_needing_restart(&self, running: &Self) -> Vec<&'static str> {
-        [
-            ("nodeName", self.node_name != running.node_name),
-            ("kubeconfig", self.api != running.api),
-            ("conntrack.maxFlows", self.conntrack.max_flows != running.conntrack.max_flows),
-            ("workers", self.workers != running.workers),
-            ("stateDir", self.state_dir != running.state_dir),
-            ("dataDir", self.data_dir != running.data_dir && self.state_dir == running.state_dir),
-            ("healthzBindAddress", self.healthz_bind_address != running.healthz_bind_address),
-            ("metricsBindAddress", self.metrics_bind_address != running.metrics_bind_address),
-            ("log", self.log != running.log),
-        ]
-        .into_iter()
-        .filter_map(|(key, differs)| differs.then_some(key))
-        .collect()
-    }
-
-    /// What is in force after a reload: this config, but for the keys that need a restart.
-    pub fn reloaded_over(self, running: &Self) -> Self {
-        // The API server that is to take over from the manifests is not asked until a restart.
-        let awaits_api = running.api == ApiAccess::None && self.api != ApiAccess::None;
-        Self {
-            manifests: if awaits_api { running.manifests.clone() } else { self.manifests },
-            node_name: running.node_name.clone(),
-            node_name_is_guessed: running.node_name_is_guessed,
-            api: running.api.clone(),
-            conntrack: ConntrackConfig { max_flows: running.conntrack.max_flows, ..self.conntrack },
-            workers: running.workers.clone(),
-            state_dir: running.state_dir.clone(),
-            data_dir: running.data_dir.clone(),
-            healthz_bind_address: running.healthz_bind_address,
-            metrics_bind_address: running.metrics_bind_address,
-            log: running.log,
-            ..self
-        }
     }
 }
 

@@ -76,9 +76,9 @@ fn interface(text: &str) -> Result<String, String> {
     word(text, fits, "an interface's name of up to 15 bytes, or a pattern with `*` or `?`")
 }
 
-/// Whether `text` has no space, no control character and none of `marks`.
-fn is_free_of(text: &str, marks: &str) -> bool {
-    !text.contains(|c: char| c.is_whitespace() || c.is_control() || marks.contains(c))
+/// Whether `text` has no space, no control character and none of `signs`.
+fn is_free_of(text: &str, signs: &str) -> bool {
+    !text.contains(|c: char| c.is_whitespace() || c.is_control() || signs.contains(c))
 }
 
 fn is_object_name(text: &str) -> bool {
@@ -123,7 +123,8 @@ fn seconds(text: &str, most: u32) -> Result<u32, String> {
 pub fn parse_time(text: &str) -> Option<Duration> {
     match text.parse() {
         Ok(seconds) if !text.starts_with('0') => Some(Duration::from_secs(seconds)),
-        _ => humantime::parse_duration(text).ok(),
+        // The zero is for `.5s`, which `humantime` refuses.
+        _ => humantime::parse_duration(&format!("0{text}")).ok(),
     }
 }
 

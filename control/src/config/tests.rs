@@ -1,6 +1,7 @@
 //! Configs as people write them, right and wrong, and the manual's account of them.
 
 use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use super::*;
@@ -56,7 +57,7 @@ stateDir: state
 healthzBindAddress: "[::]:1"
 metricsBindAddress: ""
 log: {format: json, level: debug}
-probes: {interval: 500ms, timeout: 0.2s, rise: 4, fall: 5, concurrency: 6}
+probes: {interval: 500ms, timeout: .2s, rise: 4, fall: 5, concurrency: 6}
 fleet:
   lease: {namespace: gw, name: edge, duration: 3s}
   loadBalancerClass: example.com/gw
@@ -426,4 +427,9 @@ fn the_data_directory_follows_a_state_directory_that_is_moved() {
     let found = ["stateDir: /run/causeway", "stateDir: /s", "stateDir: /s\ndataDir: /d", "dataDir: /run/causeway"]
         .map(data_dir);
     assert_eq!(found, [Some("/var/lib/causeway".into()), Some("/s/data".into()), Some("/d".into()), None]);
+}
+
+#[test]
+fn printable_text_keeps_its_letters_and_cannot_steer_a_terminal() {
+    assert_eq!(error::printable("é\u{1b}\n\u{202e}\u{2067}\u{200f}"), r"é\u{1b}\n\u{202e}\u{2067}\u{200f}");
 }

@@ -1,5 +1,7 @@
 //! Turning each link type's header into a plain Ethernet header.
 
+use pcap_file::DataLink;
+
 use super::CaptureError;
 
 const MAC_BYTES: usize = 12;
@@ -38,31 +40,12 @@ pub(super) fn check(link_type: u16) -> Result<(), CaptureError> {
     link(link_type).map(drop)
 }
 
-/// The number of an unsupported link type, with its name if it is one that people meet.
+/// The number of an unsupported link type, with its name if it has one.
 pub(super) fn describe(link_type: u16) -> String {
-    let name = match link_type {
-        6 => "Token Ring",
-        8 => "SLIP",
-        9 | 50 | 204 => "PPP",
-        10 => "FDDI",
-        51 => "PPPoE",
-        104 => "Cisco HDLC",
-        105 | 119 | 127 | 163 => "IEEE 802.11",
-        107 => "Frame Relay",
-        117 => "pflog",
-        187 | 201 | 251 | 254 => "Bluetooth",
-        189 | 220 | 249 => "USB",
-        192 => "PPI",
-        195 | 230 => "IEEE 802.15.4",
-        197 => "ERF",
-        227 => "CAN",
-        239 => "NFLOG",
-        242 | 247 => "InfiniBand",
-        253 => "netlink",
-        258 => "PKTAP",
-        _ => return link_type.to_string(),
-    };
-    format!("{link_type} ({name})")
+    match DataLink::from(u32::from(link_type)) {
+        DataLink::Unknown(_) => link_type.to_string(),
+        name => format!("{link_type} ({name:?})"),
+    }
 }
 
 /// Replaces `frame` with `data` as an untagged Ethernet frame. It is left empty if `data` ends within its link header.

@@ -164,7 +164,7 @@ fn each_refusal_names_its_cause() {
         (vec![0x28, 0xb5, 0x2f, 0xfd, 0], "zstd -dc"),
         (raw_pcap(&[])[..20].to_vec(), "within its file header"),
         (pcap(Big, pcap::MAGIC_MICROSECONDS, 9, &[]), "link type 9 (PPP)"),
-        (pcapng(&[interface(Little, 147, 6), packet(Little, 1, 0, IPV4)]), "link type 147 is"),
+        (pcapng(&[interface(Little, 999, 6), packet(Little, 1, 0, IPV4)]), "link type 999 is"),
         ([raw_pcap(&[]), words(Little, &[0, 0, !0, !0])].concat(), "captured length is 4294967295, over the limit"),
         ([raw_pcap(&[]), words(Little, &[0, 0, 0, !0])].concat(), "original length is 4294967295, over the limit"),
         (pcapng(&[words(Little, &[6, 0xffff_fffc])]), "block's length is 4294967292, over the limit"),
