@@ -5,8 +5,8 @@
 use std::time::Duration;
 
 use http::Method;
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::jiff::Timestamp;
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -117,28 +117,6 @@ fn set(flag: &watch::Sender<bool>, value: bool) {
     flag.send_if_modified(|known| std::mem::replace(known, value) != value);
 }
 
-#[derive(Deserialize)]
-struct Lease {
-    metadata: LeaseMetadata,
-    #[serde(default)]
-    spec: LeaseSpec,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct LeaseMetadata {
-    resource_version: String,
-}
-
-#[derive(Clone, Default, Deserialize, PartialEq)]
-#[serde(rename_all = "camelCase")]
-struct LeaseSpec {
-    holder_identity: Option<String>,
-    lease_duration_seconds: Option<u32>,
-    lease_transitions: Option<i32>,
-    renew_time: Option<String>,
-}
-
 struct Candidate {
     api: Api,
     collection: String,
@@ -176,7 +154,7 @@ impl Candidate {
             body => Some(serde_json::from_slice::<Lease>(&body?).map_err(ApiError::garbled)?),
         };
         let now = Instant::now();
-        let spec = lease.as_ref().map(|lease| lease.spec.clone()).unwrap_or_default();
+        let spec = lease.as_ref().and_then(|lease| lease.spec.clone()).unwrap_or_default();
         let holder = spec.holder_identity.clone().filter(|holder| !holder.is_empty());
         let is_ours = holder.as_ref() == Some(&self.identity);
         let mut free_from = now;
@@ -185,7 +163,8 @@ impl Candidate {
             self.note(holder.clone(), None);
             if holder.is_some() {
                 self.seen.take_if(|(seen, _)| *seen != spec);
-                let duration = spec.lease_duration_seconds.map_or(self.duration, |s| Duration::from_secs(s.into()));
+                let duration =
+                    spec.lease_duration_seconds.map_or(self.duration, |s| Duration::from_secs(s.unsigned_abs().into()));
                 free_from = self.seen.get_or_insert((spec.clone(), now)).1 + duration;
             }
         }

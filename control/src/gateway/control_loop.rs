@@ -117,9 +117,8 @@ impl Gateway {
 
     async fn stop(mut self) {
         sd_notify::notify(&[NotifyState::Stopping]).ok();
-        self.catalogue.finish_saving().await;
         self.mend_state_dir();
-        self.catalogue.save_now(self.host.policy());
+        self.catalogue.stop(self.host.policy()).await;
         self.fleet.stop().await;
         self.servers.stop().await;
         tracing::info!("stopped; Service traffic is dropped until the next start, or until `dpd --cleanup`");

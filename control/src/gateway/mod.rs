@@ -1,15 +1,15 @@
 //! The running gateway: one loop on one thread, which moves events between three owners.
 //!
-//! None of these modules imports a later one.
+//! None of these modules imports a later one. Of the owners, only `host` calls another: it attaches what `datapath` has.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `error`, `notices` | Why a start fails, and what is wrong while the gateway runs |
+//! | `flags`, `reloading` | The files that say "draining" and "leading", and the config file |
 //! | `datapath` | Owns the workers, the steering programs, the flow table and the tables |
 //! | `host` | Owns what the kernel has: links and their hooks, routes, neighbours, sockets and reserved ports |
 //! | `catalogue` | Owns the Services: their sources, the planner, the probes and the stored copies |
 //! | `fleet` | Announces, exports and allocates addresses, with the other gateways |
-//! | `flags`, `reloading` | The files that say "draining" and "leading", and the config file |
 //! | `servers`, `report` | The health, metrics and control sockets, and what they are told |
 //! | `start` | Brings the owners up, open flows first |
 //! | `control_loop` | Waits for each event, and hands it on |

@@ -51,9 +51,9 @@ fn resume(
     thread::scope(|scope| {
         let reading = scope.spawn(|| Stored::read(config, state, facts));
         let mut resuming = Resuming::start(scope, config, state, &cores, notices)?;
-        let (stored, restricted) = joined(reading.join());
-        resuming.set_services(restricted.specs(), !stored.has_services() && host.has_inherited());
-        host.take_over_host_port(&restricted, &mut resuming)?;
+        let (stored, planner, services) = joined(reading.join());
+        resuming.set_services(services, !stored.has_services() && host.has_inherited());
+        host.take_over_host_port(&planner, &mut resuming)?;
         resuming.await_flows()?;
         // Without the amendments, any Service may have come to refuse its open flows.
         if host.has_predecessor() && stored.has_amendments() {

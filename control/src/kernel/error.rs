@@ -18,7 +18,7 @@ pub enum KernelError {
     )]
     MissingFeatures(Vec<&'static str>),
     #[error("missing {}; run as root, or grant the process these capabilities", .0.join(", "))]
-    MissingCapabilities(Vec<&'static str>),
+    MissingCapabilities(Vec<String>),
     #[error("the driver of {link:?} refuses native XDP: {refusal}; {remedy}set `attach: tc` for this interface")]
     XdpRefused { link: String, refusal: Refusal, remedy: &'static str },
     #[error(

@@ -133,8 +133,11 @@ impl Kernel {
         };
         // The older `ingress` qdisc would accept our egress filter, and run it on ingress.
         let sides = filters.iter().zip(programs.tc()).take(if one_sided.is_some() { 1 } else { 2 });
-        let requests: Vec<_> =
-            is_new.then(|| add_qdisc(index)).into_iter().chain(sides.flat_map(change).flatten()).collect();
+        let requests: Vec<_> = is_new
+            .then(|| qdisc_request(libc::RTM_NEWQDISC, NLM_F_CREATE | NLM_F_EXCL, index))
+            .into_iter()
+            .chain(sides.flat_map(change).flatten())
+            .collect();
         if !requests.is_empty() {
             self.route.change_together(&requests).context(|| format!("attach tc programs to {name:?}"))?;
         }
@@ -159,7 +162,7 @@ impl Kernel {
     /// Removes our filters, and their qdisc if we made it and nobody else uses it.
     pub(super) fn remove_filters(&self, link: &Link, filters: &[Filters; 2]) -> Result<()> {
         let requests = if owns_qdisc(filters) && !filters.iter().any(|side| side.has_foreign) {
-            vec![remove_qdisc(link.spec.index)]
+            vec![qdisc_request(libc::RTM_DELQDISC, 0, link.spec.index)]
         } else {
             filters.iter().filter_map(Filters::remove).collect()
         };
@@ -215,19 +218,11 @@ impl Kernel {
     }
 }
 
-fn add_qdisc(link: u32) -> Request {
-    Request::new(libc::RTM_NEWQDISC, NLM_F_CREATE | NLM_F_EXCL, &qdisc_message(link))
-}
-
-fn remove_qdisc(link: u32) -> Request {
-    Request::new(libc::RTM_DELQDISC, 0, &qdisc_message(link))
-}
-
-fn qdisc_message(link: u32) -> TcMessage {
+fn qdisc_request(kind: u16, flags: u16, link: u32) -> Request {
     let mut message = tc_message(link, TcHandle::CLSACT);
     message.header.handle = TcHandle { major: u16::MAX, minor: 0 };
     message.attributes.push(TcAttribute::Kind(CLSACT.into()));
-    message
+    Request::new(kind, flags, &message)
 }
 
 fn tc_message(link: u32, parent: TcHandle) -> TcMessage {

@@ -144,13 +144,11 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         ipvlan_parent: lower.filter(|_| device.as_deref() == Some("ipvlan")),
         kind: device,
         master: get(libc::IFLA_MASTER).and_then(number),
-        has_vlans: false,
-        xdp_drawback: None,
-        is_preceded: false,
         filters_vlans: kind == LinkKind::Bridge
             && info(libc::IFLA_INFO_DATA).and_then(|data| attribute(data, IFLA_BR_VLAN_FILTERING)) == Some(&[1]),
         is_enabled: header.flags.contains(LinkFlags::Up),
         xdp: get(libc::IFLA_XDP).and_then(parse_xdp),
+        ..LinkDetails::default()
     };
     Some(Link { spec, details, flags: header.flags, alias: get(libc::IFLA_IFALIAS).map(text), lower })
 }

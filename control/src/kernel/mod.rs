@@ -68,7 +68,7 @@ pub struct Kernel {
     has_tcx: bool,
     own: Mutex<OwnPrograms>,
     /// The ports that this process last reserved.
-    reserved: Mutex<Option<reserved_ports::Ports>>,
+    reserved: Mutex<reserved_ports::Ports>,
     nftables: Mutex<nftables::Nftables>,
     resets: Mutex<resets::Resets>,
     /// Made when the first route is exported.

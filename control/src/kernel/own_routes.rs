@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType};
+use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType};
 
 use super::error::{Context, Result, tolerate};
 use super::netlink::{Request, family};
@@ -43,10 +43,7 @@ impl OwnRoute {
         message.header.kind = RouteType::Unicast;
         message.attributes = vec![
             RouteAttribute::Table(self.table),
-            RouteAttribute::Destination(match self.destination {
-                IpNet::V4(net) => RouteAddress::Inet(net.addr()),
-                IpNet::V6(net) => RouteAddress::Inet6(net.addr()),
-            }),
+            RouteAttribute::Destination(self.destination.addr().into()),
             RouteAttribute::Oif(self.link),
             RouteAttribute::Priority(self.metric),
         ];

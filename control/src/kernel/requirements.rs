@@ -1,22 +1,10 @@
 //! Checks that the process is privileged enough and the kernel able enough, before anything is attached.
 
-use std::{fs, io};
-
+use caps::CapSet;
+use caps::Capability::{self, CAP_BPF, CAP_IPC_LOCK, CAP_NET_ADMIN, CAP_NET_RAW, CAP_PERFMON, CAP_SYS_ADMIN};
 use causeway_runtime::features;
 
 use super::error::{KernelError, Result};
-
-/// What `dpd` needs, each with the bits of which any one grants it.
-const CAPABILITIES: &[(&str, u64)] = &[
-    ("CAP_NET_ADMIN", 1 << 12),
-    ("CAP_NET_RAW", 1 << 13),
-    ("CAP_IPC_LOCK", 1 << 14),
-    ("CAP_PERFMON", 1 << 38 | SYS_ADMIN),
-    ("CAP_BPF", 1 << 39 | SYS_ADMIN),
-];
-/// The kernel accepts this in place of the two that were split from it.
-const SYS_ADMIN: u64 = 1 << 21;
-const STATUS: &str = "/proc/thread-self/status";
 
 /// Names the capabilities that are missing, or else the kernel's features.
 pub fn check_requirements() -> Result<()> {
@@ -24,25 +12,21 @@ pub fn check_requirements() -> Result<()> {
     check_kernel()
 }
 
-/// It takes the capabilities.
+/// Asking the kernel for its features takes the capabilities.
 pub fn check_kernel() -> Result<()> {
     let missing = features::missing();
     if missing.is_empty() { Ok(()) } else { Err(KernelError::MissingFeatures(missing)) }
 }
 
 pub fn check_capabilities() -> Result<()> {
-    let effective = fs::read_to_string(STATUS).and_then(|status| {
-        let bits = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-        bits.ok_or_else(|| io::Error::other("it lists no capabilities"))
-    });
-    let unreadable =
-        |cause| KernelError::File { action: "read", path: STATUS.into(), cause, remedy: "mount /proc".into() };
-    check_effective(effective.map_err(unreadable)?)
+    check_effective(|capability| caps::has_cap(None, CapSet::Effective, capability).unwrap_or(false))
 }
 
-fn check_effective(effective: u64) -> Result<()> {
-    let missing: Vec<_> =
-        CAPABILITIES.iter().filter(|(_, bits)| effective & bits == 0).map(|(name, _)| *name).collect();
+fn check_effective(has: impl Fn(Capability) -> bool) -> Result<()> {
+    // The kernel accepts `CAP_SYS_ADMIN` in place of the two that were split from it.
+    let split = [CAP_PERFMON, CAP_BPF].into_iter().filter(|_| !has(CAP_SYS_ADMIN));
+    let needed = [CAP_NET_ADMIN, CAP_NET_RAW, CAP_IPC_LOCK].into_iter().chain(split);
+    let missing: Vec<_> = needed.filter(|&it| !has(it)).map(|it| it.to_string()).collect();
     if missing.is_empty() { Ok(()) } else { Err(KernelError::MissingCapabilities(missing)) }
 }
 
@@ -52,8 +36,12 @@ mod tests {
 
     #[test]
     fn only_the_missing_capabilities_are_named() {
-        let message = check_effective(!(1 << 13 | 1 << 39 | SYS_ADMIN)).unwrap_err().to_string();
+        let message =
+            check_effective(|it| ![CAP_NET_RAW, CAP_BPF, CAP_SYS_ADMIN].contains(&it)).unwrap_err().to_string();
         assert!(message.starts_with("missing CAP_NET_RAW, CAP_BPF;"), "{message}");
-        assert!(check_effective(!(1 << 38 | 1 << 39)).is_ok(), "CAP_SYS_ADMIN stands in for both");
+        assert!(
+            check_effective(|it| ![CAP_PERFMON, CAP_BPF].contains(&it)).is_ok(),
+            "CAP_SYS_ADMIN stands in for both"
+        );
     }
 }

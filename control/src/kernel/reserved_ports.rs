@@ -6,7 +6,9 @@ use std::ops::RangeInclusive;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::PoisonError;
-use std::{fmt, fs, io};
+use std::{fs, io};
+
+use rangemap::RangeInclusiveSet;
 
 use super::error::{KernelError, Result};
 use super::{Kernel, sysctl};
@@ -23,36 +25,36 @@ impl Kernel {
     ///
     /// If the range is reserved already nothing is written, so a read-only `/proc/sys` will do.
     pub fn reserve_ports(&self, range: RangeInclusive<u16>, more: &BTreeSet<u16>, state_dir: &Path) -> Result<()> {
-        let current = Ports::parse(&read(RESERVED)?);
+        let current = parse(&read(RESERVED)?);
         let recorded = read_record(state_dir)?;
         // The record may have been deleted since this process wrote it.
         let mut remembered = self.reserved.lock().unwrap_or_else(PoisonError::into_inner);
-        let others = current.without(&recorded).without(remembered.get_or_insert_with(Ports::none));
-        let ours = Ports::of(range.clone().chain(more.iter().copied())).without(&others);
-        let wanted = others.with(&ours);
+        let others = without(&current, &(&recorded | &remembered));
+        let ours = without(&more.iter().map(|&port| port..=port).chain([range.clone()]).collect(), &others);
+        let wanted = &others | &ours;
         if wanted != current {
-            check_ports_left(&others.with(&Ports::of(range)))?;
+            check_ports_left(others, range)?;
             // Old and new are both on record meanwhile, so that a kill at any point leaves no port unaccounted for.
-            write_record(state_dir, &recorded.with(&ours))?;
+            write_record(state_dir, &(&recorded | &ours))?;
             write_reserved(&wanted)?;
         }
-        let ours = remembered.insert(ours);
-        if wanted == current && *ours == recorded { Ok(()) } else { write_record(state_dir, ours) }
+        remembered.clone_from(&ours);
+        if wanted == current && ours == recorded { Ok(()) } else { write_record(state_dir, &ours) }
     }
 
     /// The ports that the last call of `reserve_ports`, in any process, added to the host's own reservations.
     pub fn ports_reserved_by_us(&self, state_dir: &Path) -> Result<Vec<u16>> {
-        Ok(read_record(state_dir)?.to_vec())
+        Ok(read_record(state_dir)?.into_iter().flatten().collect())
     }
 
     /// Whether the host would have outgoing ports left, were `range` reserved as well. Changes nothing.
     pub fn check_reservable(&self, range: RangeInclusive<u16>) -> Result<()> {
-        check_ports_left(&Ports::parse(&read(RESERVED)?).with(&Ports::of(range)))
+        check_ports_left(parse(&read(RESERVED)?), range)
     }
 
     pub(super) fn release_ports(&self, state_dir: &Path) -> Result<()> {
-        let current = Ports::parse(&read(RESERVED)?);
-        let others = current.without(&read_record(state_dir)?);
+        let current = parse(&read(RESERVED)?);
+        let others = without(&current, &read_record(state_dir)?);
         if others != current {
             write_reserved(&others)?;
         }
@@ -66,9 +68,10 @@ impl Kernel {
     }
 }
 
-fn check_ports_left(reserved: &Ports) -> Result<()> {
+fn check_ports_left(mut reserved: Ports, more: RangeInclusive<u16>) -> Result<()> {
+    reserved.insert(more);
     let ephemeral = read(EPHEMERAL)?.split_whitespace().collect::<Vec<_>>().join("-");
-    if Ports::parse(&ephemeral).without(reserved) == Ports::none() {
+    if without(&parse(&ephemeral), &reserved).is_empty() {
         return Err(KernelError::NoPortsLeft { ephemeral });
     }
     Ok(())
@@ -84,7 +87,8 @@ fn read(name: &str) -> Result<String> {
 }
 
 fn write_reserved(ports: &Ports) -> Result<()> {
-    sysctl::write(RESERVED, &ports.to_string()).map_err(|cause| KernelError::File {
+    let ports = list(ports);
+    sysctl::write(RESERVED, &ports).map_err(|cause| KernelError::File {
         action: "write",
         path: sysctl::path(RESERVED),
         cause,
@@ -96,19 +100,19 @@ fn write_reserved(ports: &Ports) -> Result<()> {
 fn read_record(state_dir: &Path) -> Result<Ports> {
     let path = state_dir.join(RECORD);
     let record = match fs::read(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Ports::none()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Ports::new()),
         other => other.map_err(|error| record_error("read", &path, error))?,
     };
     Ok(match String::from_utf8_lossy(&record).split_once('\n') {
-        Some((boot, ports)) if boot == read(BOOT_ID)? => Ports::parse(ports),
-        _ => Ports::none(),
+        Some((boot, ports)) if boot == read(BOOT_ID)? => parse(ports),
+        _ => Ports::new(),
     })
 }
 
 fn write_record(state_dir: &Path, ports: &Ports) -> Result<()> {
     let path = state_dir.join(RECORD);
     let draft = path.with_extension("new");
-    let record = format!("{}\n{ports}\n", read(BOOT_ID)?);
+    let record = format!("{}\n{}\n", read(BOOT_ID)?, list(ports));
     (fs::File::options()
         .write(true)
         .create(true)
@@ -126,50 +130,21 @@ fn record_error(action: &'static str, path: &Path, cause: io::Error) -> KernelEr
     KernelError::File { action, path: path.into(), cause, remedy }
 }
 
-/// A set of ports, a bit for each, written as the kernel does: `80,49152-65535`.
-#[derive(PartialEq, Eq)]
-pub(super) struct Ports(Vec<u64>);
+pub(super) type Ports = RangeInclusiveSet<u16>;
 
-impl Ports {
-    fn none() -> Self {
-        Self(vec![0; (1 << 16) / 64])
-    }
-
-    fn of(ports: impl IntoIterator<Item = u16>) -> Self {
-        let mut set = Self::none();
-        for port in ports {
-            set.0[usize::from(port / 64)] |= 1 << (port % 64);
-        }
-        set
-    }
-
-    fn parse(list: &str) -> Self {
-        Self::of(sysctl::numbers_in(list))
-    }
-
-    fn to_vec(&self) -> Vec<u16> {
-        (0..=u16::MAX).filter(|port| self.0[usize::from(port / 64)] >> (port % 64) & 1 != 0).collect()
-    }
-
-    fn with(&self, other: &Self) -> Self {
-        Self(self.0.iter().zip(&other.0).map(|(own, other)| own | other).collect())
-    }
-
-    fn without(&self, other: &Self) -> Self {
-        Self(self.0.iter().zip(&other.0).map(|(own, other)| own & !other).collect())
-    }
+fn parse(list: &str) -> Ports {
+    sysctl::ranges_in(list).collect()
 }
 
-impl fmt::Display for Ports {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut separator = "";
-        for run in self.to_vec().chunk_by(|port, next| port + 1 == *next) {
-            write!(f, "{separator}{}", run[0])?;
-            if let [_, .., last] = run {
-                write!(f, "-{last}")?;
-            }
-            separator = ",";
-        }
-        Ok(())
-    }
+/// As the kernel writes them: `80,49152-65535`.
+fn list(ports: &Ports) -> String {
+    let item = |range: &RangeInclusive<u16>| match range.clone().into_inner() {
+        (first, last) if first == last => first.to_string(),
+        (first, last) => format!("{first}-{last}"),
+    };
+    Vec::from_iter(ports.iter().map(item)).join(",")
+}
+
+fn without(ports: &Ports, others: &Ports) -> Ports {
+    ports.iter().flat_map(|range| others.gaps(range)).collect()
 }

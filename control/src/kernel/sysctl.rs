@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 /// Room for the longest value: a list of every other port.
@@ -27,11 +28,11 @@ pub(super) fn write(name: &str, value: &str) -> io::Result<()> {
     fs::write(path(name), format!("{value}\n"))
 }
 
-/// The numbers in a list as the kernel writes those of ports and CPUs: `80,49152-65535`.
-pub(crate) fn numbers_in(list: &str) -> impl Iterator<Item = u16> {
+/// The ranges in a list as the kernel writes those of ports and CPUs: `80,49152-65535`.
+pub(crate) fn ranges_in(list: &str) -> impl Iterator<Item = RangeInclusive<u16>> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
     };
-    list.trim().split(',').filter_map(range).flatten()
+    list.trim().split(',').filter_map(range).filter(|range| !range.is_empty())
 }

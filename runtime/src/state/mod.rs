@@ -54,6 +54,12 @@ pub struct SetAside {
     reason: String,
 }
 
+impl SetAside {
+    fn new(path: PathBuf, reason: String) -> Self {
+        Self { kept: path.with_extension("rejected"), path, reason }
+    }
+}
+
 /// The files that are replaced whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Document {
@@ -178,16 +184,21 @@ impl StateDir {
         &self.path
     }
 
-    /// A document's content, if there is one.
+    /// A document's content, if there is one. One that cannot be trusted is set aside.
     pub fn read(&self, document: Document) -> Result<Option<Vec<u8>>, SetAside> {
+        self.inspect(document).map_err(|reason| self.reject(document, reason))
+    }
+
+    /// As `read`, but a document that cannot be trusted stays where it is, and the error says why.
+    pub fn inspect(&self, document: Document) -> Result<Option<Vec<u8>>, String> {
         let name = document.name();
         let mut bytes = Vec::new();
         match private().open(self.path.join(name)).and_then(|mut file| file.read_to_end(&mut bytes)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            Err(error) => return Err(self.set_aside(name, format!("it cannot be read ({error})"))),
+            Err(error) => return Err(format!("it cannot be read ({error})")),
             Ok(_) => {}
         }
-        let content = Header::open(&bytes, &self.boot_id).map_err(|reason| self.set_aside(name, reason))?;
+        let content = Header::open(&bytes, &self.boot_id)?;
         self.held().documents.insert(document, bytes.len() as u64);
         Ok(Some(content.to_vec()))
     }
@@ -238,14 +249,18 @@ impl StateDir {
         self.path.join(name).with_extension("new")
     }
 
+    /// As `reject`, but what is set aside is a copy, so that the next reader refuses the document too.
+    pub fn reject_in_place(&self, document: Document, reason: String) -> SetAside {
+        let rejected = SetAside::new(self.path.join(document.name()), reason);
+        fs::copy(&rejected.path, &rejected.kept).ok();
+        rejected
+    }
+
     fn set_aside(&self, name: &str, reason: String) -> SetAside {
-        let path = self.path.join(name);
-        let kept = path.with_extension("rejected");
+        let rejected = SetAside::new(self.path.join(name), reason);
         // If this fails, the next write replaces the file all the same.
-        // Lost amendments must look lost to the next start too, and no file would say that there were none.
-        if name == Document::Amendments.name() { fs::copy(&path, &kept).map(drop) } else { fs::rename(&path, &kept) }
-            .ok();
-        SetAside { path, kept, reason }
+        fs::rename(&rejected.path, &rejected.kept).ok();
+        rejected
     }
 
     /// Removes every file of ours, `others` among them, and then the directory if nothing else is in it.

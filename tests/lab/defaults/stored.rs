@@ -102,7 +102,7 @@ fn a_last_copy_that_fails_only_at_its_end_is_set_aside_and_open_flows_wait() {
     access.cut();
     dpd.kill();
     fs::remove_file(dpd.state_dir().join("services")).unwrap();
-    cut_services_short(StateDir::open_lasting(&net.gateway.data_dir()).unwrap());
+    cut_services_short(StateDir::open_lasting(net.gateway.data_dir()).unwrap());
     dpd.spawn();
     eventually("dpd answers", || http::is_ok(&net.gateway, Dpd::HEALTH, "/livez"));
     open.set_patience(SILENCE);

@@ -13,7 +13,6 @@ use causeway_runtime::state::Document;
 use tokio::sync::mpsc;
 
 use self::store::Store;
-use self::stored::Restored;
 pub(super) use self::stored::Stored;
 use super::notices::{Notices, Topic};
 use crate::api::SourceStatus;
@@ -42,18 +41,18 @@ pub(super) struct Catalogue {
 }
 
 impl Catalogue {
-    pub fn start(config: &Config, restored: Restored, notices: &Notices) -> Self {
+    pub fn start(config: &Config, (stored, planner): (Stored, Planner), notices: &Notices) -> Self {
         let ((to_updates, updates), (to_verdicts, verdicts)) = (mpsc::channel(BACKLOG), mpsc::channel(BACKLOG));
-        restored.set_aside.iter().for_each(|rejected| notices.add(Topic::SetAside, rejected));
+        stored.set_aside.iter().for_each(|rejected| notices.add(Topic::SetAside, rejected));
         Self {
             sources: Sources::spawn(config, to_updates),
             updates,
-            planner: restored.planner,
+            planner,
             prober: Prober::new(config.probes, to_verdicts),
             verdicts,
-            store: Store::new(restored.directories, notices),
             started: Instant::now(),
-            is_restored: restored.has_services,
+            is_restored: stored.has_services(),
+            store: Store::new(stored.state, stored.data, notices),
             are_manifests_read: config.manifests.is_empty(),
             lacks_a_manifest: false,
             is_ready: false,
@@ -167,7 +166,7 @@ impl Catalogue {
         if !self.is_ready && self.is_loaded() && !knows_nothing() {
             self.is_ready = true;
             // A gateway that says it is ready must have something to restart from.
-            self.save_now(policy);
+            self.store.save_now(&mut self.planner, policy);
         }
     }
 
@@ -187,12 +186,9 @@ impl Catalogue {
         }
     }
 
-    pub async fn finish_saving(&mut self) {
+    /// Waits for a save that is running, and saves once more.
+    pub async fn stop(&mut self, policy: &PolicySpec) {
         self.store.finish_saving().await;
-    }
-
-    /// No save may be running in the background.
-    pub fn save_now(&mut self, policy: &PolicySpec) {
         if self.is_ready {
             self.store.save_now(&mut self.planner, policy);
         }

@@ -22,17 +22,13 @@ const SAVE_DUTY: u32 = 20;
 const DATA_RETRY: Duration = Duration::from_secs(5);
 
 /// The copy in `stateDir`, for a restart. The planner's amendments start from its checkpoint.
-pub(super) struct StateCopy {
-    pub dir: Arc<StateDir>,
+struct StateCopy {
+    dir: Arc<StateDir>,
     /// The planner's revision that is in the checkpoint, or on its way there.
     revision: Option<u64>,
 }
 
 impl StateCopy {
-    pub fn new(dir: Arc<StateDir>) -> Self {
-        Self { dir, revision: None }
-    }
-
     fn note_saved(&mut self, is_saved: bool, planner: &mut Planner) {
         self.revision = self.revision.filter(|_| is_saved).inspect(|&revision| planner.note_saved(revision));
     }
@@ -102,8 +98,8 @@ pub(super) struct Store {
 }
 
 impl Store {
-    pub fn new((state, data): (StateCopy, DataCopy), notices: &Notices) -> Self {
-        let (rest_until, notices) = (Instant::now(), notices.clone());
+    pub fn new(state: Arc<StateDir>, data: DataCopy, notices: &Notices) -> Self {
+        let (state, rest_until, notices) = (StateCopy { dir: state, revision: None }, Instant::now(), notices.clone());
         Self { state, data, are_amendments_due: true, running: None, rest_until, notices }
     }
 
@@ -138,7 +134,7 @@ impl Store {
         }
     }
 
-    /// This does not wait for the disk. Should the power fail, a torn copy is refused whole.
+    /// No save may be running. This one does not wait for the disk. Should the power fail, a torn copy is refused whole.
     pub fn save_now(&mut self, planner: &mut Planner, policy: &PolicySpec) {
         let saved = self.prepare_save(planner, policy, false)();
         self.note_saved(saved, planner);

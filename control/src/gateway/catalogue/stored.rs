@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use causeway_runtime::state::{Document, SetAside, StateDir};
 
-use super::store::{DataCopy, StateCopy};
+use super::store::DataCopy;
 use crate::config::Config;
-use crate::plan::{Amendments, Checkpoint, CheckpointError, HostFacts, Planner};
+use crate::plan::{Amendments, Checkpoint, CheckpointError, HostFacts, Planner, ServiceChanges};
 
 /// A copy of the Services that is sound as far as it has been decoded.
 struct Found {
@@ -18,31 +18,23 @@ struct Found {
 
 /// The search for a sound copy, in the state directory and then in the data directory.
 pub(in crate::gateway) struct Stored {
-    state: Arc<StateDir>,
-    data: DataCopy,
+    pub(super) state: Arc<StateDir>,
+    pub(super) data: DataCopy,
     found: Option<Found>,
-    set_aside: Vec<SetAside>,
-}
-
-/// What a catalogue starts from.
-pub(in crate::gateway) struct Restored {
-    pub(super) planner: Planner,
-    pub(super) has_services: bool,
-    pub(super) directories: (StateCopy, DataCopy),
     pub(super) set_aside: Vec<SetAside>,
 }
 
 impl Stored {
-    /// Also gives a planner that has planned only the Services that may refuse an open flow.
-    pub fn read(config: &Config, state: &Arc<StateDir>, host: HostFacts) -> (Self, Planner) {
+    /// Also gives the Services that may refuse an open flow, and a planner that knows only those.
+    pub fn read(config: &Config, state: &Arc<StateDir>, host: HostFacts) -> (Self, Planner, ServiceChanges) {
         let data = DataCopy::new(config.data_dir.clone());
         let mut stored = Self { state: state.clone(), data, found: None, set_aside: Vec::new() };
         let decode = Checkpoint::decode_restricted;
         let checkpoint = stored.find_in(state.clone(), decode).or_else(|| stored.find_in_data(decode));
         let mut planner = stored.planner(config, checkpoint);
         planner.set_host(host);
-        planner.take_changes();
-        (stored, planner)
+        let services = planner.take_changes();
+        (stored, planner, services)
     }
 
     pub fn has_services(&self) -> bool {
@@ -54,7 +46,7 @@ impl Stored {
     }
 
     /// Decodes all the Services. A copy that fails only now is set aside like any other, and the search goes on.
-    pub fn restore(mut self, config: &Config) -> Restored {
+    pub fn restore(mut self, config: &Config) -> (Self, Planner) {
         let mut checkpoint = None;
         if let Some(found) = self.found.take() {
             let is_in_state = Arc::ptr_eq(&found.dir, &self.state);
@@ -67,13 +59,8 @@ impl Stored {
         if self.found.as_ref().is_some_and(|found| !Arc::ptr_eq(&found.dir, &self.state)) {
             self.data.set_current(true);
         }
-        let (has_services, planner) = (self.has_services(), self.planner(config, checkpoint));
-        Restored {
-            planner,
-            has_services,
-            directories: (StateCopy::new(self.state), self.data),
-            set_aside: self.set_aside,
-        }
+        let planner = self.planner(config, checkpoint);
+        (self, planner)
     }
 
     fn planner(&self, config: &Config, checkpoint: Option<Checkpoint>) -> Planner {
@@ -103,7 +90,9 @@ impl Stored {
 
 type Decode = fn(&[u8]) -> Result<Checkpoint, CheckpointError>;
 
+/// Lost amendments stay in place, to look lost to the next start too: no file would say that there were none.
 fn read_amendments(dir: &StateDir) -> Result<Amendments, SetAside> {
-    let Some(encoded) = dir.read(Document::Amendments)? else { return Ok(Amendments::default()) };
-    Amendments::decode(&encoded).map_err(|error| dir.reject(Document::Amendments, error.to_string()))
+    let decode = |encoded: Vec<u8>| Amendments::decode(&encoded).map_err(|error| error.to_string());
+    let found = dir.inspect(Document::Amendments).and_then(|found| found.map(decode).transpose());
+    found.map(Option::unwrap_or_default).map_err(|reason| dir.reject_in_place(Document::Amendments, reason))
 }

@@ -55,10 +55,7 @@ pub(super) struct Datapath {
 }
 
 /// The sockets by which the last run's programs were asked. Closing them waits for the kernel, so a start does it last.
-#[derive(Default)]
-pub(super) struct Handover {
-    _sockets: Option<Predecessor>,
-}
+pub(super) type Handover = Option<Predecessor>;
 
 /// The tables and the steering maps.
 impl Datapath {
@@ -212,7 +209,7 @@ impl Datapath {
                  under an egress rule, each waits until its client speaks"
             );
         }
-        Ok(Handover { _sockets: predecessor.ok() })
+        Ok(predecessor.ok())
     }
 }
 

@@ -1,9 +1,8 @@
 //! Makes a datapath out of the last run's flows, doing first what they need to move again.
 
-use std::sync::Arc;
 use std::thread::{Scope, ScopedJoinHandle};
 
-use causeway_dataplane::spec::{LinkSpec, NetworkSpec, PolicySpec, ServiceSpec};
+use causeway_dataplane::spec::{LinkSpec, NetworkSpec, PolicySpec};
 use causeway_dataplane::{Readiness, Recovery, Tables, TablesBuilder};
 use causeway_runtime::state::{FlowStore, StateDir, StateError};
 use causeway_runtime::steering::{IndexMap, Sockets, Steering};
@@ -16,6 +15,7 @@ use crate::config::{Attach, Config};
 use crate::gateway::error::{GatewayError, joined};
 use crate::gateway::notices::{Notices, Topic};
 use crate::kernel::{self, Kernel, Programs};
+use crate::plan::ServiceChanges;
 
 /// Workers on the last run's flows, with tables that hold only the access rules, and no steering programs yet.
 pub(in crate::gateway) struct Resuming<'scope> {
@@ -58,8 +58,8 @@ impl<'scope> Resuming<'scope> {
     }
 
     /// Takes the Services that may refuse an open flow. If the stored ones `are_lost`, open flows wait.
-    pub fn set_services<'a>(&mut self, services: impl Iterator<Item = &'a Arc<ServiceSpec>>, are_lost: bool) {
-        self.builder.set_services(services.map(|service| (service.name.clone(), Some(service.clone()))));
+    pub fn set_services(&mut self, services: ServiceChanges, are_lost: bool) {
+        self.builder.set_services(services);
         self.builder.set_readiness(Readiness::Resuming);
         self.builder.set_services_lost(are_lost);
     }
@@ -132,5 +132,5 @@ pub(in crate::gateway) fn choose_cores(config: &Config, widest_nic: Option<(u32,
 /// The CPUs of a NIC's NUMA node. Only sysfs has them, and where it shows another namespace this finds none.
 fn cores_near(link: &str) -> Vec<u16> {
     let list = std::fs::read_to_string(format!("/sys/class/net/{link}/device/local_cpulist")).unwrap_or_default();
-    kernel::sysctl::numbers_in(&list).collect()
+    kernel::sysctl::ranges_in(&list).flatten().collect()
 }

@@ -10,28 +10,24 @@ use crate::gateway::datapath::{Datapath, LinkMode};
 use crate::kernel::{self, HostNetwork, NoXdp};
 
 pub(in crate::gateway) struct Interfaces<'a> {
-    config: &'a Config,
-    network: &'a HostNetwork,
-    links: &'a Links,
-    datapath: &'a Datapath,
+    pub(super) config: &'a Config,
+    pub(super) network: &'a HostNetwork,
+    pub(super) links: &'a Links,
+    pub(super) datapath: &'a Datapath,
 }
 
-impl<'a> Interfaces<'a> {
-    pub(super) fn new(config: &'a Config, network: &'a HostNetwork, links: &'a Links, datapath: &'a Datapath) -> Self {
-        Self { config, network, links, datapath }
-    }
-
+impl Interfaces<'_> {
     /// Why links lack their programs: those that the gateway cannot do without if `is_vital`, else the others.
     pub(super) fn failures(&self, is_vital: bool) -> impl Iterator<Item = String> {
         let is_needed =
             |link: &LinkSpec| self.wanted(link).is_some_and(LinkMode::is_host_port) || is_named(self.config, link);
         let chosen = self.network.spec.links.iter().filter(move |link| is_needed(link) == is_vital);
-        chosen.filter_map(|link| self.links.failure(link.index).cloned())
+        chosen.filter_map(|link| self.links.failures.get(&link.index).cloned())
     }
 
     /// Why links that have not failed are not served as was asked.
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
-        let sound = self.network.spec.links.iter().filter(|link| self.links.failure(link.index).is_none());
+        let sound = self.network.spec.links.iter().filter(|link| !self.links.failures.contains_key(&link.index));
         sound.filter_map(|link| self.note(link))
     }
 
@@ -64,13 +60,13 @@ impl<'a> Interfaces<'a> {
     fn shown(&self) -> impl Iterator<Item = &LinkSpec> {
         self.network.spec.links.iter().filter(|link| {
             let is_served =
-                self.links.mode(link.index) == Some(LinkMode::Tc) || self.links.failure(link.index).is_some();
+                self.links.mode(link.index) == Some(LinkMode::Tc) || self.links.failures.contains_key(&link.index);
             self.config.interface(&link.name).is_some() || is_served && !kernel::is_own_link(&link.name)
         })
     }
 
     fn wanted(&self, link: &LinkSpec) -> Option<LinkMode> {
-        self.links.modes().wanted().of(link.index)
+        self.links.modes.wanted.of(link.index)
     }
 
     fn status(&self, link: &LinkSpec) -> InterfaceStatus {
@@ -89,17 +85,17 @@ impl<'a> Interfaces<'a> {
             queues: sockets.queues,
             mtu: link.mtu,
             reason: mode.map(|_| self.reason(link)),
-            note: self.links.failure(link.index).cloned().or_else(|| self.note(link)),
+            note: self.links.failures.get(&link.index).cloned().or_else(|| self.note(link)),
         }
     }
 
     /// Why the link is served in the way that it is.
     fn reason(&self, link: &LinkSpec) -> String {
-        let (modes, attach) = (self.links.modes(), self.config.interface(&link.name).map(|interface| interface.attach));
+        let (modes, attach) = (&self.links.modes, self.config.interface(&link.name).map(|interface| interface.attach));
         if let Some(obstacle) = modes.no_xdp(self.config, self.network, link) {
             return obstacle.to_string();
         }
-        match (modes.refusal(link.index), self.datapath.sockets_of(link.index).no_zero_copy) {
+        match (modes.refused.get(&link.index), self.datapath.sockets_of(link.index).no_zero_copy) {
             (Some(refused), _) => refused.cause.clone(),
             _ if !self.wanted(link).is_some_and(LinkMode::is_xdp) => {
                 format!("{MOST_BY_XDP} interfaces have XDP, which is the most")
@@ -113,7 +109,7 @@ impl<'a> Interfaces<'a> {
 
     /// Why a listed link is not served, or not in the way that was asked for.
     fn note(&self, link: &LinkSpec) -> Option<String> {
-        let (name, modes) = (&link.name, self.links.modes());
+        let (name, modes) = (&link.name, &self.links.modes);
         let (interface, details) = (self.config.interface(name)?, self.network.details.get(&link.index)?);
         if let Some(master) = details.master {
             let master = self.network.link(master).map_or_else(|| master.to_string(), |link| link.name.clone());
@@ -123,7 +119,7 @@ impl<'a> Interfaces<'a> {
         if matches!(interface.attach, Attach::Auto | Attach::Tc) {
             return None;
         }
-        if let Some(refused) = modes.refusal(link.index) {
+        if let Some(refused) = modes.refused.get(&link.index) {
             return Some(format!("{}; until then {name:?} is served by tc", refused.message));
         }
         match modes.no_xdp(self.config, self.network, link) {

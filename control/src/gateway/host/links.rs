@@ -26,13 +26,15 @@ enum Setback {
 
 #[derive(Default)]
 pub(super) struct Links {
-    host_port_queues: u32,
-    modes: Modes,
+    pub host_port_queues: u32,
+    pub modes: Modes,
     attached: BTreeMap<u32, LinkMode>,
     /// Links that have a busy queue, and since when.
     busy: BTreeMap<u32, Instant>,
-    failures: BTreeMap<u32, String>,
-    is_unsettled: bool,
+    /// Why links lack their programs or their sockets.
+    pub failures: BTreeMap<u32, String>,
+    /// A queue was still busy, or a link has not had its turn, so another try is needed soon.
+    pub is_unsettled: bool,
     notices: Notices,
 }
 
@@ -41,47 +43,24 @@ impl Links {
         Self { notices: notices.clone(), ..Self::default() }
     }
 
-    /// At the start: `hooked` are the links on which an earlier run left programs.
-    pub fn inherit(&mut self, host_port_queues: u32, hooked: Vec<u32>) {
-        (self.host_port_queues, self.modes) = (host_port_queues, Modes::new(hooked));
-    }
-
-    pub fn modes(&self) -> &Modes {
-        &self.modes
-    }
-
-    pub fn modes_mut(&mut self) -> &mut Modes {
-        &mut self.modes
-    }
-
     pub fn attached(&self) -> Vec<u32> {
         self.attached.keys().copied().collect()
     }
 
     /// The link's mode, if its programs are in place.
     pub fn mode(&self, link: u32) -> Option<LinkMode> {
-        self.attached.get(&link).copied().filter(|_| self.failure(link).is_none())
-    }
-
-    /// Why the link lacks its programs or its sockets.
-    pub fn failure(&self, link: u32) -> Option<&String> {
-        self.failures.get(&link)
-    }
-
-    /// A queue was still busy, or a link has not had its turn, so another try is needed soon.
-    pub fn is_unsettled(&self) -> bool {
-        self.is_unsettled
+        self.attached.get(&link).copied().filter(|_| !self.failures.contains_key(&link))
     }
 
     pub fn worker_end<'a>(&self, network: &'a HostNetwork) -> Option<(&'a LinkSpec, LinkMode)> {
-        let wanted = self.modes.wanted();
+        let wanted = &self.modes.wanted;
         network.link(wanted.host_port.worker_end).zip(wanted.of(wanted.host_port.worker_end))
     }
 
     /// Makes the host port or puts it right.
     pub fn ensure_host_port(&mut self, kernel: &Kernel) -> Result<(), KernelError> {
-        let (old, new) = (self.modes.wanted().host_port, kernel.ensure_host_port(self.host_port_queues)?);
-        self.modes.set_host_port(new);
+        let (old, new) = (self.modes.wanted.host_port, kernel.ensure_host_port(self.host_port_queues)?);
+        self.modes.wanted.host_port = new;
         if old.kernel_end != 0 && old != new {
             let name = kernel::KERNEL_END;
             self.notices.note_repair(format!("the host port {name} was removed, and has been made again"));
@@ -91,7 +70,7 @@ impl Links {
 
     /// The host port first: until its program is there, what the others send to it would reach the kernel.
     fn in_order(&self) -> Vec<(u32, LinkMode)> {
-        let mut links = Vec::from_iter(self.modes.wanted().by_link.clone());
+        let mut links = Vec::from_iter(self.modes.wanted.by_link.clone());
         links.sort_by_key(|&(_, mode)| (!mode.is_host_port(), mode == LinkMode::KernelEnd));
         links
     }
@@ -132,7 +111,7 @@ impl Links {
     /// Whether every link that has not failed still has its programs.
     pub fn are_attached(&self, kernel: &Kernel, datapath: &Datapath) -> bool {
         self.attached.iter().all(|(&link, &mode)| {
-            self.failure(link).is_some() || kernel.is_attached(link, datapath.programs(mode)).unwrap_or(true)
+            self.failures.contains_key(&link) || kernel.is_attached(link, datapath.programs(mode)).unwrap_or(true)
         })
     }
 
@@ -144,7 +123,7 @@ impl Links {
         network: &HostNetwork,
         datapath: &mut Datapath,
     ) -> bool {
-        datapath.close_spare_sockets(self.modes.wanted());
+        datapath.close_spare_sockets(&self.modes.wanted);
         (self.failures, self.is_unsettled) = (BTreeMap::new(), false);
         let (mut has_refused, started, was_busy) = (false, Instant::now(), std::mem::take(&mut self.busy));
         for (link, mode) in self.in_order() {
@@ -160,12 +139,12 @@ impl Links {
             let busy_since = was_busy.get(&link).copied().unwrap_or(started);
             let mut refuse = |cause, message| {
                 has_refused = true;
-                self.modes.refuse_xdp(link, Refused { cause, message, mtu: spec.mtu, attach });
+                self.modes.refused.insert(link, Refused { cause, message, mtu: spec.mtu, attach });
             };
             match served {
                 Ok(()) => {}
                 Err(Setback::XdpRemoved) if mode.is_host_port() => {
-                    self.modes.give_up_host_port_xdp();
+                    self.modes.host_port_lost_xdp = true;
                     let name = &spec.name;
                     self.notices
                         .note_repair(format!("our XDP program was removed from {name:?}, which now does without one"));
@@ -189,8 +168,8 @@ impl Links {
                 }
             }
         }
-        let known = self.modes.take_inherited().into_iter().chain(self.attached());
-        for link in known.filter(|&link| self.modes.wanted().of(link).is_none()) {
+        let known = std::mem::take(&mut self.modes.inherited).into_iter().chain(self.attached());
+        for link in known.filter(|&link| self.modes.wanted.of(link).is_none()) {
             self.attached.remove(&link);
             if let Err(error) = kernel.detach(link) {
                 tracing::warn!("{error}");

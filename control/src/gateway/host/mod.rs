@@ -95,18 +95,19 @@ impl Host {
     /// Looks for an earlier run's programs. The host port will have a queue for each of the `workers`.
     pub fn find_last_run(&mut self, workers: u32) -> Result<(), KernelError> {
         self.kernel.pin_programs_for(&self.config.state_dir);
-        self.links.inherit(workers, self.kernel.hooked_links()?);
+        self.links.host_port_queues = workers;
+        self.links.modes.inherited.extend(self.kernel.hooked_links()?);
         Ok(())
     }
 
     /// Whether an earlier run's programs are on any link.
     pub fn has_inherited(&self) -> bool {
-        self.links.modes().has_inherited()
+        !self.links.modes.inherited.is_empty()
     }
 
     /// Whether an earlier run's programs are on the host port.
     pub fn has_predecessor(&self) -> bool {
-        self.links.modes().has_predecessor()
+        self.links.modes.has_predecessor()
     }
 
     /// Takes the workers' end of the host port over from an earlier run, if there was one. That waits for a grace
@@ -116,11 +117,11 @@ impl Host {
             self.refresh_links()?;
         }
         if self.has_predecessor() {
-            let has_xdp = self.links.modes_mut().keep_host_port_xdp(&self.network);
+            let has_xdp = self.links.modes.keep_host_port_xdp(&self.network);
             self.kernel.attach(self.host_port().worker_end, resuming.worker_end_programs(has_xdp))?;
-            self.links.modes_mut().choose(&self.config, &self.network);
+            self.links.modes.choose(&self.config, &self.network);
             let (policy, _) = plan::policy(&self.config, &self.network.spec, planner);
-            resuming.set_host(&self.network.spec, &policy, self.links.modes().wanted());
+            resuming.set_host(&self.network.spec, &policy, &self.links.modes.wanted);
         }
         Ok(())
     }
@@ -149,7 +150,7 @@ impl Host {
             })?
         } else {
             self.links.attach_all(&self.kernel, datapath, |_| true)?;
-            Handover::default()
+            None
         };
         self.links.open_all_sockets(&self.kernel, &self.network, datapath)?;
         Ok(handover)
@@ -176,7 +177,7 @@ impl Host {
     }
 
     pub fn host_port(&self) -> HostPort {
-        self.links.modes().wanted().host_port
+        self.links.modes.wanted.host_port
     }
 
     pub fn policy(&self) -> &PolicySpec {
@@ -189,7 +190,7 @@ impl Host {
     }
 
     pub fn interfaces<'a>(&'a self, datapath: &'a Datapath) -> Interfaces<'a> {
-        Interfaces::new(&self.config, &self.network, &self.links, datapath)
+        Interfaces { config: &self.config, network: &self.network, links: &self.links, datapath }
     }
 
     /// Waits for the kernel to announce a change. Safe to cancel.
@@ -212,16 +213,16 @@ impl Host {
         if changes.neighbours {
             // A failure here is met again, and reported, by the next reconciliation.
             if self.kernel.refresh_neighbours(&mut self.network).unwrap_or(false) {
-                datapath.set_neighbours(&self.network, &self.policy, self.links.modes().wanted());
+                datapath.set_neighbours(&self.network, &self.policy, &self.links.modes.wanted);
             }
             self.verify_neighbours().ok();
         }
-        changes.neighbours && self.links.modes().has_newcomer_ready(&self.network)
+        changes.neighbours && self.links.modes.has_newcomer_ready(&self.network)
     }
 
     /// Whether some link is waiting for another reconciliation.
     pub fn is_unsettled(&self) -> bool {
-        self.links.is_unsettled() || self.links.modes().has_newcomer_ready(&self.network)
+        self.links.is_unsettled || self.links.modes.has_newcomer_ready(&self.network)
     }
 
     /// Whether every link still has its programs. The kernel announces no change of a tcx hook.
@@ -270,8 +271,8 @@ impl Host {
         self.network.spec.lost_routes = self.lost_routes.follow(&self.config, &self.network, Instant::now());
         let (policy, warnings) = plan::policy(&self.config, &self.network.spec, planner);
         self.policy = policy;
-        self.links.modes_mut().choose(&self.config, &self.network);
-        datapath.set_host(&self.network, &self.policy, self.links.modes().wanted());
+        self.links.modes.choose(&self.config, &self.network);
+        datapath.set_host(&self.network, &self.policy, &self.links.modes.wanted);
         warnings
     }
 
@@ -307,7 +308,7 @@ impl Host {
 
     /// The workers' packets on the XDP links bypass the kernel, which would leave those links' neighbours stale.
     fn verify_neighbours(&self) -> Result<(), KernelError> {
-        self.kernel.refresh_stale(&self.links.modes().wanted().with(LinkMode::is_xdp)).map(drop)
+        self.kernel.refresh_stale(&self.links.modes.wanted.with(LinkMode::is_xdp)).map(drop)
     }
 
     /// Asks for the neighbours that the Services need, or whose addresses they might take. Call it once a second.
@@ -349,7 +350,7 @@ impl Host {
     /// Takes a reloaded config, which holds from the next reconciliation.
     pub fn set_config(&mut self, config: &Config) {
         self.config = config.clone();
-        self.links.modes_mut().forget_refusals();
+        self.links.modes.forget_refusals();
     }
 }
 

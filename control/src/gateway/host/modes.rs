@@ -8,7 +8,7 @@ use causeway_dataplane::spec::{LinkKind, LinkSpec};
 
 use crate::config::{Attach, Config};
 use crate::gateway::datapath::{LinkMode, LinkModes};
-use crate::kernel::{self, HostNetwork, HostPort, NoXdp};
+use crate::kernel::{self, HostNetwork, NoXdp};
 
 /// Every socket holds frames of its worker's, so further links are served by tc.
 pub(super) const MOST_BY_XDP: usize = 16;
@@ -28,14 +28,14 @@ pub(super) struct Refused {
 /// The links' modes, and the history that bears on them.
 #[derive(Default)]
 pub(super) struct Modes {
-    wanted: LinkModes,
+    pub wanted: LinkModes,
     /// Links on which an earlier run left programs that have not been replaced or removed yet.
-    inherited: BTreeSet<u32>,
-    refused: BTreeMap<u32, Refused>,
+    pub inherited: BTreeSet<u32>,
+    pub refused: BTreeMap<u32, Refused>,
     /// Pods' links that have no programs yet, and when each came up.
     newcomers: BTreeMap<u32, Instant>,
     /// Putting the host port's program back would only lose packets again at the next removal.
-    host_port_lost_xdp: bool,
+    pub host_port_lost_xdp: bool,
     has_met_calico: bool,
 }
 
@@ -56,28 +56,8 @@ fn mode_under(network: &HostNetwork, master: u32) -> Option<LinkMode> {
 }
 
 impl Modes {
-    pub fn new(inherited: Vec<u32>) -> Self {
-        Self { inherited: inherited.into_iter().collect(), ..Self::default() }
-    }
-
-    pub fn wanted(&self) -> &LinkModes {
-        &self.wanted
-    }
-
-    pub fn set_host_port(&mut self, host_port: HostPort) {
-        self.wanted.host_port = host_port;
-    }
-
-    pub fn has_inherited(&self) -> bool {
-        !self.inherited.is_empty()
-    }
-
     pub fn has_predecessor(&self) -> bool {
         self.inherited.contains(&self.wanted.host_port.kernel_end)
-    }
-
-    pub fn take_inherited(&mut self) -> BTreeSet<u32> {
-        std::mem::take(&mut self.inherited)
     }
 
     /// Has the host port go on with or without XDP, as the last run left it, and says which.
@@ -85,18 +65,6 @@ impl Modes {
         let has_xdp = network.details[&self.wanted.host_port.worker_end].xdp.is_some();
         self.host_port_lost_xdp = network.has_multi_buffer_sockets && !has_xdp;
         network.has_multi_buffer_sockets && has_xdp
-    }
-
-    pub fn give_up_host_port_xdp(&mut self) {
-        self.host_port_lost_xdp = true;
-    }
-
-    pub fn refuse_xdp(&mut self, link: u32, refused: Refused) {
-        self.refused.insert(link, refused);
-    }
-
-    pub fn refusal(&self, link: u32) -> Option<&Refused> {
-        self.refused.get(&link)
     }
 
     /// Gives links that ask for XDP by name, and were refused it, another try.

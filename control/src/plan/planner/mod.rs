@@ -47,6 +47,7 @@ pub type ServiceChanges = Vec<(ServiceName, Option<Arc<ServiceSpec>>)>;
 ///
 /// Give it news, then call [`take_changes`](Self::take_changes), which does the work. Warnings, health checks,
 /// probes and Service information are as of that call.
+#[derive(Default)]
 pub struct Planner {
     config: Config,
     host: HostFacts,
@@ -73,26 +74,8 @@ pub struct Planner {
 
 impl Planner {
     pub fn new(config: &Config) -> Self {
-        let mut planner = Self {
-            config: config.clone(),
-            host: HostFacts::default(),
-            store: Store::new(config.api != ApiAccess::None, !config.manifests.is_empty()),
-            index: Index::default(),
-            service_cidrs: Vec::new(),
-            plans: AHashMap::new(),
-            health: BTreeMap::new(),
-            probe_users: AHashMap::new(),
-            failing: AHashMap::new(),
-            memory: Memory::default(),
-            warnings: Vec::new(),
-            revision: 0,
-            unsaved: AHashMap::new(),
-            amended: false,
-            is_doubted: false,
-            policy_changed: false,
-            health_changed: false,
-            probes_changed: false,
-        };
+        let store = Store::new(config.api != ApiAccess::None, !config.manifests.is_empty());
+        let mut planner = Self { config: config.clone(), store, ..Self::default() };
         planner.index.settle_here(Some(NameId::of(&config.node_name)));
         planner.settle_service_cidrs();
         planner
