@@ -23,6 +23,12 @@ impl Addr {
         self.0 >> 32 != Self::MAPPED >> 32
     }
 
+    /// The same address, in a form from which the compiler can tell its family.
+    #[inline(always)]
+    pub fn in_family<const V6: bool>(self) -> Self {
+        if V6 { self } else { Self::v4(self.0 as u32) }
+    }
+
     /// The unspecified address of the same family.
     #[inline(always)]
     pub fn unspecified(self) -> Self {
@@ -95,6 +101,18 @@ impl Tuple {
     #[inline(always)]
     pub fn reversed(&self) -> Self {
         Self { src: self.dst, dst: self.src, src_port: self.dst_port, dst_port: self.src_port, ..*self }
+    }
+
+    /// The tuple of the replies that a backend sends if only the destination is translated.
+    #[inline(always)]
+    pub fn answered_by(&self, (src, src_port): (Addr, u16)) -> Self {
+        Self { src, src_port, ..self.reversed() }
+    }
+
+    /// The same tuple, in a form from which the compiler can tell its family.
+    #[inline(always)]
+    pub fn in_family<const V6: bool>(self) -> Self {
+        Self { src: self.src.in_family::<V6>(), dst: self.dst.in_family::<V6>(), ..self }
     }
 
     pub fn source(&self) -> SocketAddr {

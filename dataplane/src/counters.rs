@@ -5,30 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::{Zeroable, zeroed_slice_box};
 
-use crate::conntrack::Direction;
+use crate::conntrack::{Direction, Meter};
+use crate::frame::{Frame, ServiceId};
 use crate::hint::prefetch;
-use crate::pipeline::Frame;
 use crate::route::LinkId;
 use crate::verdict::{DropReason, Verdict};
 
 const REASONS: usize = DropReason::ALL.len();
-
-/// Numbers what traffic is counted against: a backend, or a Service port for flows whose backend has no meter any more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Meter(pub(crate) u32);
-
-impl Meter {
-    /// Traffic of no Service, or of one that is gone.
-    pub const NONE: Self = Self(0);
-    /// Traffic of egress rules.
-    pub const EGRESS: Self = Self(1);
-    pub(crate) const BITS: u32 = 20;
-    pub(crate) const COUNT: usize = 1 << Self::BITS;
-}
-
-/// Numbers a Service for its drop counts. Zero is no Service.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct ServiceId(pub u16);
 
 /// Forwarded traffic. Each pair is from the client, then to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -129,7 +112,7 @@ fn untouched<T: Zeroable, const N: usize>() -> Box<[T; N]> {
 
 pub struct Counters {
     links: Box<[LinkCounts; LinkId::COUNT]>,
-    /// Packets and bytes, by `Fate::account`.
+    /// Packets and bytes, by `Meter::directed`.
     traffic: Box<[[AtomicU64; 2]; 2 * Meter::COUNT]>,
     flows: Box<[AtomicU64; Meter::COUNT]>,
     service_drops: Box<[[AtomicU64; REASONS]; 1 << 16]>,
@@ -138,11 +121,6 @@ pub struct Counters {
 impl Counters {
     pub(crate) fn new() -> Self {
         Self { links: untouched(), traffic: untouched(), flows: untouched(), service_drops: untouched() }
-    }
-
-    #[inline(always)]
-    pub(crate) fn account(meter: Meter, direction: Direction) -> u32 {
-        meter.0 | (direction as u32) << Meter::BITS
     }
 
     #[inline(always)]
@@ -231,7 +209,7 @@ impl Counters {
     }
 
     pub fn traffic(&self, meter: Meter) -> Traffic {
-        let pair = |direction| &self.traffic[Self::account(meter, direction) as usize];
+        let pair = |direction| &self.traffic[meter.directed(direction) as usize];
         Traffic {
             packets: Direction::BOTH.map(|direction| read(&pair(direction)[0])),
             bytes: Direction::BOTH.map(|direction| read(&pair(direction)[1])),

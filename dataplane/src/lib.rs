@@ -4,23 +4,24 @@
 //! current [`Tables`] and the time, and each frame comes back with its [`Fate`]. Live traffic, replay, tests and
 //! benchmarks all do just that.
 //!
+//! Each module uses only those above it. `docs/architecture.md` has the glossary.
+//!
 //! | Module | Job |
 //! |---|---|
+//! | `cpu`, `hint` | vector instructions and prefetches, which hold the crate's only `unsafe` |
+//! | `clock`, `verdict` | the time, and what can become of a packet |
 //! | `spec` | plain descriptions of Services, policy and the network, written by the control plane |
-//! | `tables` | those descriptions compiled into one immutable snapshot |
+//! | `address`, `prefix` | addresses and tuples of either family, and longest-prefix matching |
 //! | `packet` | parsing and rewriting bytes |
 //! | `conntrack` | the flow table that all workers share |
 //! | `route` | where a packet came from and where it goes next |
 //! | `acl` | whom a frontend admits |
-//! | `lb` | which backend: Maglev and affinity |
+//! | `lb` | which backend: Maglev |
 //! | `nat` | which source address and port |
-//! | `pipeline` | the order in which a packet meets them, and the same walk in words for `explain` |
-//! | `counters` | what became of the packets |
-//! | `cpu`, `hint` | vector instructions and prefetches, which hold the crate's only `unsafe` |
-//!
-//! A *frontend* is an address, protocol and port that clients use. A *backend* is an endpoint's address and port. A
-//! *flow* is both directions of one conversation. A *link* is a network interface, and a *hop* is a link with the
-//! header that takes a frame to one neighbour on it.
+//! | `frame`, `counters` | what goes into the pipeline, and what became of it |
+//! | `tables` | the descriptions, compiled into one immutable snapshot |
+//! | `decide` | the order in which a packet meets all this, and the same walk in words for `explain` |
+//! | `forward` | the pipeline: batches, shortcuts, reassembly, and carrying decisions out |
 
 mod acl;
 mod address;
@@ -28,11 +29,14 @@ mod clock;
 mod conntrack;
 mod counters;
 mod cpu;
+mod decide;
+mod forward;
+mod frame;
 mod hint;
 mod lb;
 mod nat;
 mod packet;
-mod pipeline;
+mod prefix;
 mod route;
 pub mod spec;
 mod tables;
@@ -41,14 +45,14 @@ mod testing;
 mod verdict;
 
 pub use clock::Tick;
-pub use conntrack::{FlowInfo, FlowTable, HashKey, Layout, Memory, Phase, Recovery, Storage};
-pub use counters::{Counters, Meter, Tally, Traffic};
+pub use conntrack::{FlowInfo, FlowTable, HashKey, Layout, Lifetimes, Memory, Meter, Phase, Recovery, Storage};
+pub use counters::{Counters, Tally, Traffic};
+pub use decide::{Explanation, Question, Refuser, Step, end_refused, explain};
+pub use forward::{Abandoned, Outbox, Pipeline};
+pub use frame::{Fate, Frame, MAX_BATCH};
 pub use hint::prefetch;
 pub use packet::label::divert_to_host_port;
 pub use packet::{ETHERNET_LEN, Summary, inspect, readdress};
-pub use pipeline::{
-    Abandoned, Explanation, Fate, Frame, MAX_BATCH, Outbox, Pipeline, Question, Refuser, Step, end_refused, explain,
-};
 pub use route::{Arrival, LinkId, Outlet, Wiring};
 pub use tables::{BackendTotals, Readiness, ServiceTotals, Tables, TablesBuilder};
 pub use verdict::{DropReason, Verdict};

@@ -5,6 +5,8 @@
 //! back, `phase` follows a connection's life, `recovery` takes over an earlier run's records, and `upkeep` is what
 //! the control thread does later: expiry and listing.
 
+mod affinity;
+mod cursors;
 mod index;
 mod key;
 mod meta;
@@ -12,6 +14,7 @@ mod phase;
 mod record;
 mod recovery;
 mod room;
+mod shortcut;
 mod storage;
 mod table;
 #[cfg(test)]
@@ -22,11 +25,12 @@ mod word;
 pub(crate) use index::Slot;
 pub use key::HashKey;
 pub(crate) use meta::{Direction, Flags, Meta};
-pub use phase::Phase;
-pub(crate) use phase::{Lifetimes, Signal, advance_seq, catch_up};
-pub(crate) use record::{Flow, Shortcut};
+pub use phase::{Lifetimes, Phase};
+pub(crate) use phase::{Signal, advance_seq, catch_up};
+pub(crate) use record::Flow;
 pub use recovery::Recovery;
+pub use shortcut::Meter;
+pub(crate) use shortcut::{ArrivalId, HopId, Shortcut};
 pub use storage::{FlowTable, Layout, Memory, Storage};
-pub(crate) use table::{Conflict, Entry, Flows};
+pub(crate) use table::{Conflict, Flows, Keys};
 pub use upkeep::FlowInfo;
-pub(crate) use word::{Line, load, store};

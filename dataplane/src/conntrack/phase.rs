@@ -95,7 +95,7 @@ impl Phase {
 
 /// How long each class of flow lives, in ticks.
 #[derive(Clone, Debug)]
-pub(crate) struct Lifetimes([Lifetime; Meta::CLASSES]);
+pub struct Lifetimes([Lifetime; Meta::CLASSES]);
 
 #[derive(Clone, Copy, Debug)]
 struct Lifetime {
@@ -115,12 +115,12 @@ impl Lifetimes {
     }
 
     #[inline(always)]
-    pub fn is_fresh(&self, meta: Meta, now: Tick) -> bool {
+    pub(crate) fn is_fresh(&self, meta: Meta, now: Tick) -> bool {
         now.0.wrapping_sub(meta.last_seen().0).cast_signed() <= self.0[meta.class()].slack.cast_signed()
     }
 
     #[inline(always)]
-    pub fn is_expired(&self, meta: Meta, now: Tick) -> bool {
+    pub(crate) fn is_expired(&self, meta: Meta, now: Tick) -> bool {
         now.since(meta.last_seen()) > self.0[meta.class()].limit
     }
 }

@@ -14,12 +14,11 @@
 
 use super::meta::{Direction, Life, Meta};
 use super::phase::Progress;
+use super::shortcut::Shortcut;
 use super::word::{Line, load, replace, store};
 use crate::address::Tuple;
 use crate::clock::Tick;
-use crate::counters::Meter;
 use crate::packet::plain::{Deltas, WireTuple};
-use crate::route::{HopId, Ticket};
 
 const META: usize = 0;
 const ADDRESSES: usize = 1;
@@ -29,43 +28,6 @@ const MARKS: usize = 5;
 const SHORTCUTS: usize = 6;
 
 const _: () = assert!(size_of::<Line>() == 64);
-
-/// What the last full check of one direction found, so that the next packet need not repeat it.
-///
-/// It holds while packets come with the same ticket and the meter's stamp stays the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Shortcut(u64);
-
-impl Shortcut {
-    /// Its ticket is one that no packet has.
-    pub const NONE: Self = Self(0);
-
-    #[inline]
-    pub fn new(ticket: Ticket, meter: Meter, stamp: u16, hop: HopId) -> Self {
-        const _: () = assert!(Ticket::BITS == 12 && Meter::BITS == 20);
-        Self(u64::from(stamp) | u64::from(hop.0) << 16 | u64::from(ticket.0) << 32 | u64::from(meter.0) << 44)
-    }
-
-    #[inline(always)]
-    pub fn stamp(self) -> u16 {
-        self.0 as u16
-    }
-
-    #[inline(always)]
-    pub fn hop(self) -> HopId {
-        HopId((self.0 >> 16) as u16)
-    }
-
-    #[inline(always)]
-    pub fn ticket(self) -> Ticket {
-        Ticket((self.0 >> 32) as u16 & 0xfff)
-    }
-
-    #[inline(always)]
-    pub fn meter(self) -> Meter {
-        Meter((self.0 >> 44) as u32)
-    }
-}
 
 /// A consistent copy of a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

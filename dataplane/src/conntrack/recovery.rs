@@ -2,8 +2,8 @@
 
 use super::index::Slot;
 use super::meta::{Direction, Life, Meta};
-use super::record::{Flow, Shortcut};
 use super::room::share_of;
+use super::shortcut::Shortcut;
 use super::storage::FlowTable;
 use super::table::Flows;
 use crate::cpu::Cpu;
@@ -50,7 +50,7 @@ impl FlowTable {
                 for turn in 0..flows.records.len() / GROUP + 2 {
                     for (id, keys) in ((turn * GROUP) as u32..).zip(&mut groups[turn % 2]) {
                         flows.prefetch_record(id + 2 * GROUP as u32, false);
-                        *keys = flows.keys(id).unwrap_or_default();
+                        *keys = flows.stored_keys(id).unwrap_or_default();
                     }
                     for &(hash, _) in groups[turn % 2].as_flattened() {
                         flows.index.prefetch_home_of(hash);
@@ -82,7 +82,11 @@ impl FlowTable {
                     continue;
                 }
                 let id = (flows.takes_ipv6 || !flow.meta.is_v6()).then(|| flows.room.take_any()).flatten();
-                let copied = id.is_some_and(|id| flows.insert(&Flow { id, ..flow }, Shortcut::NONE).is_ok());
+                let copied = id.is_some_and(|id| {
+                    flows
+                        .insert(id, flow.meta, &flows.keys(&flow.tuples), flow.marks, flow.created, Shortcut::NONE)
+                        .is_ok()
+                });
                 *if copied { &mut report.adopted } else { &mut report.left_out } += 1;
             }
         }
@@ -116,7 +120,7 @@ impl Flows<'_> {
 
     /// The hash and the slot of both directions of a live record. One that is not indexed has zeros.
     #[inline(always)]
-    fn keys(&self, id: u32) -> Option<[(u64, Slot); 2]> {
+    fn stored_keys(&self, id: u32) -> Option<[(u64, Slot); 2]> {
         let meta = Some(self.record(id)?.meta()).filter(|meta| meta.is(Life::Live))?;
         if meta.is_v6() { self.keys_as(true, id, meta) } else { self.keys_as(false, id, meta) }
     }

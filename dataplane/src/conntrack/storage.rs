@@ -2,13 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use super::affinity::Affinity;
+use super::cursors::Cursors;
 use super::index::Index;
 use super::key::HashKey;
 use super::room::Room;
 use super::table::Flows;
 use super::word::Line;
-use crate::lb::Affinity;
-use crate::nat::Cursors;
 
 /// A run of words that starts on a cache line, such as a mapping of a file.
 pub trait Memory: Send + Sync {

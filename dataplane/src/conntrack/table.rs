@@ -2,18 +2,19 @@
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
+use super::affinity::Affinity;
+use super::cursors::Cursors;
 use super::index::{Index, Receipt, Slot, Vacancy};
 use super::key::HashKey;
 use super::meta::{Direction, Flags, Life, Meta};
 use super::phase::Progress;
-use super::record::{Flow, Record, Shortcut};
+use super::record::{Flow, Record};
 use super::room::Room;
+use super::shortcut::Shortcut;
 use super::word::{Line, load, update};
 use crate::address::{Addr, Tuple, spread};
 use crate::clock::Tick;
 use crate::hint::prefetch;
-use crate::lb::Affinity;
-use crate::nat::Cursors;
 use crate::packet::plain::WireTuple;
 use crate::spec::Protocol;
 
@@ -25,9 +26,17 @@ pub(crate) enum Conflict {
     NoRoom,
 }
 
+/// The tuples of a flow that is about to be added, and what a look at the index found for them. All are by direction.
+#[derive(Clone, Copy)]
+pub(crate) struct Keys<'t> {
+    pub wires: [WireTuple; 2],
+    pub hashes: [u64; 2],
+    pub vacancies: [Option<Vacancy<'t>>; 2],
+}
+
 /// What the index needs to know of a flow.
 #[derive(Clone, Copy)]
-pub(crate) struct Entry {
+pub(super) struct Entry {
     pub id: u32,
     pub meta: Meta,
     /// By direction.
@@ -120,27 +129,27 @@ impl<'t> Flows<'t> {
         self.entry(flow.id, flow.meta, [flow.forward().to_wire(), flow.reply().to_wire()], flow.meta.is_v6())
     }
 
-    /// Adds `flow` in the record `flow.id`, which the caller got from `claim`. On failure the record is given back.
-    pub fn insert(&self, flow: &Flow, shortcut: Shortcut) -> Result<(), Conflict> {
-        let entry = self.entry_of(flow);
-        let vacancies = entry.hashes.map(|hash| self.index.vacancy(hash));
-        self.link(&entry, vacancies, flow.meta.is_v6(), flow.marks, flow.created, shortcut)
+    #[inline]
+    pub fn keys(&self, tuples: &[Tuple; 2]) -> Keys<'t> {
+        let hashes = tuples.each_ref().map(|tuple| self.key.hash(tuple));
+        Keys { wires: tuples.map(Tuple::to_wire), hashes, vacancies: hashes.map(|hash| self.index.vacancy(hash)) }
     }
 
-    /// As `insert`, for a caller that has looked at the buckets already, and may know the family at compile time.
+    /// Adds a flow in the record `id`, which the caller got from `claim`. On failure the record is given back.
     ///
     /// The flow is indexed as pending, and goes live only if a second look finds no other holder of either tuple. Of two
     /// threads that add the same tuple, at least one sees the other; it yields to a live rival and calls off a pending one.
     #[inline(always)]
-    pub fn link(
+    pub fn insert(
         &self,
-        entry: &Entry,
-        vacancies: [Option<Vacancy<'t>>; 2],
-        v6: bool,
+        id: u32,
+        meta: Meta,
+        &Keys { wires, hashes, vacancies }: &Keys<'t>,
         marks: [u32; 2],
         created: Tick,
         shortcut: Shortcut,
     ) -> Result<(), Conflict> {
+        let (entry, v6) = (&Entry { id, meta, wires, hashes }, meta.is_v6());
         let record = self.record(entry.id).ok_or(Conflict::NoRoom)?;
         let pending = entry.meta.succeeding(record.meta()).with_life(Life::Pending);
         record.write(v6, &entry.wires, marks, created, shortcut);

@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::meta::{Direction, Flags, Life};
-use super::phase::{Phase, Progress};
-use super::record::{Flow, Shortcut};
+use super::phase::{Lifetimes, Phase, Progress};
+use super::record::Flow;
+use super::shortcut::Shortcut;
 use super::storage::FlowTable;
 use super::table::Flows;
 use crate::address::Tuple;
 use crate::clock::Tick;
 use crate::spec::Protocol;
-use crate::tables::Tables;
 
 /// One flow, for people.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ impl FlowTable {
 
     /// How many flows have been ended to make room for new ones.
     pub fn evicted(&self) -> u64 {
-        super::load(&self.flows().room.evicted)
+        super::word::load(&self.flows().room.evicted)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,21 +69,18 @@ impl FlowTable {
     }
 
     /// Removes the expired flows among `records`, which may reach past the table's end.
-    pub fn sweep(&self, records: Range<usize>, now: Tick, tables: &Tables) {
+    pub fn sweep(&self, records: Range<usize>, now: Tick, lifetimes: &Lifetimes, stamps: &[u16]) {
         let flows = self.flows();
         for id in flows.used(records) {
             let Some(record) = flows.record(id).filter(|record| record.meta().is(Life::Live)) else { continue };
-            if tables.lifetimes().is_expired(record.meta(), now) {
-                flows
-                    .get(id)
-                    .filter(|flow| tables.lifetimes().is_expired(flow.meta, now))
-                    .map(|flow| flows.remove(&flow));
+            if lifetimes.is_expired(record.meta(), now) {
+                flows.get(id).filter(|flow| lifetimes.is_expired(flow.meta, now)).map(|flow| flows.remove(&flow));
                 continue;
             }
             // Stamps are short, so a stale one must not wait until its value comes round again.
             for direction in Direction::BOTH {
                 let shortcut = record.shortcut(direction);
-                if shortcut != Shortcut::NONE && tables.stamp(shortcut.meter()) != Some(shortcut.stamp()) {
+                if shortcut != Shortcut::NONE && !shortcut.is_current(stamps) {
                     record.clear_shortcut(direction);
                 }
             }
@@ -91,20 +88,26 @@ impl FlowTable {
     }
 
     /// Shows each unexpired flow among `records` to `visit`, and ends those for which it returns `true`.
-    pub fn visit(&self, records: Range<usize>, now: Tick, tables: &Tables, mut visit: impl FnMut(&FlowInfo) -> bool) {
-        self.end_each(records, now, tables, |flow| visit(&FlowInfo::new(flow, now)));
+    pub fn visit(
+        &self,
+        records: Range<usize>,
+        now: Tick,
+        lifetimes: &Lifetimes,
+        mut visit: impl FnMut(&FlowInfo) -> bool,
+    ) {
+        self.end_each(records, now, lifetimes, |flow| visit(&FlowInfo::new(flow, now)));
     }
 
     pub(crate) fn end_each(
         &self,
         records: Range<usize>,
         now: Tick,
-        tables: &Tables,
+        lifetimes: &Lifetimes,
         mut ends: impl FnMut(&Flow) -> bool,
     ) {
         let flows = self.flows();
         for flow in flows.used(records).filter_map(|id| flows.get(id)) {
-            let is_gone = flow.meta.phase() == Phase::Deleted || tables.lifetimes().is_expired(flow.meta, now);
+            let is_gone = flow.meta.phase() == Phase::Deleted || lifetimes.is_expired(flow.meta, now);
             if !is_gone && ends(&flow) {
                 let mut current = Some(flow);
                 while current.is_some_and(|current| !flows.delete(&current, now)) {

@@ -1,13 +1,11 @@
 //! Which backend a new flow gets.
 
-mod affinity;
 mod maglev;
 
-pub(crate) use affinity::Affinity;
 pub(crate) use maglev::{Maglev, Maglevs, client_hash, flow_hash};
 
 use crate::address::Addr;
-use crate::counters::Meter;
+use crate::conntrack::Meter;
 
 /// The two sets that a traffic policy chooses between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

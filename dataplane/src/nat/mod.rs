@@ -2,7 +2,7 @@
 
 mod ports;
 
-pub(crate) use ports::{Cursors, PortPool, PortSearch, SnatAddress, Tries};
+pub(crate) use ports::{PortPool, PortSearch, Tries};
 
 use crate::spec::{Forwarding, FrontendKind};
 

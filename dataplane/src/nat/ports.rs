@@ -5,11 +5,12 @@
 //! bounded stretch per flow: it reaches every port in the end, and those it passed longest ago first (RFC 6056).
 
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 
 use crate::address::{Addr, Tuple, mix, spread};
 use crate::clock::Tick;
 use crate::conntrack::{Flow, Flows, HashKey, Lifetimes};
+use crate::route::SnatAddress;
 use crate::spec::Protocol;
 
 /// Ports that one flow tries on each address.
@@ -20,13 +21,6 @@ const MAX_ADDRESSES: usize = 16;
 const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65535;
 /// A handshake that has hung this long gives up its port when none is free.
 const STALLED: u32 = Tick::span(30);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct SnatAddress {
-    pub address: Addr,
-    /// The host's sockets share its ports.
-    pub is_local: bool,
-}
 
 /// The ports that may be used.
 #[derive(Clone)]
@@ -46,25 +40,6 @@ impl PortPool {
     #[inline]
     fn allows(&self, source: SnatAddress, port: u16) -> bool {
         !source.is_local || self.taken[usize::from(port / 64)] >> (port % 64) & 1 == 0
-    }
-}
-
-/// Counters that all workers share, one per hashed destination. Two destinations that share one only skip some values.
-pub(crate) struct Cursors(Box<[AtomicU32]>);
-
-impl Cursors {
-    pub fn new() -> Self {
-        Self(bytemuck::zeroed_slice_box(1 << 16))
-    }
-
-    fn of(&self, secret: u64) -> Option<&AtomicU32> {
-        self.0.get(spread(secret, self.0.len()))
-    }
-
-    /// A fragment id that no recent datagram between the addresses behind `secret` has had.
-    pub fn next_fragment_id(&self, secret: u64) -> u32 {
-        // Only the count matters; nothing is published through it.
-        self.of(secret).map_or(0, |count| count.fetch_add(1, Ordering::Relaxed)).wrapping_add(secret as u32)
     }
 }
 
@@ -92,7 +67,7 @@ pub(crate) struct Tries<'a> {
 }
 
 impl<'a> Tries<'a> {
-    pub const COUNT: u8 = 4;
+    const COUNT: u64 = 4;
 
     /// One client keeps to one of the addresses (RFC 4787 REQ-2).
     #[inline(always)]
@@ -102,13 +77,23 @@ impl<'a> Tries<'a> {
         Some(Self { source, secret: secret ^ u64::from(forward.src_port) })
     }
 
-    /// A reply tuple like `from_backend`, to the address and port of one attempt; `None` if the port is the host's.
+    /// Reply tuples like `from_backend`, each to the address and port of one try. The host's own ports are left out.
     #[inline(always)]
-    pub fn reply(&self, pool: &PortPool, attempt: u8, from_backend: &Tuple) -> Option<Tuple> {
+    pub fn replies(self, pool: &PortPool, from_backend: Tuple) -> impl Iterator<Item = Tuple> {
         let (first, last) = (*pool.range.start(), *pool.range.end());
-        let offset = spread(mix(self.secret ^ u64::from(attempt) << 16), usize::from(last.wrapping_sub(first)) + 1);
-        let dst_port = first.wrapping_add(offset as u16);
-        pool.allows(*self.source, dst_port).then_some(Tuple { dst: self.source.address, dst_port, ..*from_backend })
+        (0..Self::COUNT).filter_map(
+            #[inline(always)]
+            move |attempt| {
+                let offset = spread(mix(self.secret ^ attempt << 16), usize::from(last.wrapping_sub(first)) + 1);
+                let (dst, dst_port) = (self.source.address, first.wrapping_add(offset as u16));
+                pool.allows(*self.source, dst_port).then_some(Tuple { dst, dst_port, ..from_backend })
+            },
+        )
+    }
+
+    /// The first of the `replies` that no flow has.
+    pub fn first_free(self, flows: &Flows<'_>, pool: &PortPool, from_backend: Tuple) -> Option<Tuple> {
+        self.replies(pool, from_backend).find(|reply| !flows.index.has_tag(flows.key.hash(reply)))
     }
 }
 
@@ -128,16 +113,13 @@ pub(crate) struct PortSearch<'a> {
 impl PortSearch<'_> {
     #[inline]
     fn reply(&self, source: SnatAddress, port: u16) -> Tuple {
-        let (src, src_port) = self.backend;
-        Tuple { src, src_port, dst: source.address, dst_port: port, protocol: self.forward.protocol }
+        Tuple { dst: source.address, dst_port: port, ..self.forward.answered_by(self.backend) }
     }
 
     /// A reply tuple, and the flow that must be removed first if one holds it.
     pub fn run(&self) -> Option<(Tuple, Option<Flow>)> {
         let tries = Tries::new(self.flows.key, self.addresses, self.forward)?;
-        let from_backend = self.reply(*tries.source, 0);
-        let mut replies = (0..Tries::COUNT).filter_map(|attempt| tries.reply(self.pool, attempt, &from_backend));
-        let free = replies.find(|reply| !self.flows.index.has_tag(self.flows.key.hash(reply)));
+        let free = tries.first_free(self.flows, self.pool, self.forward.answered_by(self.backend));
         free.map(|reply| (reply, None)).or_else(|| self.walk())
     }
 

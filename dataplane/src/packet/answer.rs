@@ -1,7 +1,7 @@
 //! Builds the packets that the gateway sends itself: resets, ICMP errors and echo replies.
 
 use super::checksum;
-use super::layout::*;
+use super::offsets::*;
 use super::parse::{Packet, Tcp};
 use super::rewrite::{pseudo_sum, set_addresses};
 use crate::address::{Addr, Tuple};

@@ -2,7 +2,7 @@
 //!
 //! Sums are over little-endian words throughout: the result is the same bytes, and needs no swapping.
 
-use super::layout::{get, icmp, part, put, sctp};
+use super::offsets::{get, icmp, part, put, sctp};
 
 /// Adds up `bytes` without folding. The result stays below 2^48 for any packet.
 #[inline]

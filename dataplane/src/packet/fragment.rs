@@ -1,7 +1,7 @@
 //! The headers of fragments: taking them off to join a datagram, and putting them on to split one.
 
 use super::checksum;
-use super::layout::*;
+use super::offsets::*;
 use super::parse::{Fragment, Packet};
 
 /// The part of a datagram's headers that every fragment repeats.

@@ -3,8 +3,7 @@
 //! Towards the workers: `02 HOOK exit-ifindex 02 00 ingress-ifindex`. From them: `destination-MAC 02 ORDER ifindex`.
 //! Interface indexes are little-endian.
 
-use super::layout::{get, get8, put};
-use crate::route::Hook;
+use super::offsets::{get, get8, put};
 use crate::spec::Mac;
 
 const LOCAL_UNICAST: u8 = 0x02;
@@ -12,6 +11,19 @@ const HOOK: usize = 1;
 const EXIT: usize = 2;
 const SOURCE_MAC: usize = 6;
 const INGRESS: usize = 8;
+
+/// What caught a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hook {
+    /// XDP or tc ingress: the kernel has not seen the packet.
+    Ingress,
+    /// tc egress: the kernel made or forwarded it.
+    Egress,
+    /// tc egress of `lo`: the host is talking to one of its own addresses.
+    Loopback,
+    /// A capture file. There is no kernel, so egress rules apply at once.
+    Capture,
+}
 
 /// What the kernel's end of the host port should do with a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -8,7 +8,7 @@ pub(crate) mod checksum;
 pub(crate) mod fragment;
 mod inspect;
 pub(crate) mod label;
-mod layout;
+mod offsets;
 mod parse;
 pub(crate) mod plain;
 pub(crate) mod plain_quad;
@@ -17,5 +17,5 @@ pub(crate) mod rewrite;
 mod tests;
 
 pub use inspect::{Summary, inspect, readdress};
-pub use layout::ETHERNET_LEN;
+pub use offsets::ETHERNET_LEN;
 pub(crate) use parse::{Body, Fragment, Packet, Sctp, Tcp};

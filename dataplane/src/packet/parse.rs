@@ -1,6 +1,6 @@
 //! Reads any IPv4 or IPv6 packet into a `Packet`, whose offsets are from the start of the IP header.
 
-use super::layout::*;
+use super::offsets::*;
 use crate::address::{Addr, Tuple};
 use crate::spec::Protocol;
 

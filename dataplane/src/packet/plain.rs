@@ -1,9 +1,9 @@
 //! Plain packets at fixed offsets: whole UDP datagrams and TCP segments right behind a bare IP header.
 //! Property tests hold this equal to `parse` and `rewrite`.
 
-use super::checksum;
-use super::layout::*;
+use super::offsets::*;
 use super::parse::Tcp;
+use super::{checksum, rewrite};
 use crate::hint::{expect, usually};
 use crate::spec::Protocol;
 
@@ -177,7 +177,7 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
     #[inline(always)]
     pub fn vet(frame: &[u8]) -> Option<WireTuple> {
         let head = usually(frame.get(..Self::HEADERS_LEN))?;
-        expect(Self::fits(head) && get8(head, Self::TTL) > 1)?;
+        expect(Self::fits(head) && get8(head, Self::TTL) >= rewrite::LEAST_TTL)?;
         let claimed = if TCP {
             usize::from(get8(head, Self::TRANSPORT + tcp::DATA_OFFSET) >> 4) * 4
         } else {
@@ -204,7 +204,7 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
 
     #[inline(always)]
     pub fn clamp_mss(frame: &mut [u8], ip_len: usize, mtu: u16) {
-        super::rewrite::clamp_segment(part_mut(frame, Self::TRANSPORT, IP + ip_len), V6, mtu);
+        rewrite::clamp_segment(part_mut(frame, Self::TRANSPORT, IP + ip_len), V6, mtu);
     }
 
     #[inline(always)]
@@ -228,7 +228,7 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
     /// Finishes a checksum that `is_unfinished`.
     pub fn finish(frame: &mut [u8]) {
         let segment = part_mut(frame, Self::TRANSPORT, IP + Self::ip_len(frame));
-        super::rewrite::finish_sum(segment, Self::CHECKSUM - Self::TRANSPORT, !TCP);
+        rewrite::finish_sum(segment, Self::CHECKSUM - Self::TRANSPORT, !TCP);
     }
 
     /// Gives the frame new MACs, addresses and ports, and takes one hop from it.
@@ -236,15 +236,14 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
     pub fn translate(frame: &mut [u8], macs: [u8; 12], to: &WireTuple, deltas: Deltas) {
         let Some(head) = frame.get_mut(..Self::HEADERS_LEN) else { return };
         put(head, 0, macs);
-        put(head, Self::TTL, [get8(head, Self::TTL).wrapping_sub(1)]);
         for (n, word) in to.addresses.iter().enumerate().take(if V6 { 4 } else { 1 }) {
             put(head, Self::ADDRESSES + 8 * n, word.to_le_bytes());
         }
         put(head, Self::TRANSPORT, to.ports.to_le_bytes());
         if !V6 {
-            let readdressed = checksum::moved(checksum::read(head, IP + v4::CHECKSUM), deltas.ip);
-            checksum::write(head, IP + v4::CHECKSUM, checksum::moved(readdressed, super::rewrite::ONE_HOP_LESS));
+            checksum::patch(head, IP + v4::CHECKSUM, deltas.ip);
         }
+        rewrite::lower_ttl(rewrite::ip_of(head), V6);
         if TCP {
             checksum::patch(head, Self::CHECKSUM, deltas.transport);
         } else {

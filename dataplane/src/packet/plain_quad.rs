@@ -1,7 +1,8 @@
 //! `Plain::vet` and `Plain::is_unfinished` for four frames at once. A property test holds them equal.
 
-use super::layout::*;
+use super::offsets::*;
 use super::plain::Plain;
+use super::rewrite::LEAST_TTL;
 use crate::cpu::Quad;
 use crate::hint::{expect, usually};
 
@@ -74,7 +75,7 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
             heads.big_endian(Self::TRANSPORT + udp::LENGTH)
         };
         // Each of these is negative if it has found a fault.
-        let faults = (heads.field(Self::TTL, 1) - 2)
+        let faults = (heads.field(Self::TTL, 1) - u64::from(LEAST_TTL))
             | (claimed - Self::TRANSPORT_LEN as u64)
             | (payload - claimed)
             | (lens - Self::TRANSPORT as u64 - payload);

@@ -1,13 +1,13 @@
 //! Changes a parsed packet in place. Every change keeps a valid checksum valid and a corrupt one corrupt.
 
 use super::checksum::{self, difference, sum};
-use super::layout::*;
+use super::offsets::*;
 use super::parse::{Body, Packet};
 use crate::address::{Addr, Tuple};
 use crate::spec::Protocol;
 
-/// What lowering the TTL by one adds to the IPv4 header's sum.
-pub(super) const ONE_HOP_LESS: u16 = !1;
+/// The smallest TTL that leaves a hop to spend (RFC 1812 section 5.3.1).
+pub(crate) const LEAST_TTL: u8 = 2;
 
 #[inline]
 fn address_sum(ip: &[u8], v6: bool) -> u64 {
@@ -113,10 +113,14 @@ pub(crate) fn translate_error(ip: &mut [u8], error: &Packet, quoted: &Packet, sr
     checksum::patch(message, icmp::CHECKSUM, if error.v6 { checksum::add(added, pseudo) } else { added });
 }
 
-#[inline]
-pub(crate) fn lower_ttl(ip: &mut [u8], packet: &Packet) {
-    put(ip, if packet.v6 { v6::HOP_LIMIT } else { v4::TTL }, [packet.ttl.wrapping_sub(1)]);
-    if !packet.v6 {
+/// Takes one hop from a packet that has at least `LEAST_TTL`.
+#[inline(always)]
+pub(crate) fn lower_ttl(ip: &mut [u8], v6: bool) {
+    /// What that adds to the IPv4 header's sum.
+    const ONE_HOP_LESS: u16 = !1;
+    let at = if v6 { v6::HOP_LIMIT } else { v4::TTL };
+    put(ip, at, [get8(ip, at).wrapping_sub(1)]);
+    if !v6 {
         checksum::patch(ip, v4::CHECKSUM, ONE_HOP_LESS);
     }
 }
@@ -149,7 +153,7 @@ pub(crate) fn set_macs(frame: &mut [u8], macs: [u8; 12]) {
 }
 
 /// The IP packet in a frame.
-#[inline]
+#[inline(always)]
 pub(crate) fn ip_of(frame: &mut [u8]) -> &mut [u8] {
     part_mut(frame, ETHERNET_LEN, usize::MAX)
 }

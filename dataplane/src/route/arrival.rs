@@ -2,36 +2,14 @@
 
 use super::{LinkId, Network, Route};
 use crate::address::Addr;
-use crate::packet::label;
-
-/// What caught a packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hook {
-    /// XDP or tc ingress: the kernel has not seen the packet.
-    Ingress,
-    /// tc egress: the kernel made or forwarded it.
-    Egress,
-    /// tc egress of `lo`: the host is talking to one of its own addresses.
-    Loopback,
-    /// A capture file. There is no kernel, so egress rules apply at once.
-    Capture,
-}
-
-/// Stands for an arrival in a flow's shortcut: packets with the same ticket pass the same checks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ticket(pub u16);
-
-impl Ticket {
-    pub const BITS: u32 = 12;
-    /// Too wide for a shortcut to hold, so it matches none.
-    const NONE: Self = Self(u16::MAX);
-}
+use crate::conntrack::ArrivalId;
+use crate::packet::label::{self, Hook};
 
 /// Where a frame came from. It is only good with the `Tables` that made it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C, align(8))]
 pub struct Arrival {
-    pub(crate) ticket: Ticket,
+    pub(crate) ticket: ArrivalId,
     pub(crate) link: LinkId,
     /// After routing: the link that the kernel was sending it out of.
     pub(crate) exit: LinkId,
@@ -58,8 +36,8 @@ impl Arrival {
     }
 
     #[inline]
-    pub(crate) fn ticket(&self) -> Option<Ticket> {
-        (self.ticket != Ticket::NONE).then_some(self.ticket)
+    pub(crate) fn ticket(&self) -> Option<ArrivalId> {
+        (self.ticket != ArrivalId::NONE).then_some(self.ticket)
     }
 }
 
@@ -67,9 +45,9 @@ impl Network {
     #[inline]
     pub fn arrival(&self, hook: Hook, link: LinkId, exit: LinkId) -> Arrival {
         let is_virtual = self.link(link).is_none_or(|link| link.is_virtual);
-        let mut arrival = Arrival { ticket: Ticket::NONE, link, exit, hook, is_virtual };
+        let mut arrival = Arrival { ticket: ArrivalId::NONE, link, exit, hook, is_virtual };
         if !arrival.is_after_routing() && link != LinkId::UNKNOWN {
-            arrival.ticket = Ticket(link.0);
+            arrival.ticket = ArrivalId(link.0);
         }
         arrival
     }

@@ -7,15 +7,14 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 pub use arrival::Arrival;
-pub(crate) use arrival::{Hook, Ticket};
 pub(crate) use compile::LinkIds;
 pub use compile::Wiring;
 use ipnet::IpNet;
 
-use crate::acl::{PrefixMap, PrefixSet};
 use crate::address::{Addr, spread};
-use crate::nat::SnatAddress;
+use crate::conntrack::{ArrivalId, HopId};
 use crate::packet::label::{self, Order};
+use crate::prefix::{PrefixMap, PrefixSet};
 use crate::spec::{LinkKind, Mac, Scheme};
 
 /// The longest packet that is sent whole: an AF_XDP socket takes only so many buffers for one.
@@ -31,7 +30,7 @@ impl LinkId {
     pub const HOST: Self = Self(0);
     /// A link that the tables do not have yet.
     pub const UNKNOWN: Self = Self(1);
-    pub(crate) const COUNT: usize = 1 << Ticket::BITS;
+    pub(crate) const COUNT: usize = 1 << ArrivalId::BITS;
 }
 
 /// Where a frame is to be sent.
@@ -73,9 +72,6 @@ pub(crate) struct Hop {
     pub outlet: Outlet,
     pub mtu: u16,
 }
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct HopId(pub u16);
 
 /// The way out that a lookup found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,6 +115,14 @@ pub(crate) struct Link {
     pub scheme: Option<Scheme>,
     pub internal_sources: PrefixSet,
     pub loose: bool,
+}
+
+/// An address that sources may be translated to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SnatAddress {
+    pub address: Addr,
+    /// The host's sockets share its ports.
+    pub is_local: bool,
 }
 
 #[derive(Clone, Debug)]

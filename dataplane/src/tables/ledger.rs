@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 
-use crate::counters::{Counters, Meter, ServiceId, Traffic};
+use crate::conntrack::Meter;
+use crate::counters::{Counters, Traffic};
+use crate::frame::ServiceId;
 use crate::spec::Protocol;
 use crate::verdict::DropReason;
 

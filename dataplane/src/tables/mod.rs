@@ -16,11 +16,11 @@ pub(crate) use service::{Frontend, FrontendAddress, FrontendKey, ServicePort};
 use sharded::Sharded;
 
 use crate::address::{Addr, Tuple};
-use crate::conntrack::Lifetimes;
-use crate::counters::Meter;
+use crate::conntrack::{Lifetimes, Meter};
 use crate::hint::prefetch;
 use crate::nat::PortPool;
-use crate::route::{Arrival, Hook, LinkId, Network, Wiring};
+use crate::packet::label::Hook;
+use crate::route::{Arrival, LinkId, Network, Wiring};
 use crate::spec::{NetworkSpec, PolicySpec, Protocol, Scheme, ServiceName, ServiceSpec};
 
 /// How far the Services in the tables can be trusted.
@@ -51,7 +51,7 @@ pub struct Tables {
     frontends: Sharded<FrontendKey, Frontend>,
     addresses: Sharded<Addr, FrontendAddress>,
     /// By meter. A flow's shortcut holds while the stamp is what it was, so changing one makes those flows look again.
-    pub(crate) stamps: Arc<Vec<u16>>,
+    stamps: Arc<Vec<u16>>,
     pub(crate) readiness: Readiness,
     /// The host has a policy that forwarding would bypass, so all our traffic is dropped.
     pub(crate) halted: bool,
@@ -188,8 +188,13 @@ impl Tables {
     }
 
     #[inline]
-    pub(crate) fn lifetimes(&self) -> &Lifetimes {
+    pub fn lifetimes(&self) -> &Lifetimes {
         &self.policy.lifetimes
+    }
+
+    #[inline]
+    pub fn stamps(&self) -> &[u16] {
+        &self.stamps
     }
 
     #[inline(always)]

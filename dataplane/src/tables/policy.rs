@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use crate::acl::{Gate, PrefixSet, Zone};
+use crate::acl::{Gate, Zone};
 use crate::address::Addr;
 use crate::conntrack::Lifetimes;
-use crate::nat::SnatAddress;
-use crate::route::{LinkId, Network};
+use crate::prefix::PrefixSet;
+use crate::route::{LinkId, Network, SnatAddress};
 use crate::spec::PolicySpec;
 
 pub(crate) struct EgressRule {

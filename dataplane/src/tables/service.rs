@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use super::sharded::Key;
 use crate::acl::Access;
-use crate::address::{Addr, mix};
+use crate::address::{Addr, Tuple, mix};
 use crate::clock::Tick;
-use crate::counters::{Meter, ServiceId};
+use crate::conntrack::Meter;
+use crate::frame::ServiceId;
 use crate::hint::prefetch;
-use crate::lb::{Backend, BackendSet, Maglev, Maglevs};
+use crate::lb::{Backend, BackendSet, Maglev, Maglevs, client_hash, flow_hash};
 use crate::spec::{Forwarding, FrontendKind, PortSpec, Protocol, ServiceSpec};
 
 /// In a Service with more ports than this, counting each family, a backend's place in the Maglev table follows from its
@@ -151,6 +152,17 @@ impl ServicePort {
     pub fn prefetch(self: &Arc<Self>) {
         let start = Arc::as_ptr(self).cast::<u8>();
         (0..std::mem::offset_of!(Self, service) + 63).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
+    }
+
+    /// The slot of the Maglev table that chooses a new flow's backend. It is not read yet, so it can be fetched ahead.
+    #[inline(always)]
+    pub fn maglev_slot(&self, set: BackendSet, tuple: &Tuple) -> Option<&u16> {
+        self.maglev[set as usize].slot(if self.stickiness.is_some() { client_hash(tuple) } else { flow_hash(tuple) })
+    }
+
+    #[inline(always)]
+    pub fn backend_in(&self, maglev_slot: &u16) -> Option<&Backend> {
+        self.backends.get(usize::from(*maglev_slot))
     }
 
     pub fn spec(&self) -> Option<&PortSpec> {

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::*;
+use crate::conntrack::ArrivalId;
 use crate::cpu::Cpu;
-use crate::route::Ticket;
 use crate::spec::{Mac, ServiceSpec};
 use crate::*;
 
@@ -121,7 +121,7 @@ impl Worker {
             .map(|(way, bytes)| {
                 let mut arrival = arrive(tables, *way, bytes);
                 if !self.takes_shortcuts {
-                    arrival.ticket = Ticket(u16::MAX);
+                    arrival.ticket = ArrivalId::NONE;
                 }
                 Frame::new(bytes, arrival)
             })
@@ -257,7 +257,7 @@ impl Gateway {
 
     pub fn sweep(&self) {
         for worker in [&self.worker, &self.twin, &self.portable] {
-            worker.table.sweep(0..usize::MAX, self.now(), self.tables());
+            worker.table.sweep(0..usize::MAX, self.now(), self.tables().lifetimes(), self.tables().stamps());
         }
     }
 
@@ -265,7 +265,7 @@ impl Gateway {
     pub fn flows(&self) -> Vec<FlowInfo> {
         let [flows, twins] = [&self.worker, &self.twin].map(|worker| {
             let mut flows = Vec::new();
-            worker.table.visit(0..usize::MAX, self.now(), self.tables(), |flow| {
+            worker.table.visit(0..usize::MAX, self.now(), self.tables().lifetimes(), |flow| {
                 flows.push(*flow);
                 false
             });
@@ -277,7 +277,7 @@ impl Gateway {
 
     pub fn delete_flows(&self) {
         for worker in [&self.worker, &self.twin, &self.portable] {
-            worker.table.visit(0..usize::MAX, self.now(), self.tables(), |_| true);
+            worker.table.visit(0..usize::MAX, self.now(), self.tables().lifetimes(), |_| true);
         }
     }
 

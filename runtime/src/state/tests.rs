@@ -34,7 +34,7 @@ fn adopt(state: &StateDir, max_flows: usize) -> (FlowStore, Recovery, Option<Set
 /// Every flow's translation, after checking that the index finds it from both ends.
 fn translations(store: &FlowStore) -> BTreeSet<String> {
     let (table, now, mut found) = (store.table(), Tick::default(), BTreeSet::new());
-    table.visit(0..usize::MAX, now, TablesBuilder::new(Vec::new()).tables(), |flow| {
+    table.visit(0..usize::MAX, now, TablesBuilder::new(Vec::new()).tables().lifetimes(), |flow| {
         assert_eq!(table.find(flow.protocol, flow.client, flow.frontend, now), Some(*flow));
         assert_eq!(table.find(flow.protocol, flow.backend, flow.translated_client, now), Some(*flow));
         found.insert(format!("{} {} {} {}", flow.client, flow.frontend, flow.translated_client, flow.backend));

@@ -390,7 +390,9 @@ fn the_programs_find_exactly_the_dataplanes_flows_also_in_overflowed_buckets() {
         }
     };
     check(&|n| n < 200);
-    rig.table.visit(0..layout.records, Rig::now(), rig.builder.tables(), |flow| (flow.client.port() - 4000) % 3 != 0);
+    rig.table.visit(0..layout.records, Rig::now(), rig.builder.tables().lifetimes(), |flow| {
+        (flow.client.port() - 4000) % 3 != 0
+    });
     check(&|n| n < 200 && n % 3 == 0);
 }
 

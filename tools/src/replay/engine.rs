@@ -105,7 +105,12 @@ impl<'s> Engine<'s> {
         if ticks && self.table.len() > self.gateway.max_flows / 2 {
             let records = self.sweep_from..self.sweep_from + SWEEP_STEP;
             self.sweep_from = if records.end < self.table.layout().records { records.end } else { 0 };
-            self.table.sweep(records, Tick::at(clock), self.gateway.tables());
+            self.table.sweep(
+                records,
+                Tick::at(clock),
+                self.gateway.tables().lifetimes(),
+                self.gateway.tables().stamps(),
+            );
         }
         Ok(())
     }

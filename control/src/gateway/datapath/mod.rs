@@ -256,7 +256,7 @@ impl Datapath {
     /// The SNAT ports that flows have outside `range`. It reads the whole flow table.
     pub fn snat_ports_outside(&self, range: &RangeInclusive<u16>) -> BTreeSet<u16> {
         let mut ports = BTreeSet::new();
-        self.flows.table().visit(0..usize::MAX, worker::now(), self.tables(), |flow| {
+        self.flows.table().visit(0..usize::MAX, worker::now(), self.tables().lifetimes(), |flow| {
             let port = flow.translated_client.port();
             ports.extend((flow.translated_client != flow.client && !range.contains(&port)).then_some(port));
             false
@@ -277,7 +277,12 @@ impl Datapath {
     pub fn tick(&mut self, ticks: u64) {
         let (table, part) = (self.flows.table(), (ticks % SWEEP_TICKS) as usize);
         let step = table.layout().records.div_ceil(SWEEP_TICKS as usize);
-        table.sweep(part * step..(part + 1) * step, worker::now(), self.builder.tables());
+        table.sweep(
+            part * step..(part + 1) * step,
+            worker::now(),
+            self.builder.tables().lifetimes(),
+            self.builder.tables().stamps(),
+        );
         self.workers.maintain();
         self.published.collect();
         self.taps.close_idle(&mut self.workers);

@@ -103,7 +103,7 @@ pub(super) fn send_stats(mut stats: api::Stats, table: Arc<FlowTable>, tables: A
         let mut open: HashMap<&ServiceName, u64> = HashMap::default();
         for records in steps(&table, STEP) {
             let mut seen = false;
-            table.visit(records, worker::now(), &tables, |flow| {
+            table.visit(records, worker::now(), tables.lifetimes(), |flow| {
                 service_of(flow, &tables).into_iter().for_each(|name| *open.entry(name).or_default() += 1);
                 seen = true;
                 false
@@ -133,7 +133,7 @@ pub(super) fn send_flows(query: FlowQuery, table: Arc<FlowTable>, tables: &Publi
         {
             let (mut flows, tables) = (Vec::new(), tables.load_full());
             for records in parts.by_ref().take(STEP / ITEMS_PER_MESSAGE) {
-                table.visit(records, worker::now(), &tables, |info| {
+                table.visit(records, worker::now(), tables.lifetimes(), |info| {
                     let flow = describe_flow(info, &tables);
                     let is_selected = flow.matches(&query.filter);
                     flows.extend(is_selected.then_some(flow));

@@ -132,7 +132,7 @@ impl Pair {
     /// Empties the table, and says how many flows it had.
     fn clear(&self) -> usize {
         let count = audit(&self.table).len();
-        self.table.visit(0..usize::MAX, NOW, &self.tables, |_| true);
+        self.table.visit(0..usize::MAX, NOW, self.tables.lifetimes(), |_| true);
         count
     }
 }
@@ -188,7 +188,7 @@ fn property_a_sweep_never_removes_a_flow_that_a_packet_has_just_refreshed() {
             if n == 0 {
                 return shared.send(0, in_time, PODS, &udp(A, source)).verdict == Verdict::Forwarded;
             }
-            shared.table.sweep(0..usize::MAX, too_late, &shared.tables);
+            shared.table.sweep(0..usize::MAX, too_late, shared.tables.lifetimes(), shared.tables.stamps());
             false
         });
         assert_eq!(pair.clear(), usize::from(replied));

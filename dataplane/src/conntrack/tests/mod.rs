@@ -10,6 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use super::phase::Progress;
+use super::word::{Line, load, store};
 use super::*;
 use crate::address::Tuple;
 use crate::clock::Tick;
@@ -88,7 +89,7 @@ fn essence(flow: Flow) -> Flow {
 fn add(table: &FlowTable, flow: &Flow) -> Result<(), Conflict> {
     let flows = table.flows();
     let id = flows.claim(flow.forward(), flow.meta, NOW, &lifetimes()).ok_or(Conflict::NoRoom)?;
-    flows.insert(&Flow { id, ..*flow }, Shortcut::NONE)
+    flows.insert(id, flow.meta, &flows.keys(&flow.tuples), flow.marks, flow.created, Shortcut::NONE)
 }
 
 fn holder(table: &FlowTable, tuple: &Tuple) -> Option<Flow> {

@@ -145,7 +145,7 @@ fn listing_in_parts_shows_each_flow_once_and_deletes_on_request() {
     (0..50).for_each(|n| add(&table, &numbered(n)).unwrap());
     let mut seen = 0;
     for start in (0..200).step_by(7) {
-        table.visit(start..start + 7, NOW, g.tables(), |flow| {
+        table.visit(start..start + 7, NOW, g.tables().lifetimes(), |flow| {
             seen += 1;
             flow.client.is_ipv6()
         });

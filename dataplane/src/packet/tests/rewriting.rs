@@ -77,7 +77,7 @@ proptest! {
         let ip = rewrite::ip_of(&mut frame);
         rewrite::finish_checksum(ip, &packet);
         rewrite::translate(ip, &packet, &to);
-        rewrite::lower_ttl(ip, &packet);
+        rewrite::lower_ttl(ip, packet.v6);
         prop_assert_eq!(fast, frame);
     }
 

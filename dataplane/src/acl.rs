@@ -1,14 +1,11 @@
 //! Whom a frontend admits: deny lists, schemes, zones, node-port ranges and source ranges, in that order.
 
-mod prefix;
-
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
-pub(crate) use prefix::{PrefixMap, PrefixSet};
-
 use crate::address::Addr;
+use crate::prefix::PrefixSet;
 use crate::route::LinkId;
 use crate::spec::{AccessSpec, FrontendKind, Scheme};
 use crate::verdict::DropReason;

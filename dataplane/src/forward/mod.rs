@@ -1,50 +1,42 @@
-//! The order in which a packet meets everything else.
+//! Takes a batch of frames through the decisions, and rewrites them.
 //!
-//! `lookahead` finds the flows of a batch's plain packets. `fast` forwards those of settled flows, and `fresh` makes
-//! ordinary new ones. Every other packet is parsed in full, waits in `reassembly` if it is a fragment, is judged by
-//! `judge`, and is rewritten or answered by `deliver`.
-//! `explain` runs the same judge with its side effects off.
+//! `lookahead` finds the flows of a batch's plain packets. `fast` forwards those that have a shortcut, and `opening` those
+//! that start ordinary flows. Every other packet takes the general path: it is parsed in full, waits in `reassembly` if
+//! it is a fragment, is decided singly, and is rewritten or answered by `deliver`.
 
 mod deliver;
-mod explain;
 mod fast;
-mod frame;
-mod fresh;
 mod inbound;
-mod judge;
 mod limiter;
 mod lookahead;
+mod opening;
+mod outbox;
 mod reassembly;
-mod review;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-pub use explain::{Explanation, Question, Step, explain};
-pub use frame::{Fate, Frame, Outbox};
+pub use outbox::Outbox;
 pub use reassembly::Abandoned;
-pub use review::{Refuser, end_refused};
 
 use self::deliver::{Courier, Datagram};
 use self::fast::Fast;
-use self::fresh::Fresh;
 use self::inbound::Inbound;
-use self::judge::{Judge, Query, Silent};
 use self::limiter::Limiter;
 use self::lookahead::Lookahead;
+use self::opening::Openings;
 use self::reassembly::Reassembly;
 use crate::clock::Tick;
-use crate::conntrack::{FlowTable, Flows};
+use crate::conntrack::FlowTable;
 use crate::counters::Counters;
 use crate::cpu::Cpu;
+use crate::decide::{Context, Judge, Query, Silent};
+use crate::frame::{Fate, Frame, MAX_BATCH};
+use crate::packet::label::Hook;
 use crate::packet::{Packet, rewrite};
-use crate::route::Hook;
 use crate::tables::Tables;
 use crate::verdict::Verdict;
-
-/// The most frames that are staged together. Longer batches are taken in parts.
-pub const MAX_BATCH: usize = 256;
 
 /// One worker's pipeline. After `new` it never allocates.
 pub struct Pipeline {
@@ -56,14 +48,6 @@ pub struct Pipeline {
     limiter: Limiter,
     inbound: Inbound,
     reassembly: Reassembly,
-}
-
-/// What every stage of one batch reads.
-#[derive(Clone, Copy)]
-struct Context<'a> {
-    tables: &'a Tables,
-    flows: Flows<'a>,
-    now: Tick,
 }
 
 /// The general path: all that a packet may touch when it is not plain, or its flow is not settled.
@@ -107,10 +91,10 @@ impl Pipeline {
         let fast = Fast::new(&context);
         for (part, frames) in frames.chunks_mut(MAX_BATCH).enumerate() {
             lookahead.begin(*cpu, &context.flows, frames);
-            let mut fresh = Fresh::new(&context, counters);
+            let mut openings = Openings::new(&context, counters);
             let mut at = fast.forward_from(*cpu, lookahead, frames, 0);
             while at < frames.len() {
-                let opened = fresh.open_from(*cpu, lookahead, frames, at);
+                let opened = openings.open_from(*cpu, lookahead, frames, at);
                 if opened == at {
                     general.process(reassembly, part * MAX_BATCH + at, &mut frames[at]);
                 }
@@ -165,7 +149,7 @@ impl General<'_> {
 
     #[inline]
     fn query<'q>(&mut self, datagram: &'q Datagram<'_>) -> Query<'q> {
-        let mut query = Query::new(datagram);
+        let mut query = datagram.query();
         if datagram.arrival.hook == Hook::Capture && !self.context.tables.policy.egress.is_empty() {
             query.answers_inbound = self.inbound.observe(self.context, &query);
         }

@@ -1,14 +1,13 @@
 //! A packet of ours that has no flow: admit it, choose its backend and its source, and make the flow.
 
-use super::{Action, Judge, Note, Observer, Query, Stop, Target};
+use super::{Action, Context, Judge, Note, Observer, Query, Stop, Target};
 use crate::acl::Client;
 use crate::address::{Addr, Tuple};
-use crate::conntrack::{Conflict, Direction, Flags, Flow, Meta, Shortcut, Signal};
-use crate::counters::{Counters, Meter};
-use crate::lb::{self, Backend, BackendSet};
-use crate::nat::{Circumstances, PortSearch, SnatAddress, SourceRule};
+use crate::conntrack::{Conflict, Direction, Flags, Flow, Keys, Meta, Meter, Shortcut, Signal};
+use crate::lb::{Backend, BackendSet};
+use crate::nat::{Circumstances, PortSearch, SourceRule};
 use crate::packet::Body;
-use crate::route::{Exit, LinkId, NextHop, Reach, Route};
+use crate::route::{Exit, LinkId, NextHop, Reach, Route, SnatAddress};
 use crate::spec::{Forwarding, FrontendKind, LinkKind, Protocol, Scheme};
 use crate::tables::{EgressRule, Frontend, FrontendAddress, ServicePort};
 use crate::verdict::DropReason;
@@ -18,7 +17,7 @@ const MAX_OWNERS: usize = 64;
 const DNS_PORT: u16 = 53;
 
 /// A flow that is decided but for its SNAT port.
-pub(in crate::pipeline) struct Plan<'a> {
+pub(super) struct Plan<'a> {
     backend: (Addr, u16),
     rule: SourceRule,
     /// The addresses to translate to; for direct server return, the one neighbour to send to.
@@ -27,7 +26,7 @@ pub(in crate::pipeline) struct Plan<'a> {
     meter: Meter,
 }
 
-pub(in crate::pipeline) enum Sources<'a> {
+pub(super) enum Sources<'a> {
     Kept,
     Snat(&'a [SnatAddress]),
     Direct(Addr),
@@ -40,7 +39,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-impl<'a, O: Observer> Judge<'a, O> {
+impl<'a, O: Observer> Judge<'_, 'a, O> {
     #[inline]
     pub(super) fn first(&mut self, query: &Query<'_>, target: Target<'a>) -> Result<Action, Stop> {
         if let Target::Frontend(frontend) | Target::NodePortElsewhere(frontend) = target {
@@ -95,7 +94,7 @@ impl<'a, O: Observer> Judge<'a, O> {
     /// Under external policy Local the host and pods still use the cluster set, and so does direct server return, which
     /// hands each packet to a node that has the backend.
     #[inline(always)]
-    pub fn backend_set(&self, tuple: &Tuple, frontend: &Frontend, client: &Client) -> BackendSet {
+    pub(super) fn backend_set(&self, tuple: &Tuple, frontend: &Frontend, client: &Client) -> BackendSet {
         let (context, port) = (self.context, &*frontend.port);
         let local = match frontend.kind {
             FrontendKind::ClusterIp => port.internal_local,
@@ -116,10 +115,7 @@ impl<'a, O: Observer> Judge<'a, O> {
             let fingerprint = context.flows.affinity.recall(key, context.now, sticky.timeout)?;
             port.backend_by_fingerprint(fingerprint).filter(|backend| backend.is_in(set))
         });
-        let backend = remembered.or_else(|| {
-            let hash = if port.stickiness.is_some() { lb::client_hash(tuple) } else { lb::flow_hash(tuple) };
-            port.backends.get(usize::from(*port.maglev[set as usize].slot(hash)?))
-        })?;
+        let backend = remembered.or_else(|| port.backend_in(port.maglev_slot(set, tuple)?))?;
         self.observer.note(Note::Chose { backend, set, by_affinity: remembered.is_some() });
         Some(backend)
     }
@@ -172,7 +168,7 @@ impl<'a, O: Observer> Judge<'a, O> {
 
     /// The plan for a flow that is translated, given the route to its backend.
     #[inline(always)]
-    pub fn plan_by(
+    pub(super) fn plan_by(
         &self,
         route: &'a Route,
         from: LinkId,
@@ -256,7 +252,7 @@ impl<'a, O: Observer> Judge<'a, O> {
         let (reply, displaced) = self.reply_tuple(tuple, plan)?;
         self.observer.note(Note::Source(plan.rule, &reply));
         let to = if plan.rule == SourceRule::Direct { *tuple } else { reply.reversed() };
-        let action = self.forward(query, to, plan.exit, Counters::account(plan.meter, Direction::Forward));
+        let action = self.forward(query, to, plan.exit, plan.meter.directed(Direction::Forward));
         if !matches!(action, Action::Forward(_)) {
             return Ok(action);
         }
@@ -270,21 +266,37 @@ impl<'a, O: Observer> Judge<'a, O> {
         if let Some(displaced) = displaced {
             self.end(&displaced)?;
         }
-        let id = flows.claim(tuple, meta, now, tables.lifetimes()).ok_or(DropReason::TableFull)?;
-        let flow = Flow { id, meta, tuples: [*tuple, reply], marks, created: now };
-        match flows.insert(&flow, self.shortcut(query, plan.exit, plan.meter).unwrap_or(Shortcut::NONE)) {
-            Ok(()) => self.observer.flow_created(query.arrival.link, plan.meter),
-            Err(Conflict::Taken) => return Err(Stop::Again),
-            Err(Conflict::NoRoom) => return Err(DropReason::TableFull.into()),
+        let shortcut = self.context.shortcut(query.arrival, plan.exit, plan.meter).unwrap_or(Shortcut::NONE);
+        match self.commit(meta, &flows.keys(&[*tuple, reply]), marks, shortcut, (query.arrival.link, plan.meter)) {
+            Ok(()) => Ok(action),
+            Err(Conflict::Taken) => Err(Stop::Again),
+            Err(Conflict::NoRoom) => Err(DropReason::TableFull.into()),
         }
-        Ok(action)
+    }
+
+    /// Puts a decided flow into the table, and counts it. Every flow that a packet opens is made here.
+    #[inline(always)]
+    pub(super) fn commit(
+        &mut self,
+        meta: Meta,
+        keys: &Keys<'a>,
+        marks: [u32; 2],
+        shortcut: Shortcut,
+        (link, meter): (LinkId, Meter),
+    ) -> Result<(), Conflict> {
+        let Context { tables, flows, now } = self.context;
+        let forward = Tuple::from_wire(&keys.wires[0], meta.is_v6(), meta.protocol());
+        let id = flows.claim(&forward, meta, *now, tables.lifetimes()).ok_or(Conflict::NoRoom)?;
+        flows.insert(id, meta, keys, marks, *now, shortcut)?;
+        self.observer.flow_created(link, meter);
+        Ok(())
     }
 
     /// The tuple that replies will arrive with, and the flow that has to give it up.
     #[inline]
     fn reply_tuple(&self, tuple: &Tuple, plan: &Plan<'_>) -> Result<(Tuple, Option<Flow>), Stop> {
         let (flows, tables, now) = (&self.context.flows, self.context.tables, self.context.now);
-        let kept = Tuple { src: plan.backend.0, src_port: plan.backend.1, ..tuple.reversed() };
+        let kept = tuple.answered_by(plan.backend);
         let search = |addresses: &[SnatAddress]| {
             let (pool, lifetimes, backend) = (&*tables.ports, tables.lifetimes(), plan.backend);
             PortSearch { flows, pool, lifetimes, now, addresses, forward: tuple, backend, dry_run: O::DRY_RUN }.run()
@@ -350,18 +362,12 @@ fn masquerade_as<'a>(rule: &'a EgressRule, next: &'a NextHop, destination: Addr)
 }
 
 #[inline(always)]
-pub(in crate::pipeline) fn opening_flags(tuple: &Tuple, client: &Client, plan: &Plan<'_>) -> Flags {
+pub(super) fn opening_flags(tuple: &Tuple, client: &Client, plan: &Plan<'_>) -> Flags {
     Flags::DNS.when(tuple.dst_port == DNS_PORT || plan.backend.1 == DNS_PORT)
         | Flags::FROM_HOST.when(client.is_host())
         | Flags::EGRESS.when(plan.rule == SourceRule::Egress)
         | Flags::DIRECT.when(plan.rule == SourceRule::Direct)
         | Flags::CLIENT_INTERNAL.when(client.scheme == Scheme::Internal)
-}
-
-/// Those of the `opening_flags` that a translated flow from a wire to a frontend can have.
-#[inline(always)]
-pub(in crate::pipeline) fn ordinary_flags(flags: Flags) -> Flags {
-    flags.only(Flags::DNS | Flags::CLIENT_INTERNAL)
 }
 
 /// A reset is never answered.

@@ -5,9 +5,9 @@
 
 use std::sync::atomic::AtomicU64;
 
+use super::word::{Line, load, store};
 use crate::address::{mix, spread};
 use crate::clock::Tick;
-use crate::conntrack::{Line, load, store};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Affinity<'t> {

@@ -2,11 +2,10 @@
 //!
 //! In live traffic the steering program keeps this, so that those replies never depend on `dpd` being up.
 
-use super::Context;
-use super::judge::Query;
 use crate::address::{Tuple, spread};
 use crate::clock::Tick;
 use crate::conntrack::Signal;
+use crate::decide::{Context, Query};
 use crate::spec::Protocol;
 
 const ENTRIES: usize = 1 << 16;

@@ -2,8 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::Context;
-use super::judge::{Judge, Observer};
+use super::{Context, Judge, Observer};
 use crate::clock::Tick;
 use crate::conntrack::{Flags, FlowTable};
 use crate::spec::{FrontendKind, Protocol, ServiceName};
@@ -29,7 +28,7 @@ pub struct Refuser<'a> {
 pub fn end_refused(tables: &Tables, table: &FlowTable, now: Tick, is_final: impl Fn(Refuser<'_>) -> bool) {
     let context = Context { tables, flows: table.flows(), now };
     let judge = Judge::new(&context, Nobody);
-    table.end_each(0..usize::MAX, now, tables, |flow| {
+    table.end_each(0..usize::MAX, now, tables.lifetimes(), |flow| {
         let mut tuple = *flow.forward();
         let Some(frontend) = tables.frontend(&tuple).filter(|_| !flow.meta.has(Flags::EGRESS)) else { return false };
         let client = judge.client_of(flow);

@@ -2,15 +2,15 @@
 
 use std::net::SocketAddr;
 
-use super::Context;
-use super::judge::{Action, Judge, Note, Observer, Query};
+use super::{Action, Context, Judge, Note, Observer, Query};
 use crate::acl::{self, Client};
 use crate::address::Tuple;
 use crate::clock::Tick;
 use crate::conntrack::{FlowTable, Signal};
 use crate::lb::BackendSet;
+use crate::packet::label::Hook;
 use crate::packet::{Packet, Sctp, Tcp};
-use crate::route::{Arrival, Exit, Hook, LinkId};
+use crate::route::{Arrival, Exit, LinkId};
 use crate::spec::{FrontendKind, Protocol, Scheme, ServiceName};
 use crate::tables::{Frontend, Tables};
 use crate::verdict::{DropReason, Verdict};

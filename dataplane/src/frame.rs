@@ -1,10 +1,15 @@
 //! What goes into the pipeline and what comes out of it.
 
-use std::ops::Range;
-
-use crate::counters::{Meter, ServiceId};
+use crate::conntrack::Meter;
 use crate::route::{Arrival, Outlet};
 use crate::verdict::{DropReason, Verdict};
+
+/// The most frames that are staged together. Longer batches are taken in parts.
+pub const MAX_BATCH: usize = 256;
+
+/// Numbers a Service for its drop counts. Zero is no Service.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct ServiceId(pub u16);
 
 /// One Ethernet frame, which the pipeline may rewrite in place.
 pub struct Frame<'a> {
@@ -138,58 +143,5 @@ impl Fate {
     pub fn fail_to_send(&mut self) {
         let dropped = Self::dropped(DropReason::RingFull, ServiceId::default());
         *self = Self { len: self.len, ..dropped.standing_for(self.course.packets()) };
-    }
-}
-
-/// The new frames of one batch.
-pub struct Outbox {
-    arena: Box<[u8]>,
-    /// For each frame: the position in the batch of the frame that caused it, its outlet, and its bytes in `arena`.
-    entries: Vec<(usize, Outlet, Range<usize>)>,
-}
-
-impl Outbox {
-    /// A batch whose frames add up to no more than this cannot overflow the outbox at any usual MTU.
-    pub const SAFE_BATCH_BYTES: usize = 1 << 20;
-    const ENTRIES: usize = 1 << 13;
-
-    pub(super) fn new() -> Self {
-        Self { arena: vec![0; 4 * Self::SAFE_BATCH_BYTES].into(), entries: Vec::with_capacity(Self::ENTRIES) }
-    }
-
-    pub(super) fn clear(&mut self) {
-        self.entries.clear();
-    }
-
-    /// Has `build` write a frame of at most `room` bytes and return its length; `None` if there is no room.
-    pub(super) fn push(
-        &mut self,
-        cause: usize,
-        outlet: Outlet,
-        room: usize,
-        build: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Option<()> {
-        let start = self.entries.last().map_or(0, |(.., bytes)| bytes.end);
-        let buffer = self.arena.get_mut(start..start + room).filter(|_| self.entries.len() < Self::ENTRIES)?;
-        let len = build(buffer).min(room);
-        self.entries.push((cause, outlet, start..start + len));
-        Some(())
-    }
-
-    /// Takes back all that was pushed for `cause`.
-    pub(super) fn withdraw(&mut self, cause: usize) {
-        while self.entries.pop_if(|entry| entry.0 == cause).is_some() {}
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
-    /// In order: the position in the batch of the frame that caused it, where it goes, and the frame.
-    pub fn iter(&self) -> impl Iterator<Item = (usize, Outlet, &[u8])> {
-        self.entries
-            .iter()
-            .map(|(cause, outlet, bytes)| (*cause, *outlet, self.arena.get(bytes.clone()).unwrap_or_default()))
     }
 }

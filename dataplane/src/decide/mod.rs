@@ -1,108 +1,66 @@
 //! Decides what to do with a whole packet. It reads the tables and keeps the flows, and never touches the packet's bytes.
 //!
-//! This file finds out whether the packet is ours, and vets its source. `first` judges one that has no flow, `known`
-//! one that has, and `relay` an ICMP error about one.
+//! This file finds out whether the packet is ours, and vets its source. `new_flow` has the steps for one that has no
+//! flow, which `staged` also runs over a batch. `known` decides about one that has a flow, and `relay` about an ICMP error
+//! that quotes one. `explain` and `review` ask without a packet.
 
-mod first;
+mod explain;
 mod known;
+mod new_flow;
+mod observer;
+mod query;
 mod relay;
+mod review;
+mod staged;
 
-pub(super) use self::first::{Sources, opening_flags, ordinary_flags};
-use super::Context;
-use super::deliver::Datagram;
+pub use self::explain::{Explanation, Question, Step, explain};
+pub(crate) use self::observer::Silent;
+use self::observer::{Note, Observer};
+pub(crate) use self::query::{Action, Forward, Query};
+pub use self::review::{Refuser, end_refused};
+pub(crate) use self::staged::{Decided, Stages};
 use crate::acl::Client;
 use crate::address::{Addr, Tuple};
-use crate::conntrack::{Direction, Flags, Flow, Signal};
-use crate::counters::{Counters, Meter, ServiceId};
-use crate::lb::{Backend, BackendSet};
-use crate::nat::SourceRule;
+use crate::clock::Tick;
+use crate::conntrack::{Direction, Flags, Flow, Flows, Meter, Shortcut, Signal};
+use crate::frame::ServiceId;
 use crate::packet::answer::IcmpError;
-use crate::packet::{Body, ETHERNET_LEN, Packet};
-use crate::route::{Arrival, Exit, Hook, LinkId};
-use crate::spec::{Protocol, Scheme};
-use crate::tables::{EgressRule, Frontend, FrontendAddress, Readiness};
+use crate::packet::label::Hook;
+use crate::packet::rewrite::LEAST_TTL;
+use crate::packet::{Body, Packet};
+use crate::route::{Arrival, Exit, LinkId};
+use crate::spec::Scheme;
+use crate::tables::{EgressRule, Frontend, FrontendAddress, Readiness, Tables};
 use crate::verdict::DropReason;
+
+/// What every decision of one batch reads.
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub tables: &'a Tables,
+    pub flows: Flows<'a>,
+    pub now: Tick,
+}
+
+impl Context<'_> {
+    /// What lets the next packet that arrives the same way skip the decision.
+    #[inline(always)]
+    fn shortcut(&self, arrival: Arrival, exit: Exit, meter: Meter) -> Option<Shortcut> {
+        Some(Shortcut::new(arrival.ticket()?, meter, self.tables.stamp(meter)?, exit.id?))
+    }
+
+    /// The MTU to clamp a SYN's MSS to. On `lo` the host assumes 64 KiB, so its connections there are always clamped.
+    #[inline(always)]
+    pub fn mss_limit(&self, arrival: Arrival, exit: Exit, destination: Addr) -> Option<u16> {
+        let (network, policy) = (&self.tables.network, &self.tables.policy);
+        (policy.mss_clamp || arrival.hook == Hook::Loopback || exit.link() == LinkId::HOST).then(|| {
+            let onward = exit.into_kernel.then(|| network.exit_to(destination, LinkId::UNKNOWN)).flatten();
+            network.link(arrival.link).map_or(u16::MAX, |link| link.mtu).min(onward.unwrap_or(exit).hop.mtu)
+        })
+    }
+}
 
 /// Races with other workers that one packet may lose before it is given up.
 const ATTEMPTS: usize = 16;
-
-/// What the judge knows of a packet.
-pub(super) struct Query<'q> {
-    pub packet: &'q Packet,
-    pub arrival: Arrival,
-    pub tuple: Option<Tuple>,
-    /// The tuple of the packet that an ICMP error quotes.
-    pub quoted: Option<Tuple>,
-    pub signal: Signal,
-    /// The size that must fit the next link, or zero if the packet may be split.
-    pub unsplittable: usize,
-    pub came_in_pieces: bool,
-    /// It answers a conversation that came in without us.
-    pub answers_inbound: bool,
-}
-
-impl<'q> Query<'q> {
-    #[inline]
-    pub fn new(datagram: &'q Datagram<'_>) -> Self {
-        let (packet, arrival) = (&datagram.packet, datagram.arrival);
-        let ip = datagram.frame.get(ETHERNET_LEN..).unwrap_or_default();
-        let tcp = packet.tcp(ip);
-        // The host has split such a datagram already, or took `lo`'s MTU for the path's. It may be split on its behalf.
-        let own = arrival.is_host() && tcp.is_none() && (datagram.pieces.is_some() || arrival.hook == Hook::Loopback);
-        let largest = datagram.pieces.map_or(packet.len, |pieces| pieces.largest);
-        Self {
-            packet,
-            arrival,
-            tuple: packet.tuple(),
-            quoted: packet.quoted(ip).and_then(|quoted| quoted.tuple()).filter(|quoted| quoted.src == packet.dst),
-            signal: tcp.map(Signal::Tcp).or_else(|| packet.sctp(ip).map(Signal::Sctp)).unwrap_or(Signal::Datagram),
-            unsplittable: if packet.may_fragment || own { 0 } else { largest },
-            came_in_pieces: datagram.pieces.is_some(),
-            answers_inbound: false,
-        }
-    }
-
-    /// The tuple of the direction that the packet travels in. An error goes against the packet that it quotes.
-    #[inline]
-    pub fn flow_tuple(&self) -> Option<Tuple> {
-        self.tuple.or_else(|| self.quoted.map(|quoted| quoted.reversed()))
-    }
-
-    /// A stand-in tuple for a protocol that has no ports.
-    pub fn portless_tuple(&self) -> Option<Tuple> {
-        let Packet { src, dst, body, protocol, .. } = *self.packet;
-        let port = protocol.into();
-        (body == Body::Other).then_some(Tuple { src, dst, src_port: port, dst_port: port, protocol: Protocol::Icmp })
-    }
-}
-
-/// What to do with a packet.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Action {
-    Forward(Forward),
-    /// A reset for TCP, else port unreachable.
-    Reject,
-    /// There is no route to the backend: a drop, of which the sender hears by ICMP.
-    Unreachable,
-    /// A reset to the sender, and another the way that the packet would have gone.
-    Sever(Forward),
-    Echo,
-    Error {
-        error: IcmpError,
-        from: Addr,
-    },
-    Pass,
-    Drop(DropReason),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Forward {
-    /// What the packet becomes. For an ICMP error, the reverse of what its quote becomes.
-    pub to: Tuple,
-    pub exit: Exit,
-    pub lowers_ttl: bool,
-    pub account: u32,
-}
 
 /// Why an attempt ended without an action of its own.
 enum Stop {
@@ -115,39 +73,6 @@ impl From<DropReason> for Stop {
     #[inline]
     fn from(reason: DropReason) -> Self {
         Self::Drop(reason)
-    }
-}
-
-/// A decision on the way, for `explain`.
-pub(super) enum Note<'a> {
-    Vetted(&'a Client),
-    Known(&'a Flow),
-    Matched(&'a Frontend, &'a Client),
-    UnlistedPort,
-    Masqueraded(&'a EgressRule),
-    Chose { backend: &'a Backend, set: BackendSet, by_affinity: bool },
-    Source(SourceRule, &'a Tuple),
-}
-
-/// Sits in on a judgement.
-pub(super) trait Observer {
-    /// Change nothing.
-    const DRY_RUN: bool;
-
-    fn note(&mut self, _note: Note<'_>) {}
-
-    fn flow_created(&mut self, _link: LinkId, _meter: Meter) {}
-}
-
-/// The observer of real packets.
-pub(super) struct Silent<'a>(pub &'a Counters);
-
-impl Observer for Silent<'_> {
-    const DRY_RUN: bool = false;
-
-    #[inline]
-    fn flow_created(&mut self, link: LinkId, meter: Meter) {
-        self.0.record_flow(link, meter);
     }
 }
 
@@ -169,15 +94,15 @@ fn is_early(query: &Query<'_>, flow: &Flow, direction: Direction) -> bool {
     query.arrival.hook == Hook::Ingress && direction == Direction::Forward && flow.meta.has(Flags::EGRESS)
 }
 
-pub(super) struct Judge<'a, O> {
-    context: &'a Context<'a>,
-    pub observer: O,
+pub(crate) struct Judge<'c, 'a, O> {
+    context: &'c Context<'a>,
+    observer: O,
     service: ServiceId,
 }
 
-impl<'a, O: Observer> Judge<'a, O> {
+impl<'c, 'a, O: Observer> Judge<'c, 'a, O> {
     #[inline]
-    pub fn new(context: &'a Context<'a>, observer: O) -> Self {
+    pub fn new(context: &'c Context<'a>, observer: O) -> Self {
         Self { context, observer, service: ServiceId::default() }
     }
 
@@ -328,7 +253,7 @@ impl<'a, O: Observer> Judge<'a, O> {
 
     /// Whether `source` belongs on the link that it came in on.
     #[inline(always)]
-    pub fn vouch_for(&self, source: Addr, id: LinkId, direction: Direction) -> Result<Client, DropReason> {
+    fn vouch_for(&self, source: Addr, id: LinkId, direction: Direction) -> Result<Client, DropReason> {
         let tables = self.context.tables;
         let mut client = Client { address: source, scheme: Scheme::Internal, link: Some(id) };
         if !client.is_host() {
@@ -355,12 +280,14 @@ impl<'a, O: Observer> Judge<'a, O> {
         let forwarded_before = arrival.hook == Hook::Egress && !arrival.is_host();
         let forwarded_after = exit.into_kernel && !network.is_local(to.dst);
         let lowers_ttl = !forwarded_before && !forwarded_after;
-        let error = if lowers_ttl && packet.ttl <= 1 {
+        let error = if lowers_ttl && packet.ttl < LEAST_TTL {
             IcmpError::TimeExceeded
         } else if query.unsplittable > exit.hop.mtu.into() {
             IcmpError::TooBig { mtu: exit.hop.mtu }
         } else {
-            return Action::Forward(Forward { to, exit, lowers_ttl, account });
+            let is_syn = matches!(query.signal, Signal::Tcp(tcp) if tcp.is_syn());
+            let mss_limit = is_syn.then(|| self.context.mss_limit(arrival, exit, to.dst)).flatten();
+            return Action::Forward(Forward { to, exit, lowers_ttl, mss_limit, account });
         };
         // The address that the sender was using is the one most sure to get back to it, but traceroute wants ours.
         let own = network.link(arrival.link).filter(|_| !arrival.is_after_routing()).and_then(|link| {

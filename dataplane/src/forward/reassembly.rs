@@ -3,15 +3,17 @@
 //! Nothing leaves before the whole datagram has been judged, so no fragment gets round an ACL, and one overlap
 //! discards them all (RFC 5722). Fragments of a datagram that turns out not to be ours go on as they came.
 
+use super::General;
 use super::deliver::{Datagram, Pieces};
-use super::judge::{Judge, Silent};
-use super::{Fate, Frame, General};
 use crate::address::Addr;
 use crate::clock::Tick;
-use crate::counters::{Counters, ServiceId};
+use crate::counters::Counters;
+use crate::decide::{Judge, Silent};
+use crate::frame::{Fate, Frame, ServiceId};
 use crate::packet::fragment::{self, Stem};
+use crate::packet::label::Hook;
 use crate::packet::{ETHERNET_LEN, Fragment, Packet, Summary, inspect, rewrite};
-use crate::route::{Arrival, Hook, LinkId};
+use crate::route::{Arrival, LinkId};
 use crate::verdict::{DropReason, Verdict};
 
 /// Datagrams at a time, per worker. The oldest gives way to a new one.

@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
-use super::{Frame, MAX_BATCH};
 use crate::conntrack::{Flows, Slot};
 use crate::cpu::{Cpu, Quad};
+use crate::frame::{Frame, MAX_BATCH};
 use crate::packet::plain::{Plain, Shape, by_shape};
 
 /// The frames that are fetched for together.

@@ -6,13 +6,12 @@ use super::{Action, Forward, Judge, Observer, Query, Stop};
 use crate::acl::Client;
 use crate::address::Tuple;
 use crate::conntrack::{Direction, Flags, Flow};
-use crate::counters::Counters;
 use crate::route::Exit;
 use crate::spec::Scheme;
 use crate::tables::Frontend;
 use crate::verdict::DropReason;
 
-impl<'a, O: Observer> Judge<'a, O> {
+impl<'a, O: Observer> Judge<'_, 'a, O> {
     /// `direction` is the one in which the error travels.
     pub(super) fn relay(&mut self, query: &Query<'_>, flow: &Flow, direction: Direction) -> Result<Action, Stop> {
         // The sender is any router on the path. It may be nearer than the peer, but never further out.
@@ -28,7 +27,7 @@ impl<'a, O: Observer> Judge<'a, O> {
             // The error keeps the router's address, so that is the source that the kernel will check.
             exit = network.inject_from(router.address).ok_or(DropReason::NoRoute)?;
         }
-        self.pass_on(query, to, exit, Counters::account(standing.meter, direction))
+        self.pass_on(query, to, exit, standing.meter.directed(direction))
     }
 
     /// With direct server return the flow may be another gateway's. Maglev finds its backend all the same.
@@ -44,7 +43,7 @@ impl<'a, O: Observer> Judge<'a, O> {
         let backend = self.choose(&tuple, frontend, &client).ok_or(DropReason::NoFlow)?;
         let neighbour = self.direct_neighbour(&tuple, frontend, &client, backend)?.ok_or(DropReason::NoFlow)?;
         let exit = tables.network.exit_at(neighbour).ok_or(DropReason::NoNeighbour)?;
-        self.pass_on(query, tuple, exit, Counters::account(backend.meter, Direction::Forward))
+        self.pass_on(query, tuple, exit, backend.meter.directed(Direction::Forward))
     }
 
     fn pass_on(&self, query: &Query<'_>, to: Tuple, exit: Exit, account: u32) -> Result<Action, Stop> {

@@ -1,23 +1,25 @@
-//! The judge's decisions about frames that have no flow, in stages that each fetch what the next will read.
+//! The steps of `new_flow` for a batch of plain frames, in stages that each fetch what the next will read.
+//!
+//! The stages change nothing; `commit` then makes each flow in its turn. A frame that is refused, or is at all unusual, is
+//! left out, to be decided singly.
 
 use arrayvec::ArrayVec;
 
-use super::{Decided, of_family, to_wire};
+use super::new_flow::{Sources, opening_flags};
+use super::{Context, Judge, Silent};
 use crate::acl::Client;
 use crate::address::Tuple;
-use crate::conntrack::{Direction, Flags, HashKey, Shortcut};
+use crate::conntrack::{Direction, Flags, HashKey, Keys, Meta, Shortcut, Signal};
 use crate::counters::Counters;
 use crate::cpu::Cpu;
+use crate::frame::{Frame, MAX_BATCH};
 use crate::hint::{expect, prefetch, usually};
-use crate::lb::{self, Backend};
-use crate::nat::{SnatAddress, Tries};
-use crate::packet::plain::Plain;
-use crate::pipeline::judge::{Judge, Silent, Sources, opening_flags};
-use crate::pipeline::lookahead::Lookahead;
-use crate::pipeline::{Context, Frame, MAX_BATCH};
-use crate::route::{Arrival, Route};
+use crate::lb::Backend;
+use crate::nat::Tries;
+use crate::packet::plain::{Plain, WireTuple};
+use crate::route::{Arrival, LinkId, Route, SnatAddress};
 use crate::spec::{Forwarding, Scheme};
-use crate::tables::{Frontend, Tables};
+use crate::tables::Frontend;
 
 /// The frames that go through the stages together. Their candidates, and what is fetched for them, fit the nearest cache.
 const WINDOW: usize = 64;
@@ -39,31 +41,46 @@ struct Candidate<'a> {
     shortcut: Shortcut,
 }
 
-pub(super) struct Decider<'a, const V6: bool, const TCP: bool> {
-    context: &'a Context<'a>,
+/// A flow that is decided, unless the SNAT port of its first try is taken.
+pub(crate) struct Decided<'a> {
+    /// Of its frame in the batch.
+    pub position: u8,
+    pub shortcut: Shortcut,
+    /// Of the forward tuple, and of `reply`.
+    pub hashes: [u64; 2],
+    flags: Flags,
+    /// `None` if the source is kept.
+    snat: Option<Tries<'a>>,
+    reply: WireTuple,
+}
+
+const _: () = assert!(MAX_BATCH <= 1 << u8::BITS);
+
+/// The stages for frames of one shape. It holds copies, so that the compiler can keep them out of the loops.
+pub(crate) struct Stages<'a, const V6: bool, const TCP: bool> {
+    pub context: Context<'a>,
     counters: &'a Counters,
-    /// Copies, from which the compiler can take what is the same for all frames out of a loop.
-    tables: &'a Tables,
     key: HashKey,
 }
 
-impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
+impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
     #[inline(always)]
-    pub fn new(context: &'a Context<'a>, counters: &'a Counters) -> Self {
-        Self { context, counters, tables: context.tables, key: *context.flows.key }
+    pub fn new(context: &Context<'a>, counters: &'a Counters) -> Self {
+        Self { context: *context, counters, key: *context.flows.key }
     }
 
-    /// Adds to `decided` what it can decide of this shape's frames from `from` on.
+    /// Adds to `decided` what it can decide of the frames from `from` on. `flowless` gives the hash of the tuple at a
+    /// position, if that frame has this shape and no flow.
     #[inline(always)]
     pub fn decide_from(
         &self,
         cpu: Cpu,
-        lookahead: &mut Lookahead,
         frames: &[Frame<'_>],
         from: usize,
+        mut flowless: impl FnMut(usize) -> Option<u64>,
         decided: &mut ArrayVec<Decided<'a>, MAX_BATCH>,
     ) {
-        if self.tables.halted || !self.tables.readiness.admits_new_flows() {
+        if self.context.tables.halted || !self.context.tables.readiness.admits_new_flows() {
             return;
         }
         for (from, frames) in (from..).step_by(WINDOW).zip(frames.get(from..).unwrap_or_default().chunks(WINDOW)) {
@@ -73,9 +90,7 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
                 #[inline(always)]
                 |_, this| {
                     for (position, frame) in (from..).zip(frames) {
-                        lookahead.approach(&this.context.flows, position);
-                        let (shape, hash) = lookahead.unknown(position);
-                        if shape == Plain::<V6, TCP>::SHAPE
+                        if let Some(hash) = flowless(position)
                             && let Some(candidate) = usually(this.candidate(position as u8, hash, frame))
                             && !all.is_full()
                         {
@@ -107,15 +122,14 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
     }
 
     #[inline(always)]
-    fn judge(&self) -> Judge<'a, Silent<'a>> {
-        Judge::new(self.context, Silent(self.counters))
+    fn judge(&self) -> Judge<'_, 'a, Silent<'a>> {
+        Judge::new(&self.context, Silent(self.counters))
     }
 
     #[inline(always)]
     fn ends(&self, candidate: &Candidate<'_>) -> (Tuple, Client) {
-        let (src, dst) = (of_family::<V6>(candidate.tuple.src), of_family::<V6>(candidate.tuple.dst));
-        let tuple = Tuple { src, dst, protocol: Plain::<V6, TCP>::PROTOCOL, ..candidate.tuple };
-        (tuple, Client { address: src, scheme: candidate.scheme, link: Some(candidate.arrival.link) })
+        let tuple = Tuple { protocol: Plain::<V6, TCP>::PROTOCOL, ..candidate.tuple.in_family::<V6>() };
+        (tuple, Client { address: tuple.src, scheme: candidate.scheme, link: Some(candidate.arrival.link) })
     }
 
     #[inline(always)]
@@ -127,7 +141,7 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
             hash,
             tuple,
             arrival: frame.arrival,
-            frontend_hint: self.tables.prefetch_frontend(&tuple),
+            frontend_hint: self.context.tables.prefetch_frontend(&tuple),
             scheme: Scheme::InternetFacing,
             frontend: None,
             maglev_slot: None,
@@ -142,7 +156,7 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
     #[inline(always)]
     fn find_frontend(&self, candidate: &mut Candidate<'a>) -> Option<()> {
         let (tuple, _) = self.ends(candidate);
-        let frontend = self.tables.fetched_frontend(&tuple, candidate.frontend_hint)?;
+        let frontend = self.context.tables.fetched_frontend(&tuple, candidate.frontend_hint)?;
         frontend.port.prefetch();
         candidate.scheme = self.judge().vouch_for(tuple.src, candidate.arrival.link, Direction::Forward).ok()?.scheme;
         candidate.frontend = Some(frontend);
@@ -154,8 +168,7 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
         let ((tuple, client), frontend) = (self.ends(candidate), candidate.frontend?);
         let port = &*frontend.port;
         expect(port.stickiness.is_none() && port.forwarding != Some(Forwarding::Dsr))?;
-        let slot =
-            port.maglev[self.judge().backend_set(&tuple, frontend, &client) as usize].slot(lb::flow_hash(&tuple))?;
+        let slot = port.maglev_slot(self.judge().backend_set(&tuple, frontend, &client), &tuple)?;
         prefetch(slot);
         port.access.prefetch_summary(tuple.src);
         candidate.maglev_slot = Some(slot);
@@ -165,7 +178,7 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
     #[inline(always)]
     fn find_backend(&self, candidate: &mut Candidate<'a>) -> Option<()> {
         let port = &*candidate.frontend?.port;
-        let backend = port.backends.get(usize::from(*candidate.maglev_slot?))?;
+        let backend = port.backend_in(candidate.maglev_slot?)?;
         prefetch(backend);
         port.access.prefetch_block(self.ends(candidate).1.address);
         candidate.backend = Some(backend);
@@ -176,9 +189,9 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
     fn admit(&self, candidate: &mut Candidate<'a>) -> Option<()> {
         let (frontend, backend) = (candidate.frontend?, candidate.backend?);
         self.counters.prefetch(backend.meter);
-        self.tables.prefetch_stamp(backend.meter);
-        frontend.port.access.admit(&self.tables.policy.gate, frontend.kind, &self.ends(candidate).1).ok()?;
-        candidate.route = self.tables.network.route(of_family::<V6>(backend.address));
+        self.context.tables.prefetch_stamp(backend.meter);
+        frontend.port.access.admit(&self.context.tables.policy.gate, frontend.kind, &self.ends(candidate).1).ok()?;
+        candidate.route = self.context.tables.network.route(backend.address.in_family::<V6>());
         Some(())
     }
 
@@ -186,7 +199,7 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
     fn plan(&self, candidate: &mut Candidate<'a>) -> Option<()> {
         let (route, frontend, chosen) = (candidate.route?, candidate.frontend?, candidate.backend?);
         let ((tuple, client), arrival) = (self.ends(candidate), candidate.arrival);
-        let backend = Backend { address: of_family::<V6>(chosen.address), ..*chosen };
+        let backend = Backend { address: chosen.address.in_family::<V6>(), ..*chosen };
         let plan = self.judge().plan_by(route, arrival.link, frontend, &client, &backend).ok()?;
         candidate.snat = match plan.sources {
             Sources::Kept => None,
@@ -194,8 +207,7 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
             Sources::Direct(_) => return None,
         };
         candidate.flags = opening_flags(&tuple, &client, &plan);
-        candidate.shortcut =
-            Shortcut::new(arrival.ticket, backend.meter, self.tables.stamp(backend.meter)?, plan.exit.id?);
+        candidate.shortcut = self.context.shortcut(arrival, plan.exit, backend.meter)?;
         Some(())
     }
 
@@ -203,17 +215,63 @@ impl<'a, const V6: bool, const TCP: bool> Decider<'a, V6, TCP> {
     fn find_port(&self, candidate: &Candidate<'a>, decided: &mut ArrayVec<Decided<'a>, MAX_BATCH>) -> Option<()> {
         let Candidate { position, hash, flags, shortcut, backend, snat, .. } = *candidate;
         let ((tuple, _), backend) = (self.ends(candidate), backend.filter(|_| shortcut != Shortcut::NONE)?);
-        let kept = Tuple { src: backend.address, src_port: backend.port, ..tuple.reversed() };
+        let kept = tuple.answered_by((backend.address, backend.port));
         let (snat, reply) = match snat {
-            None => (None, to_wire::<V6>(kept)),
+            None => (None, kept),
             Some(addresses) => {
                 let tries = Tries::new(&self.key, addresses, &tuple)?;
-                (Some(tries), to_wire::<V6>(tries.reply(&self.tables.ports, 0, &kept)?))
+                (Some(tries), tries.replies(&self.context.tables.ports, kept).next()?)
             }
         };
+        let reply = reply.in_family::<V6>().to_wire();
         let hashes = [hash, self.key.hash_wire(&reply, V6, tuple.protocol)];
         expect(!decided.is_full())?;
         decided.push(Decided { position, flags, shortcut, snat, reply, hashes });
         Some(())
+    }
+
+    #[inline(always)]
+    fn tuple_of(wire: &WireTuple) -> Tuple {
+        Tuple::from_wire(wire, V6, Plain::<V6, TCP>::PROTOCOL)
+    }
+
+    /// Fetches the buckets of the next tries, for a flow whose first SNAT port seems to be taken.
+    #[cold]
+    #[inline(never)]
+    pub fn fetch_retries(&self, flow: &Decided<'_>) {
+        let Context { tables, flows, .. } = &self.context;
+        let replies = flow.snat.into_iter().flat_map(|tries| tries.replies(&tables.ports, Self::tuple_of(&flow.reply)));
+        replies.skip(1).take(2).for_each(|reply| flows.index.prefetch_home_of(self.key.hash(&reply.in_family::<V6>())));
+    }
+
+    /// A reply tuple that no flow has, and its hash, where the index did not show at a glance that the first is free.
+    #[cold]
+    #[inline(never)]
+    fn free_reply(&self, flow: &Decided<'_>) -> Option<(WireTuple, u64)> {
+        let (Context { tables, flows, .. }, first) = (&self.context, Self::tuple_of(&flow.reply));
+        let reply = match flow.snat {
+            Some(tries) => tries.first_free(flows, &tables.ports, first)?.in_family::<V6>(),
+            None => Some(first).filter(|_| !flows.index.has_tag(flow.hashes[1]))?,
+        };
+        Some((reply.to_wire(), self.key.hash(&reply)))
+    }
+
+    /// Makes the flow whose first packet has `forward` and came in on `link`, and returns its reply tuple.
+    #[inline(always)]
+    pub fn commit(&self, flow: &Decided<'_>, forward: WireTuple, signal: Signal, link: LinkId) -> Option<WireTuple> {
+        let (index, (phase, marks)) = (self.context.flows.index, signal.start(flow.snat.is_none())?);
+        // An earlier frame of this batch may have made the flow, or taken or freed a port.
+        let (hashes, vacancies) = (flow.hashes, [index.vacancy(flow.hashes[0]), index.vacancy(flow.hashes[1])]);
+        let mut keys = Keys { wires: [forward, flow.reply], hashes, vacancies };
+        expect(vacancies[0].is_some() || !index.has_tag(hashes[0]))?;
+        if vacancies[1].is_none() {
+            (keys.wires[1], keys.hashes[1]) = self.free_reply(flow)?;
+            keys.vacancies[1] = index.vacancy(keys.hashes[1]);
+        }
+        // A translated flow from a wire to a frontend has no other flags, and saying so spares the tests for them.
+        let flags = flow.flags.only(Flags::DNS | Flags::CLIENT_INTERNAL);
+        let meta = Meta::new(V6, Plain::<V6, TCP>::PROTOCOL, phase, flags, self.context.now);
+        self.judge().commit(meta, &keys, marks, flow.shortcut, (link, flow.shortcut.meter())).ok()?;
+        Some(keys.wires[1])
     }
 }

@@ -3,11 +3,11 @@
 //! Each run of frames of one shape has a loop of its own, in which every offset is a constant.
 
 use super::lookahead::Lookahead;
-use super::{Context, Fate, Frame, MAX_BATCH};
 use crate::clock::Tick;
 use crate::conntrack::{Direction, Flows, Lifetimes, advance_seq, catch_up};
-use crate::counters::Counters;
 use crate::cpu::Cpu;
+use crate::decide::Context;
+use crate::frame::{Fate, Frame, MAX_BATCH};
 use crate::hint::usually;
 use crate::packet::ETHERNET_LEN;
 use crate::packet::plain::{Plain, Shape, by_shape};
@@ -26,7 +26,7 @@ pub(super) struct Fast<'a> {
 impl<'a> Fast<'a> {
     #[inline(always)]
     pub fn new(&Context { tables, flows, now }: &Context<'a>) -> Self {
-        Self { flows, stamps: &tables.stamps, hops: &tables.network.hops, lifetimes: tables.lifetimes(), now }
+        Self { flows, stamps: tables.stamps(), hops: &tables.network.hops, lifetimes: tables.lifetimes(), now }
     }
 
     /// Forwards the frames from `at` on for as long as it can, and returns the position of the first that it cannot.
@@ -97,15 +97,13 @@ impl<'a> Fast<'a> {
             return None;
         }
         let shortcut = record.shortcut(direction);
-        if shortcut.ticket() != frame.arrival.ticket
-            || *self.stamps.get(shortcut.meter().0 as usize)? != shortcut.stamp()
-        {
+        if shortcut.arrival() != frame.arrival.ticket || !shortcut.is_current(self.stamps) {
             return None;
         }
         let ip_len = Plain::<V6, TCP>::ip_len(bytes);
         let hop = self.hops.get(usize::from(shortcut.hop().0)).filter(|hop| ip_len <= hop.mtu.into())?;
         // Should the checks below fail, the general path gives the frame another fate.
-        let account = Counters::account(shortcut.meter(), direction);
+        let account = shortcut.meter().directed(direction);
         frame.fate = Fate::in_place(Verdict::Forwarded, hop.outlet, ETHERNET_LEN + ip_len, account);
         let deltas = record.deltas(direction);
         // Either the second look at the first word, or the swap, shows that all of the above was one flow's.

@@ -3,8 +3,7 @@
 use super::{Action, Forward, Judge, Note, Observer, Query, Stop};
 use crate::acl::Client;
 use crate::address::Addr;
-use crate::conntrack::{Direction, Flags, Flow, Phase, Shortcut};
-use crate::counters::{Counters, Meter};
+use crate::conntrack::{Direction, Flags, Flow, Meter, Phase};
 use crate::route::{Exit, LinkId};
 use crate::spec::{Protocol, Scheme};
 use crate::tables::Readiness;
@@ -21,7 +20,7 @@ fn scheme(internal: bool) -> Scheme {
     if internal { Scheme::Internal } else { Scheme::InternetFacing }
 }
 
-impl<O: Observer> Judge<'_, O> {
+impl<O: Observer> Judge<'_, '_, O> {
     /// `None` if the flow has ended, and the packet is to be judged as if it had none.
     #[inline]
     pub(super) fn known(
@@ -61,9 +60,9 @@ impl<O: Observer> Judge<'_, O> {
             exit => exit?,
         };
         let to = if meta.has(Flags::DIRECT) { *flow.forward() } else { flow.translated(direction) };
-        let account = Counters::account(standing.meter, direction);
+        let account = standing.meter.directed(direction);
         if phase == Phase::Deleted {
-            return Ok(Some(Action::Sever(Forward { to, exit, lowers_ttl: false, account })));
+            return Ok(Some(Action::Sever(Forward { to, exit, lowers_ttl: false, mss_limit: None, account })));
         }
         let action = self.forward(query, to, exit, account);
         if O::DRY_RUN || !matches!(action, Action::Forward(_)) {
@@ -82,7 +81,9 @@ impl<O: Observer> Judge<'_, O> {
         if !flows.advance(flow, progress) {
             return Err(Stop::Again);
         }
-        if let (Some(shortcut), Some(record)) = (self.shortcut(query, exit, standing.meter), flows.record(flow.id)) {
+        if let (Some(shortcut), Some(record)) =
+            (self.context.shortcut(query.arrival, exit, standing.meter), flows.record(flow.id))
+        {
             record.set_shortcut(meta, direction, shortcut);
         }
         Ok(Some(action))
@@ -179,11 +180,5 @@ impl<O: Observer> Judge<'_, O> {
             Direction::Reply => network.exit_to(forward.src, LinkId::UNKNOWN),
         }
         .ok_or(DropReason::NoRoute)
-    }
-
-    /// What lets the next packet that arrives the same way skip all this.
-    #[inline]
-    pub(super) fn shortcut(&self, query: &Query<'_>, exit: Exit, meter: Meter) -> Option<Shortcut> {
-        Some(Shortcut::new(query.arrival.ticket()?, meter, self.context.tables.stamp(meter)?, exit.id?))
     }
 }

@@ -1,14 +1,16 @@
-//! Carries a judgement out: rewrites the packet or builds its answer, and splits what does not fit.
+//! Carries a decision out: rewrites the packet or builds its answer, and splits what does not fit.
 
-use super::judge::{Action, Forward};
+use super::Outbox;
 use super::limiter::{Kind, Limiter};
-use super::{Context, Fate, Outbox};
 use crate::address::{Addr, mix};
-use crate::counters::ServiceId;
+use crate::conntrack::Signal;
+use crate::decide::{Action, Context, Forward, Query};
+use crate::frame::{Fate, ServiceId};
 use crate::packet::answer::{self, IcmpError, MAX_ANSWER};
 use crate::packet::fragment::{self, Stem};
+use crate::packet::label::Hook;
 use crate::packet::{ETHERNET_LEN, Packet, rewrite};
-use crate::route::{Arrival, Exit, Hook, LinkId};
+use crate::route::{Arrival, Exit};
 use crate::verdict::{DropReason, Verdict};
 
 /// A whole packet in its frame.
@@ -18,6 +20,28 @@ pub(super) struct Datagram<'f> {
     pub arrival: Arrival,
     /// Set if it was put together from fragments, in which case `frame` is not one that can be sent.
     pub pieces: Option<Pieces>,
+}
+
+impl Datagram<'_> {
+    #[inline]
+    pub fn query(&self) -> Query<'_> {
+        let (packet, arrival) = (&self.packet, self.arrival);
+        let ip = self.frame.get(ETHERNET_LEN..).unwrap_or_default();
+        let tcp = packet.tcp(ip);
+        // The host has split such a datagram already, or took `lo`'s MTU for the path's. It may be split on its behalf.
+        let own = arrival.is_host() && tcp.is_none() && (self.pieces.is_some() || arrival.hook == Hook::Loopback);
+        let largest = self.pieces.map_or(packet.len, |pieces| pieces.largest);
+        Query {
+            packet,
+            arrival,
+            tuple: packet.tuple(),
+            quoted: packet.quoted(ip).and_then(|quoted| quoted.tuple()).filter(|quoted| quoted.src == packet.dst),
+            signal: tcp.map(Signal::Tcp).or_else(|| packet.sctp(ip).map(Signal::Sctp)).unwrap_or(Signal::Datagram),
+            unsplittable: if packet.may_fragment || own { 0 } else { largest },
+            came_in_pieces: self.pieces.is_some(),
+            answers_inbound: false,
+        }
+    }
 }
 
 /// How a datagram came in pieces. It leaves in pieces no larger, which path MTU discovery relies on.
@@ -109,27 +133,14 @@ impl Courier<'_> {
             rewrite::translate(ip, packet, to);
         }
         if forward.lowers_ttl {
-            rewrite::lower_ttl(ip, packet);
+            rewrite::lower_ttl(ip, packet.v6);
         }
-        if packet.tcp(ip).is_some_and(|tcp| tcp.is_syn())
-            && let Some(mtu) = self.narrowest(datagram.arrival, forward)
-        {
+        if let Some(mtu) = forward.mss_limit {
             rewrite::clamp_mss(ip, packet, mtu);
         }
         // Datagrams of many senders now share one source, so their own ids could clash.
         let renumber = (source != packet.src).then_some((source, to.dst));
         self.send(datagram, forward.exit, Verdict::Forwarded, forward.account, renumber)
-    }
-
-    /// The MTU to clamp a SYN's MSS to. On `lo` the host assumes 64 KiB, so its connections there are always clamped.
-    fn narrowest(&self, arrival: Arrival, forward: &Forward) -> Option<u16> {
-        let tables = self.context.tables;
-        let onward =
-            forward.exit.into_kernel.then(|| tables.network.exit_to(forward.to.dst, LinkId::UNKNOWN)).flatten();
-        let came_by = tables.network.link(arrival.link).map_or(u16::MAX, |link| link.mtu);
-        let mtu = came_by.min(onward.unwrap_or(forward.exit).hop.mtu);
-        (tables.policy.mss_clamp || arrival.hook == Hook::Loopback || forward.exit.link() == LinkId::HOST)
-            .then_some(mtu)
     }
 
     /// Sends the datagram as it is if it can, else as fragments. With `renumber`, these get an id that is new between

@@ -1,0 +1,72 @@
+//! What a record remembers of one direction's last full decision, so that the next packet need not repeat it.
+
+use super::meta::Direction;
+
+/// Stands for the way that a packet came in. Packets of a flow that have the same pass the same checks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ArrivalId(pub u16);
+
+impl ArrivalId {
+    pub const BITS: u32 = 12;
+    /// Too wide for a shortcut to hold, so it matches none.
+    pub const NONE: Self = Self(u16::MAX);
+}
+
+/// Numbers what traffic is counted against: a backend, or a Service port for flows whose backend has no counter any more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Meter(pub(crate) u32);
+
+impl Meter {
+    /// Traffic of no Service, or of one that is gone.
+    pub const NONE: Self = Self(0);
+    /// Traffic of egress rules.
+    pub const EGRESS: Self = Self(1);
+    const BITS: u32 = 20;
+    pub(crate) const COUNT: usize = 1 << Self::BITS;
+
+    /// Numbers the counts of one direction.
+    #[inline(always)]
+    pub(crate) fn directed(self, direction: Direction) -> u32 {
+        self.0 | (direction as u32) << Self::BITS
+    }
+}
+
+/// A hop's position among the network's hops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HopId(pub u16);
+
+/// Where one direction's packets go and are counted. It holds while they arrive the same way, and its counter's stamp in
+/// the tables is still the one that it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shortcut(pub(super) u64);
+
+impl Shortcut {
+    /// Its arrival is the host's, whose packets never have that id.
+    pub const NONE: Self = Self(0);
+
+    #[inline]
+    pub fn new(arrival: ArrivalId, meter: Meter, stamp: u16, hop: HopId) -> Self {
+        Self(u64::from(stamp) | u64::from(hop.0) << 16 | u64::from(arrival.0) << 32 | u64::from(meter.0) << 44)
+    }
+
+    #[inline(always)]
+    pub fn hop(self) -> HopId {
+        HopId((self.0 >> 16) as u16)
+    }
+
+    #[inline(always)]
+    pub fn arrival(self) -> ArrivalId {
+        ArrivalId((self.0 >> 32) as u16 & 0xfff)
+    }
+
+    #[inline(always)]
+    pub fn meter(self) -> Meter {
+        Meter((self.0 >> 44) as u32)
+    }
+
+    /// Whether nothing that it rests on has changed. `stamps` are by counter.
+    #[inline(always)]
+    pub fn is_current(self, stamps: &[u16]) -> bool {
+        stamps.get(self.meter().0 as usize) == Some(&(self.0 as u16))
+    }
+}

@@ -1,0 +1,42 @@
+//! Who follows a decision: the counters for a real packet, or `explain` for an imagined one.
+
+use crate::acl::Client;
+use crate::address::Tuple;
+use crate::conntrack::{Flow, Meter};
+use crate::counters::Counters;
+use crate::lb::{Backend, BackendSet};
+use crate::nat::SourceRule;
+use crate::route::LinkId;
+use crate::tables::{EgressRule, Frontend};
+
+/// One step of a decision, for `explain`.
+pub(crate) enum Note<'a> {
+    Vetted(&'a Client),
+    Known(&'a Flow),
+    Matched(&'a Frontend, &'a Client),
+    UnlistedPort,
+    Masqueraded(&'a EgressRule),
+    Chose { backend: &'a Backend, set: BackendSet, by_affinity: bool },
+    Source(SourceRule, &'a Tuple),
+}
+
+pub(crate) trait Observer {
+    /// The decision is to change nothing.
+    const DRY_RUN: bool;
+
+    fn note(&mut self, _note: Note<'_>) {}
+
+    fn flow_created(&mut self, _link: LinkId, _meter: Meter) {}
+}
+
+/// The observer of real packets.
+pub(crate) struct Silent<'a>(pub &'a Counters);
+
+impl Observer for Silent<'_> {
+    const DRY_RUN: bool = false;
+
+    #[inline]
+    fn flow_created(&mut self, link: LinkId, meter: Meter) {
+        self.0.record_flow(link, meter);
+    }
+}

@@ -1,0 +1,69 @@
+//! The question that is put about a packet, and the answer.
+
+use crate::address::{Addr, Tuple};
+use crate::conntrack::Signal;
+use crate::packet::answer::IcmpError;
+use crate::packet::{Body, Packet};
+use crate::route::{Arrival, Exit};
+use crate::spec::Protocol;
+use crate::verdict::DropReason;
+
+/// What is known of a packet.
+pub(crate) struct Query<'q> {
+    pub packet: &'q Packet,
+    pub arrival: Arrival,
+    pub tuple: Option<Tuple>,
+    /// The tuple of the packet that an ICMP error quotes.
+    pub quoted: Option<Tuple>,
+    pub signal: Signal,
+    /// The size that must fit the next link, or zero if the packet may be split.
+    pub unsplittable: usize,
+    pub came_in_pieces: bool,
+    /// It answers a conversation that came in without us.
+    pub answers_inbound: bool,
+}
+
+impl Query<'_> {
+    /// The tuple of the direction that the packet travels in. An error goes against the packet that it quotes.
+    #[inline]
+    pub fn flow_tuple(&self) -> Option<Tuple> {
+        self.tuple.or_else(|| self.quoted.map(|quoted| quoted.reversed()))
+    }
+
+    /// A stand-in tuple for a protocol that has no ports.
+    pub fn portless_tuple(&self) -> Option<Tuple> {
+        let Packet { src, dst, body, protocol, .. } = *self.packet;
+        let port = protocol.into();
+        (body == Body::Other).then_some(Tuple { src, dst, src_port: port, dst_port: port, protocol: Protocol::Icmp })
+    }
+}
+
+/// What to do with a packet.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Action {
+    Forward(Forward),
+    /// A reset for TCP, else port unreachable.
+    Reject,
+    /// There is no route to the backend: a drop, of which the sender hears by ICMP.
+    Unreachable,
+    /// A reset to the sender, and another the way that the packet would have gone.
+    Sever(Forward),
+    Echo,
+    Error {
+        error: IcmpError,
+        from: Addr,
+    },
+    Pass,
+    Drop(DropReason),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Forward {
+    /// What the packet becomes. For an ICMP error, the reverse of what its quote becomes.
+    pub to: Tuple,
+    pub exit: Exit,
+    pub lowers_ttl: bool,
+    /// For a SYN: the MTU that the segments of its connection must fit.
+    pub mss_limit: Option<u16>,
+    pub account: u32,
+}
