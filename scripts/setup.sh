@@ -4,6 +4,7 @@
 KUBERNETES_VERSION=1.34.3
 HELM_VERSION=4.2.0
 CARGO_DENY_VERSION=0.19.0
+RELEASE=26c9e21da91a661286e9d4dc9d20a399010bb9d4
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/causeway
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -135,4 +136,21 @@ download() {
         die "cannot download $1; put that program on PATH, or install micromamba"
     fi
     echo "${sum%% *}  $3" | sha256sum --check --quiet || die "$1 does not match its published checksum; try again"
+}
+
+# Puts `released-dpd` on PATH: the last release's daemon, built from this repository's history.
+install_release() {
+    local prefix=$CACHE/release-$RELEASE
+    PATH=$PATH:$prefix/bin
+    have released-dpd && return
+
+    echo "Building the last release in $prefix"
+    local git=(git -c "safe.directory=$PWD")
+    "${git[@]}" cat-file -e "$RELEASE" || "${git[@]}" fetch --quiet origin "$RELEASE" ||
+        die "the upgrade test needs the commit $RELEASE; run the tests in a clone of the repository"
+    mkdir -p "$prefix/source"
+    "${git[@]}" archive "$RELEASE" | tar -xC "$prefix/source"
+    cargo build --locked --quiet --manifest-path "$prefix/source/Cargo.toml" --target-dir "$prefix/source/target" --bin dpd
+    install -D "$prefix/source/target/debug/dpd" "$prefix/bin/released-dpd"
+    rm -rf "$prefix/source"
 }

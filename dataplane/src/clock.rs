@@ -19,13 +19,17 @@ impl Tick {
         self.0.wrapping_sub(earlier.0).cast_signed().max(0).cast_unsigned()
     }
 
-    pub(crate) fn duration_since(self, earlier: Self) -> Duration {
-        Duration::from_millis(u64::from(self.since(earlier)) * Self::MILLIS)
+    pub(crate) fn duration(ticks: u32) -> Duration {
+        Duration::from_millis(u64::from(ticks) * Self::MILLIS)
     }
 
-    /// The fewest ticks that last `seconds`, capped well below the point where ages wrap.
+    pub(crate) fn minus(self, time: Duration) -> Self {
+        Self(self.0.wrapping_sub(Self::at(time).0))
+    }
+
+    /// The fewest ticks that last `seconds`, capped well below the point where a flow's idle time wraps.
     pub(crate) const fn span(seconds: u32) -> u32 {
         let ticks = (seconds as u64 * 1000).div_ceil(Self::MILLIS);
-        if ticks > 1 << 30 { 1 << 30 } else { ticks as u32 }
+        if ticks > 1 << 25 { 1 << 25 } else { ticks as u32 }
     }
 }

@@ -9,6 +9,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `cpu`, `hint` | vector instructions and prefetches, which hold the crate's only `unsafe` |
+//! | `layout` | where everything lies that is shared with the BPF programs or with the next run |
 //! | `clock`, `verdict` | the time, and what can become of a packet |
 //! | `spec` | plain descriptions of Services, policy and the network, written by the control plane |
 //! | `address`, `prefix` | addresses and tuples of either family, and longest-prefix matching |
@@ -33,6 +34,7 @@ mod decide;
 mod forward;
 mod frame;
 mod hint;
+pub mod layout;
 mod lb;
 mod nat;
 mod packet;
@@ -45,7 +47,10 @@ mod testing;
 mod verdict;
 
 pub use clock::Tick;
-pub use conntrack::{FlowInfo, FlowTable, HashKey, Layout, Lifetimes, Memory, Meter, Phase, Recovery, Storage};
+pub use conntrack::{
+    Change, Ending, Event, Events, Flags, FlowInfo, FlowTable, HashKey, Layout, Lifetimes, Memory, Meter, NotAdopted,
+    Phase, Recovery, Storage,
+};
 pub use counters::{Counters, Tally, Traffic};
 pub use decide::{Explanation, Question, Refuser, Step, end_refused, explain};
 pub use forward::{Abandoned, Outbox, Pipeline};

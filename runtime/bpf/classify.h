@@ -38,7 +38,7 @@ INLINE u64 hash(const struct settings *settings, const union address *src, const
                : src->words[3] | (u64)dst->words[3] << 32;
     x = (x ^ key[4]) * key[5];
     x = ((x ^ x >> 32) + rest) * key[6];
-    return (x ^ x >> 32) * 0x9e3779b97f4a7c15;
+    return (x ^ x >> 32) * HASH_LAST_FACTOR;
 }
 
 INLINE u64 hash_flow(const struct settings *settings, const struct packet *packet)
@@ -54,12 +54,12 @@ VERIFIED_ONCE int search_bucket(u32 at, u32 tag)
     if (!bucket)
         return NO_FLOW;
 #pragma unroll
-    for (int n = 0; n < 7; n++) {
+    for (int n = 0; n < BUCKET_SLOTS; n++) {
         u64 slot = bucket->slots[n];
-        if (slot >> 32 == tag)
+        if (FIELD(slot, SLOT_TAG) == tag)
             return slot & SLOT_AFTER_ROUTING ? FLOW_AFTER_ROUTING : FLOW;
     }
-    return bucket->control >> 56 ? LOOK_FURTHER : NO_FLOW;
+    return bucket->control & BUCKET_OVERFLOW ? LOOK_FURTHER : NO_FLOW;
 }
 
 // Only the 31-bit tag is compared. The rare packet that is taken by mistake is handed back.
@@ -67,7 +67,7 @@ VERIFIED_ONCE int find_flow(u64 hash, u32 buckets)
 {
     u32 at = (hash >> 32) * buckets >> 32;
     for (int probe = 0; probe < MAX_PROBES; probe++) {
-        int found = search_bucket((at + probe) % buckets, (u32)hash | 1u << 31);
+        int found = search_bucket((at + probe) % buckets, (u32)hash | HASH_TAKEN);
         if (found != LOOK_FURTHER)
             return found;
     }

@@ -2,6 +2,10 @@
 #pragma once
 
 #include "kernel.h"
+// `build.rs` writes it from the dataplane's `layout.rs`.
+#include "layout.h"
+
+#define FIELD(word, mask) (((word) & (mask)) >> __builtin_ctzll(mask))
 
 // An IPv6 address, or an IPv4 one in its mapped form, in network order.
 union address {
@@ -18,12 +22,11 @@ struct settings {
 
 // One line of the dataplane's flow index; see `conntrack/index.rs`. The bitmap of direct repliers follows the buckets.
 struct bucket {
-    u64 slots[7];
+    u64 slots[BUCKET_SLOTS];
     u64 control;
 };
-#define MAX_PROBES 16
-#define SLOT_AFTER_ROUTING (1u << 31)
-#define REPLIER_BITS (128 * 512)
+_Static_assert(sizeof(struct bucket) == 8 * LINE_WORDS, "a bucket is one line");
+#define REPLIER_BITS (REPLIER_LINES * 512)
 
 struct link {
     u8 mac[ETH_ALEN];

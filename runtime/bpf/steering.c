@@ -6,10 +6,6 @@
 #include "classify.h"
 #include "handover.h"
 
-#define LABEL 0x02
-enum hook { HOOK_INGRESS = 1, HOOK_EGRESS, HOOK_LOOPBACK };
-enum order { ORDER_OUT = 1, ORDER_INJECT, ORDER_SEND, ORDER_RECALL, ORDER_RECALL_FRONTENDS };
-#define LOOPBACK_IFINDEX 1
 #define VLAN_ID 0x0fff
 #define VLAN_TAG_LENGTH 4
 #define MAX_EXTRA_HEADER 128
@@ -59,12 +55,12 @@ INLINE bool is_vlan(u32 protocol)
     return protocol == BE16(ETH_P_8021Q) || protocol == BE16(ETH_P_8021AD);
 }
 
-INLINE bool write_label(struct __sk_buff *skb, enum hook hook, u32 link, u32 came_by)
+INLINE bool write_label(struct __sk_buff *skb, u8 hook, u32 link, u32 came_by)
 {
     struct __attribute__((packed)) {
         struct label exit, ingress;
         u16 protocol;
-    } header = {{LABEL, hook, link}, {LABEL, 0, came_by}, skb->protocol};
+    } header = {{LABEL_MARKER, hook, link}, {LABEL_MARKER, 0, came_by}, skb->protocol};
     return !bpf_skb_store_bytes(skb, 0, &header, sizeof header, 0);
 }
 
@@ -114,7 +110,7 @@ INLINE bool has_mac(struct __sk_buff *skb, u32 at, const u8 *mac, u8 last_byte_m
     return !differences;
 }
 
-INLINE int steer(struct __sk_buff *skb, const struct settings *settings, enum hook hook)
+INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook)
 {
     // A link that has been moved to another namespace takes its programs along, and is no longer among these.
     u32 ifindex = hook == HOOK_INGRESS ? arrived_by(skb) : skb->ifindex;
@@ -180,20 +176,20 @@ SECTION("tc") int causeway_out(struct __sk_buff *skb)
         bool routed = is_ip(skb->protocol) && parse(skb, ETH_HLEN, &packet) && is_to_frontend(&packet);
         return routed && write_label(skb, HOOK_EGRESS, skb->ifindex, skb->ingress_ifindex) ? TC_ACT_OK : TC_ACT_SHOT;
     }
-    return steer(skb, settings, skb->ifindex == LOOPBACK_IFINDEX ? HOOK_LOOPBACK : HOOK_EGRESS);
+    return steer(skb, settings, skb->ifindex == LOOPBACK_INDEX ? HOOK_LOOPBACK : HOOK_EGRESS);
 }
 
 // On the kernel's end of the host port, where only dpd can send.
 SECTION("tc") int causeway_order(struct __sk_buff *skb)
 {
     struct label order;
-    if (bpf_skb_load_bytes(skb, ETH_ALEN, &order, sizeof order) || order.marker != LABEL)
+    if (bpf_skb_load_bytes(skb, ETH_ALEN, &order, sizeof order) || order.marker != LABEL_MARKER)
         return TC_ACT_SHOT;
     u32 ifindex = order.ifindex;
     bpf_skb_change_type(skb, PACKET_HOST);
     // A packet socket puts all of a long frame but its MACs in pages, where `bpf_redirect_neigh` does not look.
     bpf_skb_pull_data(skb, skb->len < LONGEST_HEADERS ? skb->len : LONGEST_HEADERS);
-    if (order.kind == ORDER_RECALL)
+    if (order.kind == ORDER_RECALL_INBOUND)
         return recall_inbound(skb, ifindex);
     if (order.kind == ORDER_RECALL_FRONTENDS)
         return recall_frontends(skb, ifindex);
@@ -247,7 +243,7 @@ SECTION("xdp.frags") int causeway_xdp(struct xdp_md *context)
 SECTION("xdp.frags") int causeway_port(struct xdp_md *context)
 {
     const u8 *marker = (void *)(long)context->data;
-    if ((void *)(marker + 1) > (void *)(long)context->data_end || *marker != LABEL)
+    if ((void *)(marker + 1) > (void *)(long)context->data_end || *marker != LABEL_MARKER)
         return XDP_DROP;
     int action = bpf_redirect_map(&sockets, context->rx_queue_index, XDP_DROP);
     return action == XDP_DROP ? lose(LOSS_NO_SOCKET, action) : action;

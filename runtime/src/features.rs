@@ -1,12 +1,10 @@
 //! What this kernel can do, found by trying. Distributions backport features, so its version does not tell.
 
+use causeway_dataplane::layout::LOOPBACK_INDEX;
 use libbpf_rs::{ProgramType, libbpf_sys as sys};
 
+use crate::port::xsk;
 use crate::tcx::{Line, Side};
-use crate::xsk;
-
-/// The interface index of `lo`, in every network namespace.
-pub const LOOPBACK_INDEX: u32 = 1;
 
 /// The newest things that the steering programs use, each with a helper that came with it.
 const NEEDED: [(&str, ProgramType, sys::bpf_func_id); 2] = [

@@ -1,29 +1,31 @@
 //! Moving frames. Internal to Causeway: nothing here is a stable interface.
 //!
+//! Each module uses only those above it.
+//!
 //! | Module | Job |
 //! |---|---|
-//! | `steering` | loads the programs in `bpf/`, which bring our traffic to the workers, and tells them what is ours |
-//! | `tcx` | the hooks that those programs hang on |
-//! | `xsk` | AF_XDP sockets, their rings and their frames |
-//! | `packet_socket` | their stand-in on the host port, where AF_XDP cannot serve it |
-//! | `features` | what the kernel has of all this |
-//! | `worker` | the pinned threads that take frames from the rings, through the pipeline, and back |
-//! | `state` | the state directory: what outlives the process |
+//! | `mapping`, `raw_socket`, `rcu` | memory from `mmap`, socket calls that `nix` lacks, and publishing to the workers |
 //! | `heap` | keeps the process's memory from growing |
+//! | `tcx` | the hooks that the programs hang on |
+//! | `steering` | loads the programs in `bpf/`, which bring our traffic to the workers, and tells them what is ours |
+//! | `port` | the trait by which a worker receives and sends, over AF_XDP and packet sockets |
+//! | `features` | what the kernel has of all this |
+//! | `worker` | the pinned threads that take frames from the ports, through the pipeline, and back |
+//! | `state` | the state directory: what outlives the process |
 
 pub mod features;
 pub mod heap;
 mod mapping;
-mod packet_socket;
+mod port;
+mod raw_socket;
 mod rcu;
-mod socket_options;
 pub mod state;
 pub mod steering;
 pub mod tcx;
 pub mod worker;
-mod xsk;
 
 pub use mapping::Mapping;
+pub use port::FrameSize;
+pub use port::xsk::SocketDrops;
+pub use raw_socket::set_option;
 pub use rcu::Publisher;
-pub use socket_options::set_option;
-pub use xsk::{FrameSize, SocketDrops};

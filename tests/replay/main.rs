@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 
 use serde_json::json;
 
-use packets::{ETHERNET, Seen, tcp, udp};
+use packets::{ETHERNET, Seen, echo, fragments, gre, tcp, udp};
 use run::{CONFIG, Folder, SECOND};
 
 const CLIENT: &str = "198.51.100.1:40000";
@@ -150,6 +150,21 @@ fn egress_is_masqueraded_but_replies_to_inbound_connections_pass() {
     let replayed = Folder::new().replay(&frames, CONFIG);
     assert_eq!(replayed.counts(), [1, 3, 0, 0, 1]);
     assert!(replayed.seen()[0].from.starts_with("203.0.113.1:"));
+}
+
+#[test]
+fn replies_to_inbound_conversations_of_any_protocol_pass_an_egress_rule() {
+    let (folder, mut frames) = (Folder::new(), Vec::new());
+    let config = std::fs::read_to_string(folder.path("causeway.yaml")).unwrap();
+    std::fs::write(folder.path("causeway.yaml"), config.replace("from: [", r#"from: ["fd00:42::/56", "#)).unwrap();
+    for (client, pod) in [(CLIENT, "10.42.1.11:53"), ("[2001:db8:9::1]:40000", "[fd00:42::11]:53")] {
+        frames.extend([tcp(client, pod, "S", b""), tcp(pod, client, "SA", b""), tcp(pod, client, "A", b"")]);
+        frames.extend([udp(client, pod, b""), udp(pod, client, b""), udp(pod, client, b"")]);
+        frames.extend([echo(client, pod, true), echo(pod, client, false), echo(pod, client, false)]);
+        frames.extend([gre(client, pod), gre(pod, client), gre(pod, client)]);
+    }
+    frames.extend(fragments(&udp("10.42.1.11:53", CLIENT, &[7; 2000])).into_iter().rev());
+    assert_eq!(folder.replay(&frames, CONFIG).counts(), [0, 26, 0, 0, 0]);
 }
 
 #[test]

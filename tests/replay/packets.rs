@@ -36,6 +36,26 @@ pub fn tcp(from: &str, to: &str, flags: &str, data: &[u8]) -> Vec<u8> {
     frame
 }
 
+/// An echo request, or its reply. The ports are left out.
+pub fn echo(from: &str, to: &str, is_request: bool) -> Vec<u8> {
+    let (from, mut frame): (SocketAddr, _) = (from.parse().unwrap(), Vec::new());
+    let packet = ip(from, to.parse().unwrap());
+    match (from.is_ipv6(), is_request) {
+        (false, true) => packet.icmpv4_echo_request(7, 1).write(&mut frame, b""),
+        (false, false) => packet.icmpv4_echo_reply(7, 1).write(&mut frame, b""),
+        (true, true) => packet.icmpv6_echo_request(7, 1).write(&mut frame, b""),
+        (true, false) => packet.icmpv6_echo_reply(7, 1).write(&mut frame, b""),
+    }
+    .unwrap();
+    frame
+}
+
+pub fn gre(from: &str, to: &str) -> Vec<u8> {
+    let mut frame = Vec::new();
+    ip(from.parse().unwrap(), to.parse().unwrap()).write(&mut frame, IpNumber::GRE, &[0; 4]).unwrap();
+    frame
+}
+
 /// "Port unreachable" about an IPv4 frame, from its destination to its source.
 pub fn unreachable(about: &[u8]) -> Vec<u8> {
     let (seen, mut frame) = (Seen::from(about), Vec::new());

@@ -11,8 +11,8 @@
 
 use std::net::IpAddr;
 
+use causeway_dataplane::layout::LOOPBACK_INDEX;
 use causeway_dataplane::spec::{FrontendKind, PolicySpec, Protocol, ServiceSpec};
-use causeway_runtime::features::LOOPBACK_INDEX;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 

@@ -10,33 +10,28 @@ use super::word::{Line, load, replace, store, update};
 use crate::address::spread;
 use crate::cpu::Quad;
 use crate::hint::{expect, prefetch, usually};
+use crate::layout::*;
 
-const SLOTS: usize = 7;
-const CONTROL: usize = 7;
-const OVERFLOW_ONE: u64 = 1 << 56;
+const CONTROL: usize = BUCKET_SLOTS;
+const OVERFLOW_ONE: u64 = placed(1, BUCKET_OVERFLOW);
 const LOW_BITS: u64 = 0x0001_0101_0101_0101;
 const HIGH_BITS: u64 = LOW_BITS << 7;
-/// At half load a key goes further than this about once in 10^11.
-const MAX_PROBES: usize = 16;
 
-/// Bit 0 is the direction, 1-28 the record, 31 "after routing", and 32-63 the tag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One direction of a flow in the index: the `SLOT_` fields of the layout. The default has a tag that no hash has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Slot(u64);
 
 impl Slot {
-    /// Tells the steering program to leave the packet alone until the kernel has routed it.
-    const AFTER_ROUTING: u64 = 1 << 31;
-
     #[inline(always)]
     pub(super) fn new(hash: u64, id: u32, direction: Direction, after_routing: bool) -> Self {
-        let routing = if after_routing { Self::AFTER_ROUTING } else { 0 };
-        Self(u64::from(tag(hash)) << 32 | routing | u64::from(id) << 1 | direction as u64)
+        let routing = if after_routing { SLOT_AFTER_ROUTING } else { 0 };
+        Self(placed(hash, SLOT_TAG) | routing | placed(id.into(), SLOT_RECORD) | direction as u64)
     }
 
     /// Zero if it has the tag of `hash`. Several can be joined and then tested with one branch.
     #[inline(always)]
     pub fn tag_difference(self, hash: u64) -> u32 {
-        (self.0 >> 32) as u32 ^ tag(hash)
+        field(self.0, SLOT_TAG) as u32 ^ tag(hash)
     }
 
     #[inline(always)]
@@ -46,19 +41,12 @@ impl Slot {
 
     #[inline(always)]
     pub fn id(self) -> u32 {
-        self.0 as u32 >> 1 & 0x0fff_ffff
+        field(self.0, SLOT_RECORD) as u32
     }
 
     #[inline(always)]
     pub fn direction(self) -> Direction {
-        if self.0 & 1 == 0 { Direction::Forward } else { Direction::Reply }
-    }
-}
-
-impl Default for Slot {
-    /// A slot whose tag no hash has.
-    fn default() -> Self {
-        Self(0)
+        if self.0 & SLOT_DIRECTION == 0 { Direction::Forward } else { Direction::Reply }
     }
 }
 
@@ -229,10 +217,10 @@ impl<'t> Index<'t> {
     fn insert_along_path(self, hash: u64, slot: Slot) -> bool {
         for bucket in self.path(hash) {
             let claim = |control: u64| match free_position(control) {
-                position @ ..SLOTS => Some(control | (slot.0 >> 56) << (8 * position)),
+                position @ ..BUCKET_SLOTS => Some(control | (slot.0 >> 56) << (8 * position)),
                 _ => Some(control.checked_add(OVERFLOW_ONE).unwrap_or(control)),
             };
-            if let Some(position @ ..SLOTS) = update(&bucket[CONTROL], claim).map(free_position) {
+            if let Some(position @ ..BUCKET_SLOTS) = update(&bucket[CONTROL], claim).map(free_position) {
                 store(&bucket[position], slot.0);
                 return true;
             }
@@ -276,7 +264,9 @@ impl<'t> Index<'t> {
     #[inline]
     fn forget_overflow(self, hash: u64, passed: usize) {
         for bucket in self.path(hash).take(passed) {
-            update(&bucket[CONTROL], |control| control.checked_sub(OVERFLOW_ONE).filter(|_| control >> 56 != 0xff));
+            update(&bucket[CONTROL], |control| {
+                control.checked_sub(OVERFLOW_ONE).filter(|_| !control & BUCKET_OVERFLOW != 0)
+            });
         }
     }
 

@@ -2,13 +2,10 @@
 
 use crate::address::{Addr, Tuple, mix};
 use crate::cpu::Quad;
+use crate::layout::{HASH_LAST_FACTOR, HASH_TAKEN};
 use crate::packet::plain::WireTuple;
 use crate::packet::plain_quad::WireTuples;
 use crate::spec::Protocol;
-
-const LAST_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
-/// Set in every hash, so that the index can tell its lower half from a free slot.
-pub(super) const TAKEN: u64 = 1 << 31;
 
 /// The secret that keeps outsiders from aiming flows at one bucket, or guessing SNAT ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +42,7 @@ impl HashKey {
         let x = (addresses ^ key[4]).wrapping_mul(key[5]);
         let rest = u64::from(tuple.ports) | u64::from(protocol.number(v6)) << 32;
         let x = (x ^ x >> 32).wrapping_add(rest).wrapping_mul(key[6]);
-        (x ^ x >> 32).wrapping_mul(LAST_FACTOR) | TAKEN
+        (x ^ x >> 32).wrapping_mul(HASH_LAST_FACTOR) | HASH_TAKEN
     }
 
     /// `hash_wire` of four tuples.
@@ -55,7 +52,7 @@ impl HashKey {
         let addresses = if v6 { pair(a, key[0]) + pair(b, key[1]) + pair(c, key[2]) + pair(d, key[3]) } else { a };
         let x = (addresses ^ key[4]).times(key[5]);
         let x = ((x ^ x >> 32) + (tuples.ports | u64::from(protocol.number(v6)) << 32)).times(key[6]);
-        return (x ^ x >> 32).times(LAST_FACTOR) | TAKEN;
+        return (x ^ x >> 32).times(HASH_LAST_FACTOR) | HASH_TAKEN;
 
         #[inline(always)]
         fn pair(word: Quad, key: u64) -> Quad {

@@ -1,10 +1,8 @@
 //! A record's first word: everything about a flow that changes, so that one compare-and-swap decides each change.
-//!
-//! Bits 0-1 life, 2 IPv6, 3-4 steady (per direction), 5-6 protocol, 7-10 phase, 11-20 flags, 21-31 generation,
-//! 32-63 the tick when the flow was last seen. This is stored format.
 
 use super::phase::Phase;
 use crate::clock::Tick;
+use crate::layout::*;
 use crate::spec::Protocol;
 
 /// The two directions of a flow.
@@ -26,37 +24,43 @@ impl Direction {
 
 /// Who may touch a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
 pub(super) enum Life {
     /// Not a flow. It belongs to the free list, or to the one thread that is filling or emptying it.
-    Idle = 0,
+    Idle = LIFE_FREE,
     /// Written and perhaps indexed, but a rival for the same key may still call it off.
-    Pending = 1,
-    Live = 2,
+    Pending = LIFE_PENDING,
+    Live = LIFE_LIVE,
 }
 
 /// Facts about a flow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Flags(u64);
+pub struct Flags(u64);
 
 impl Flags {
     pub const NONE: Self = Self(0);
     /// It goes to port 53.
-    pub const DNS: Self = Self(1 << 11);
+    pub const DNS: Self = Self(FLAG_DNS);
     /// The client's packets cross the kernel before they are caught, so the replies must cross it too.
-    pub const VIA_KERNEL: Self = Self(1 << 12);
-    pub const FROM_HOST: Self = Self(1 << 13);
+    pub const VIA_KERNEL: Self = Self(FLAG_VIA_KERNEL);
+    pub const FROM_HOST: Self = Self(FLAG_FROM_HOST);
     /// Made by an egress rule, not a Service.
-    pub const EGRESS: Self = Self(1 << 14);
-    pub const CLIENT_INTERNAL: Self = Self(1 << 15);
-    pub const REPLIED: Self = Self(1 << 16);
-    pub const REPLY_INTERNAL: Self = Self(1 << 17);
+    pub const EGRESS: Self = Self(FLAG_EGRESS);
+    pub const CLIENT_INTERNAL: Self = Self(FLAG_CLIENT_INTERNAL);
+    pub const REPLIED: Self = Self(FLAG_REPLIED);
+    pub const REPLY_INTERNAL: Self = Self(FLAG_REPLY_INTERNAL);
     /// Direct server return: only the forward tuple is indexed, and the reply tuple runs from the backend to the
     /// neighbour that packets are sent to.
-    pub const DIRECT: Self = Self(1 << 18);
+    pub const DIRECT: Self = Self(FLAG_DIRECT);
     /// The client has reused its port. Only the reply tuple is indexed, to hold the SNAT port and catch stragglers.
-    pub const SUPERSEDED: Self = Self(1 << 19);
+    pub const SUPERSEDED: Self = Self(FLAG_SUPERSEDED);
     /// A SYN or an INIT came on an open connection, and the backend has not yet said what it thinks of it.
-    pub const SYN_AGAIN: Self = Self(1 << 20);
+    pub const SYN_AGAIN: Self = Self(FLAG_SYN_AGAIN);
+
+    #[inline(always)]
+    pub fn has(self, any_of: Self) -> bool {
+        self.0 & any_of.0 != 0
+    }
 
     #[inline(always)]
     pub fn only(self, these: Self) -> Self {
@@ -82,65 +86,82 @@ impl std::ops::BitOr for Flags {
 pub(crate) struct Meta(pub(super) u64);
 
 impl Meta {
-    const LIFE: u64 = 3;
-    const V6: u64 = 1 << 2;
-    const STEADY_SHIFT: u32 = 3;
-    const PROTOCOL_SHIFT: u32 = 5;
-    const PHASE_SHIFT: u32 = 7;
-    const GENERATION_ONE: u64 = 1 << 21;
-    const GENERATION: u64 = 0x7ff * Self::GENERATION_ONE;
-    /// The number of values of `class`.
-    pub const CLASSES: usize = 128;
+    /// All that the timeout depends on.
+    const CLASS: u64 = META_PROTOCOL | META_PHASE | FLAG_DNS;
+    pub const CLASSES: usize = 1 << Self::CLASS.count_ones();
+    /// How far another thread's clock may be ahead of one's own reading: three days, for a process that was frozen.
+    const CLOCK_LEAD: i32 = 1 << 20;
 
     #[inline(always)]
     pub fn new(v6: bool, protocol: Protocol, phase: Phase, flags: Flags, now: Tick) -> Self {
-        let bits = if v6 { Self::V6 } else { 0 } | (protocol as u64) << Self::PROTOCOL_SHIFT | flags.0;
-        Self(bits).with_phase(phase).seen_at(now)
+        Self(Self::kind(v6, protocol) | flags.0).with_phase(phase).seen_at(now)
+    }
+
+    #[inline(always)]
+    fn kind(v6: bool, protocol: Protocol) -> u64 {
+        placed(v6.into(), META_V6) | placed(protocol as u64, META_PROTOCOL)
+    }
+
+    /// The word in today's format. Format 1 had two bits for the protocol, no free flags, and a whole tick at the top.
+    #[inline(always)]
+    pub(super) fn migrated(self) -> Self {
+        if self.0 & META_LIFE != LIFE_FORMAT_1 {
+            return self;
+        }
+        let (up_to_protocol, phase_and_flags, last_seen) = (self.0 & 0x7f, self.0 >> 7 & 0x3fff, (self.0 >> 32) as u32);
+        Self(up_to_protocol | placed(phase_and_flags, META_PHASE | META_FLAGS))
+            .with_life(Life::Live)
+            .seen_at(Tick(last_seen))
+    }
+
+    /// Whether this build could have written it.
+    #[inline(always)]
+    pub(super) fn is_sound(self) -> bool {
+        self.with_phase(self.phase()) == self && field(self.0, META_PROTOCOL) == self.protocol() as u64
     }
 
     #[inline(always)]
     pub(super) fn is(self, life: Life) -> bool {
-        self.0 & Self::LIFE == life as u64
+        self.0 & META_LIFE == life as u64
     }
 
     #[inline(always)]
     pub(super) fn with_life(self, life: Life) -> Self {
-        Self(self.0 & !Self::LIFE | life as u64)
+        Self(self.0 & !META_LIFE | life as u64)
     }
 
     /// This flow as the next tenant of a record whose last tenant was `previous`.
     #[inline(always)]
     pub(super) fn succeeding(self, previous: Self) -> Self {
-        Self(self.0 & !Self::GENERATION | previous.0.wrapping_add(Self::GENERATION_ONE) & Self::GENERATION)
+        Self(self.0 & !META_GENERATION | previous.0.wrapping_add(placed(1, META_GENERATION)) & META_GENERATION)
     }
 
     /// Whether `later` is still this flow.
     #[inline(always)]
     pub(super) fn continues_as(self, later: Self) -> bool {
-        (self.0 ^ later.0) & (Self::GENERATION | Self::LIFE) == 0
+        (self.0 ^ later.0) & (META_GENERATION | META_LIFE) == 0
     }
 
     /// Whether this is a live flow of this kind, in which a plain packet in `direction` changes nothing.
     #[inline(always)]
     pub fn is_steady(self, v6: bool, protocol: Protocol, direction: Direction) -> bool {
-        let steady = 1 << (Self::STEADY_SHIFT + direction as u32);
-        let wanted = Life::Live as u64 | if v6 { Self::V6 } else { 0 } | (protocol as u64) << Self::PROTOCOL_SHIFT;
-        self.0 & (Self::LIFE | Self::V6 | 3 << Self::PROTOCOL_SHIFT | steady) == wanted | steady
+        let steady = placed(1 << direction as u32, META_STEADY);
+        self.0 & (META_LIFE | META_V6 | META_PROTOCOL | steady) == LIFE_LIVE | Self::kind(v6, protocol) | steady
     }
 
     #[inline(always)]
     pub fn is_v6(self) -> bool {
-        self.0 & Self::V6 != 0
+        self.0 & META_V6 != 0
     }
 
     #[inline(always)]
     pub fn protocol(self) -> Protocol {
-        [Protocol::Tcp, Protocol::Udp, Protocol::Sctp, Protocol::Icmp][(self.0 >> Self::PROTOCOL_SHIFT & 3) as usize]
+        [Protocol::Tcp, Protocol::Udp, Protocol::Sctp, Protocol::Icmp][field(self.0, META_PROTOCOL) as usize % 4]
     }
 
     #[inline(always)]
     pub fn phase(self) -> Phase {
-        Phase::from_bits(self.0 >> Self::PHASE_SHIFT & 0xf)
+        Phase::from_bits(field(self.0, META_PHASE))
     }
 
     /// Sets the phase, and the steady bits that follow from it and from the flags.
@@ -149,23 +170,27 @@ impl Meta {
         let [forward, reply] = phase.steady();
         let forward = forward && !self.has(Flags::SYN_AGAIN | Flags::SUPERSEDED);
         let steady = u64::from(forward) | u64::from(reply && !self.has(Flags::SYN_AGAIN)) << 1;
-        let kept = self.0 & !(0xf << Self::PHASE_SHIFT | 3 << Self::STEADY_SHIFT);
-        Self(kept | (phase as u64) << Self::PHASE_SHIFT | steady << Self::STEADY_SHIFT)
+        Self(self.0 & !(META_PHASE | META_STEADY) | placed(phase as u64, META_PHASE) | placed(steady, META_STEADY))
     }
 
-    /// The protocol, the phase and `DNS` as one number: all that the timeout depends on.
+    /// A number that is the same for flows with the same timeout.
     #[inline(always)]
     pub fn class(self) -> usize {
-        (self.0 >> Self::PROTOCOL_SHIFT) as usize % Self::CLASSES
+        field(self.0, Self::CLASS) as usize
     }
 
     pub(super) fn of_class(class: usize) -> Self {
-        Self((class as u64) << Self::PROTOCOL_SHIFT)
+        Self(placed(class as u64, Self::CLASS))
     }
 
     #[inline(always)]
-    pub fn has(self, flags: Flags) -> bool {
-        self.0 & flags.0 != 0
+    pub fn flags(self) -> Flags {
+        Flags(self.0 & META_FLAGS)
+    }
+
+    #[inline(always)]
+    pub fn has(self, any_of: Flags) -> bool {
+        self.flags().has(any_of)
     }
 
     #[inline]
@@ -184,13 +209,16 @@ impl Meta {
         !self.has(if direction == Direction::Forward { Flags::SUPERSEDED } else { Flags::DIRECT })
     }
 
+    /// The ticks since the last packet. It is negative if that was seen by a later reading of the clock.
     #[inline(always)]
-    pub fn last_seen(self) -> Tick {
-        Tick((self.0 >> 32) as u32)
+    pub fn idle(self, now: Tick) -> i32 {
+        let latest = now.0.wrapping_add_signed(Self::CLOCK_LEAD);
+        let behind = latest.wrapping_sub(field(self.0, META_LAST_SEEN) as u32) & field(u64::MAX, META_LAST_SEEN) as u32;
+        behind.cast_signed() - Self::CLOCK_LEAD
     }
 
     #[inline(always)]
     pub fn seen_at(self, now: Tick) -> Self {
-        Self(self.0 & 0xffff_ffff | u64::from(now.0) << 32)
+        Self(self.0 & !META_LAST_SEEN | placed(now.0.into(), META_LAST_SEEN))
     }
 }

@@ -1,18 +1,20 @@
 //! The flow table that all workers share: fixed in size, free of pointers and of locks.
 //!
-//! A `record` holds one flow, and is the stored format. The `index` finds a record from either direction's tuple, and
-//! is rebuilt from the records at every start. `table` ties the two together, `room` hands records out and takes them
-//! back, `phase` follows a connection's life, `recovery` takes over an earlier run's records, and `upkeep` is what
-//! the control thread does later: expiry and listing.
+//! A `record` is the one home of a flow. The `index` finds it from either direction's tuple, and is rebuilt from the
+//! records at every start. `table` ties the two together, `room` hands records out and takes them back, and `phase` follows
+//! a connection's life. Outside the table a flow is `portable`: `events` tell of it in that form, and `adoption` brings it
+//! in. `upkeep` is what the control thread does: expiry, listing and deleting.
 
+mod adoption;
 mod affinity;
 mod cursors;
+mod events;
 mod index;
 mod key;
 mod meta;
 mod phase;
+mod portable;
 mod record;
-mod recovery;
 mod room;
 mod shortcut;
 mod storage;
@@ -22,15 +24,17 @@ mod tests;
 mod upkeep;
 mod word;
 
+pub use adoption::{NotAdopted, Recovery};
+pub use events::{Change, Ending, Event, Events};
 pub(crate) use index::Slot;
 pub use key::HashKey;
-pub(crate) use meta::{Direction, Flags, Meta};
+pub use meta::Flags;
+pub(crate) use meta::{Direction, Meta};
 pub use phase::{Lifetimes, Phase};
 pub(crate) use phase::{Signal, advance_seq, catch_up};
+pub use portable::FlowInfo;
 pub(crate) use record::Flow;
-pub use recovery::Recovery;
 pub use shortcut::Meter;
 pub(crate) use shortcut::{ArrivalId, HopId, Shortcut};
 pub use storage::{FlowTable, Layout, Memory, Storage};
 pub(crate) use table::{Conflict, Flows, Keys};
-pub use upkeep::FlowInfo;

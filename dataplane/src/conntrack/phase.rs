@@ -99,10 +99,10 @@ pub struct Lifetimes([Lifetime; Meta::CLASSES]);
 
 #[derive(Clone, Copy, Debug)]
 struct Lifetime {
-    /// `last_seen` is rewritten only once it is this stale, so that most packets write nothing.
-    slack: u32,
+    /// The tick of the last packet is rewritten only once it is this stale, so that most packets write nothing.
+    slack: i32,
     /// The timeout plus the slack: a flow may end a little late, and never early.
-    limit: u32,
+    limit: i32,
 }
 
 impl Lifetimes {
@@ -110,18 +110,18 @@ impl Lifetimes {
         Self(std::array::from_fn(|class| {
             let timeout = Tick::span(seconds(Meta::of_class(class), timeouts));
             let slack = (timeout / 64).min(Tick::span(16));
-            Lifetime { slack, limit: timeout + slack }
+            Lifetime { slack: slack.cast_signed(), limit: (timeout + slack).cast_signed() }
         }))
     }
 
     #[inline(always)]
     pub(crate) fn is_fresh(&self, meta: Meta, now: Tick) -> bool {
-        now.0.wrapping_sub(meta.last_seen().0).cast_signed() <= self.0[meta.class()].slack.cast_signed()
+        meta.idle(now) <= self.0[meta.class()].slack
     }
 
     #[inline(always)]
     pub(crate) fn is_expired(&self, meta: Meta, now: Tick) -> bool {
-        now.since(meta.last_seen()) > self.0[meta.class()].limit
+        meta.idle(now) > self.0[meta.class()].limit
     }
 }
 

@@ -1,16 +1,7 @@
-//! One flow in one cache line, with a second line for IPv6 addresses. Words 0 to 5 are stored format.
+//! One flow in one cache line, with a second line for IPv6 addresses. The layout says which word holds what.
 //!
-//! | Word | Holds |
-//! |---|---|
-//! | 0 | `Meta` |
-//! | 1, 2 | the IPv4 addresses of the forward and of the reply tuple |
-//! | 3 | the ports of both tuples |
-//! | 4 | the forward checksum deltas, and the tick of creation |
-//! | 5 | the marks of both directions |
-//! | 6, 7 | each direction's `Shortcut`, which a restart clears |
-//!
-//! Only words 0 and 5 to 7 change while a flow lives. A reader takes word 0, reads what it needs and takes word 0
-//! again: if the record went to another flow in between, the generation tells.
+//! Only the first word, the sequences and the shortcuts change while a flow lives. A reader takes the first word, reads
+//! what it needs and takes the first word again: if the record went to another flow in between, the generation tells.
 
 use super::meta::{Direction, Life, Meta};
 use super::phase::Progress;
@@ -18,14 +9,8 @@ use super::shortcut::Shortcut;
 use super::word::{Line, load, replace, store};
 use crate::address::Tuple;
 use crate::clock::Tick;
+use crate::layout::*;
 use crate::packet::plain::{Deltas, WireTuple};
-
-const META: usize = 0;
-const ADDRESSES: usize = 1;
-const PORTS: usize = 3;
-const DELTAS: usize = 4;
-const MARKS: usize = 5;
-const SHORTCUTS: usize = 6;
 
 const _: () = assert!(size_of::<Line>() == 64);
 
@@ -82,18 +67,18 @@ fn unpack(word: u64) -> [u32; 2] {
 impl Record<'_> {
     #[inline(always)]
     pub fn meta(self) -> Meta {
-        Meta(load(&self.line[META]))
+        Meta(load(&self.line[RECORD_META]))
     }
 
     #[inline(always)]
     pub fn replace_meta(self, old: Meta, new: Meta) -> bool {
-        replace(&self.line[META], old.0, new.0)
+        replace(&self.line[RECORD_META], old.0, new.0)
     }
 
     /// Only for the thread that owns a record that is not live.
     #[inline(always)]
     pub(super) fn set_meta(self, meta: Meta) {
-        store(&self.line[META], meta.0);
+        store(&self.line[RECORD_META], meta.0);
     }
 
     /// The tuple that packets in `direction` arrive with, and that of the other direction.
@@ -104,10 +89,10 @@ impl Record<'_> {
             if v6 {
                 std::array::from_fn(|n| load(&self.wide[4 * at + n]))
             } else {
-                [load(&self.line[ADDRESSES + at]), 0, 0, 0]
+                [load(&self.line[RECORD_ADDRESSES + at]), 0, 0, 0]
             }
         };
-        let [own, other] = unpack(load(&self.line[PORTS]).rotate_left(32 * direction as u32));
+        let [own, other] = unpack(load(&self.line[RECORD_PORTS]).rotate_left(32 * direction as u32));
         (
             WireTuple { addresses: addresses(direction), ports: own },
             WireTuple { addresses: addresses(direction.opposite()), ports: other },
@@ -117,24 +102,29 @@ impl Record<'_> {
     #[inline(always)]
     pub fn deltas(self, direction: Direction) -> Deltas {
         // The reply undoes what the forward direction did, and one's complement negation flips every bit.
-        let both = load(&self.line[DELTAS]) as u32 ^ 0u32.wrapping_sub(direction as u32);
+        let both = load(&self.line[RECORD_DELTAS]) as u32 ^ 0u32.wrapping_sub(direction as u32);
         Deltas { ip: both as u16, transport: (both >> 16) as u16 }
     }
 
     #[inline(always)]
+    pub(super) fn created(self) -> Tick {
+        Tick(unpack(load(&self.line[RECORD_DELTAS]))[1])
+    }
+
+    #[inline(always)]
     pub fn marks(self) -> [u32; 2] {
-        unpack(load(&self.line[MARKS]))
+        unpack(load(&self.line[RECORD_SEQUENCES]))
     }
 
     /// Losing the race to another packet of the flow only leaves a mark one packet behind.
     #[inline(always)]
     pub fn replace_marks(self, old: [u32; 2], new: [u32; 2]) {
-        replace(&self.line[MARKS], pack(old), pack(new));
+        replace(&self.line[RECORD_SEQUENCES], pack(old), pack(new));
     }
 
     #[inline(always)]
     pub fn mark(self, direction: Direction) -> u32 {
-        (load(&self.line[MARKS]) >> (32 * direction as u32)) as u32
+        (load(&self.line[RECORD_SEQUENCES]) >> (32 * direction as u32)) as u32
     }
 
     #[inline]
@@ -145,13 +135,13 @@ impl Record<'_> {
 
     #[inline(always)]
     pub fn shortcut(self, direction: Direction) -> Shortcut {
-        Shortcut(load(&self.line[SHORTCUTS + direction as usize]))
+        Shortcut(load(&self.line[RECORD_SHORTCUTS + direction as usize]))
     }
 
     /// Sets a shortcut for the flow that `meta` was read from, and for no later tenant of the record.
     #[inline]
     pub fn set_shortcut(self, meta: Meta, direction: Direction, shortcut: Shortcut) {
-        let word = &self.line[SHORTCUTS + direction as usize];
+        let word = &self.line[RECORD_SHORTCUTS + direction as usize];
         let old = load(word);
         if old != shortcut.0
             && meta.continues_as(self.meta())
@@ -164,24 +154,24 @@ impl Record<'_> {
 
     #[inline(always)]
     pub(super) fn clear_shortcut(self, direction: Direction) {
-        store(&self.line[SHORTCUTS + direction as usize], Shortcut::NONE.0);
+        store(&self.line[RECORD_SHORTCUTS + direction as usize], Shortcut::NONE.0);
     }
 
     /// Fills a record that the caller owns, all but its first word.
     #[inline(always)]
     pub(super) fn write(self, v6: bool, wires: &[WireTuple; 2], marks: [u32; 2], created: Tick, shortcut: Shortcut) {
         for (at, wire) in wires.iter().enumerate() {
-            store(&self.line[ADDRESSES + at], wire.addresses[0]);
+            store(&self.line[RECORD_ADDRESSES + at], wire.addresses[0]);
             if v6 {
                 (0..4).for_each(|n| store(&self.wide[4 * at + n], wire.addresses[n]));
             }
         }
         let deltas = Deltas::between(&wires[0], &wires[1], v6);
-        store(&self.line[PORTS], pack([wires[0].ports, wires[1].ports]));
-        store(&self.line[DELTAS], pack([u32::from(deltas.ip) | u32::from(deltas.transport) << 16, created.0]));
-        store(&self.line[MARKS], pack(marks));
-        store(&self.line[SHORTCUTS], shortcut.0);
-        store(&self.line[SHORTCUTS + 1], Shortcut::NONE.0);
+        store(&self.line[RECORD_PORTS], pack([wires[0].ports, wires[1].ports]));
+        store(&self.line[RECORD_DELTAS], pack([u32::from(deltas.ip) | u32::from(deltas.transport) << 16, created.0]));
+        store(&self.line[RECORD_SEQUENCES], pack(marks));
+        store(&self.line[RECORD_SHORTCUTS], shortcut.0);
+        store(&self.line[RECORD_SHORTCUTS + 1], Shortcut::NONE.0);
     }
 
     /// Copies the record if it is live or pending.
@@ -193,7 +183,7 @@ impl Record<'_> {
         }
         let (forward, reply) = self.wire_tuples(meta.is_v6(), Direction::Forward);
         let tuples = [forward, reply].map(|wire| Tuple::from_wire(&wire, meta.is_v6(), meta.protocol()));
-        let (marks, created) = (self.marks(), Tick(unpack(load(&self.line[DELTAS]))[1]));
+        let (marks, created) = (self.marks(), self.created());
         // A pending record that went live meanwhile is still the same flow.
         let later = self.meta();
         let same = meta.with_life(Life::Live).continues_as(later.with_life(Life::Live)) && !later.is(Life::Idle);
@@ -206,7 +196,7 @@ impl Record<'_> {
     pub(super) fn intact_tuple(self, meta: Meta, v6: bool) -> Option<Tuple> {
         let (forward, reply) = self.wire_tuples(v6, Direction::Forward);
         let deltas = Deltas::between(&forward, &reply, v6);
-        let is_intact = meta.with_phase(meta.phase()) == meta && self.deltas(Direction::Forward) == deltas;
+        let is_intact = meta.is_sound() && self.deltas(Direction::Forward) == deltas;
         is_intact.then(|| Tuple::from_wire(&forward, v6, meta.protocol()))
     }
 }

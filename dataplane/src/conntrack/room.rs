@@ -1,15 +1,17 @@
 //! Hands out records, and decides who gives way when there are none left.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering};
 
+use super::events::Ending;
 use super::meta::{Direction, Flags, Life, Meta};
 use super::phase::Lifetimes;
 use super::storage::Layout;
 use super::table::{Entry, Flows};
-use super::word::{load, store, update};
+use super::word::{Line, load, store, update};
 use crate::address::{Addr, Tuple, mix, spread};
 use crate::clock::Tick;
+use crate::layout::RECORD_PORTS;
 
 /// Flows are counted per frontend, or per client for egress, in this many hashed shares.
 const SHARES: usize = 1 << 14;
@@ -21,12 +23,12 @@ const EVICTION_ATTEMPTS: usize = 8;
 const EVICTION_LEAD: usize = 4;
 const END: u32 = u32::MAX;
 
-/// A range of records: those never used, and a stack of those given back.
+/// A range of records: those never used, and a stack of those given back, each of which names the one below it.
 #[repr(align(64))]
 struct Pool {
     range: Range<u32>,
     unused_from: AtomicU64,
-    /// The top record, and above it a count of changes, so that a stale `next` is never installed.
+    /// The top record, and above it a count of changes, so that a stale number is never installed.
     top: AtomicU64,
 }
 
@@ -42,17 +44,16 @@ impl Pool {
     }
 
     #[inline(always)]
-    fn take(&self, next: &[AtomicU32]) -> Option<u32> {
-        let below = |top: u64| Some(Self::with_top(top, next.get(top as u32 as usize)?.load(Ordering::SeqCst)));
+    fn take(&self, records: &[Line]) -> Option<u32> {
+        let below = |top: u64| Some(Self::with_top(top, load(&records.get(top as u32 as usize)?[RECORD_PORTS]) as u32));
         let unused = |from: u64| (from < self.range.end.into()).then_some(from + 1);
         update(&self.top, below).or_else(|| update(&self.unused_from, unused)).map(|word| word as u32)
     }
 
     #[inline]
-    fn give(&self, id: u32, next: &[AtomicU32]) {
+    fn give(&self, id: u32, records: &[Line]) {
         update(&self.top, |top| {
-            // Published by the swap of `top`, which `take` loads first.
-            next.get(id as usize)?.store(top as u32, Ordering::Relaxed);
+            store(&records.get(id as usize)?[RECORD_PORTS], top);
             Some(Self::with_top(top, id))
         });
     }
@@ -62,7 +63,6 @@ impl Pool {
 pub(super) struct Room {
     ordinary: Pool,
     reserve: Pool,
-    next: Box<[AtomicU32]>,
     shares: Box<[AtomicI32]>,
     /// Where the search for a victim goes on. Workers that race for it only look at some records twice.
     hand: AtomicU64,
@@ -87,7 +87,6 @@ impl Room {
         Self {
             ordinary: Pool::new(0..layout.max_flows),
             reserve: Pool::new(layout.max_flows..layout.records),
-            next: bytemuck::zeroed_slice_box(layout.records),
             shares: bytemuck::zeroed_slice_box(SHARES),
             hand: AtomicU64::new(0),
             evicted: AtomicU64::new(0),
@@ -97,28 +96,6 @@ impl Room {
     #[inline(always)]
     fn pool_of(&self, id: u32) -> &Pool {
         if self.ordinary.range.contains(&id) { &self.ordinary } else { &self.reserve }
-    }
-
-    #[inline]
-    pub fn release(&self, id: u32) {
-        self.pool_of(id).give(id, &self.next);
-    }
-
-    /// Marks a recovered record as in use, and frees those skipped since the last. Calls must come in rising order.
-    #[inline(always)]
-    pub fn adopt(&self, id: u32, share: usize) {
-        if let Some(share) = self.shares.get(share) {
-            // With one writer a load and a store will do, and a swap would wait for every store before it.
-            share.store(share.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
-        }
-        let pool = self.pool_of(id);
-        (load(&pool.unused_from) as u32..id).for_each(|skipped| pool.give(skipped, &self.next));
-        store(&pool.unused_from, u64::from(id) + 1);
-    }
-
-    /// A record that no flow has, without evicting one.
-    pub fn take_any(&self) -> Option<u32> {
-        self.ordinary.take(&self.next).or_else(|| self.reserve.take(&self.next))
     }
 
     #[inline(always)]
@@ -147,6 +124,28 @@ impl Room {
 }
 
 impl Flows<'_> {
+    #[inline]
+    pub(super) fn release(&self, id: u32) {
+        self.room.pool_of(id).give(id, self.records);
+    }
+
+    /// Marks a recovered record as in use, and frees those skipped since the last. Calls must come in rising order.
+    #[inline(always)]
+    pub(super) fn keep(&self, id: u32, share: usize) {
+        if let Some(share) = self.room.shares.get(share) {
+            // With one writer a load and a store will do, and a swap would wait for every store before it.
+            share.store(share.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        }
+        let pool = self.room.pool_of(id);
+        (load(&pool.unused_from) as u32..id).for_each(|skipped| pool.give(skipped, self.records));
+        store(&pool.unused_from, u64::from(id) + 1);
+    }
+
+    /// A record that no flow has, without evicting one.
+    pub(super) fn take_any(&self) -> Option<u32> {
+        self.room.ordinary.take(self.records).or_else(|| self.room.reserve.take(self.records))
+    }
+
     /// A record for a new flow: a free one, else that of a flow that matters less, else one from the reserve.
     #[inline(always)]
     pub fn claim(&self, forward: &Tuple, meta: Meta, now: Tick, lifetimes: &Lifetimes) -> Option<u32> {
@@ -154,12 +153,14 @@ impl Flows<'_> {
             return None;
         }
         let room = self.room;
-        if let Some(id) = room.ordinary.take(&room.next) {
-            self.prefetch_record(id + 4, meta.is_v6());
+        if let Some(id) = room.ordinary.take(self.records) {
+            // The coming flows get the record on top of the stack or, with none there, the unused ones in order.
+            let top = load(&room.ordinary.top) as u32;
+            self.prefetch_record(if top == END { id + 4 } else { top }, meta.is_v6());
             return Some(id);
         }
         let share = share_of(forward, meta);
-        self.evict(share, now, lifetimes).or_else(|| room.is_small(share).then(|| room.reserve.take(&room.next))?)
+        self.evict(share, now, lifetimes).or_else(|| room.is_small(share).then(|| room.reserve.take(self.records))?)
     }
 
     /// Whether `claim` would find a record, as far as can be told without taking one. A flow that still has
@@ -187,7 +188,7 @@ impl Flows<'_> {
     fn evict(&self, share: usize, now: Tick, lifetimes: &Lifetimes) -> Option<u32> {
         for _ in 0..EVICTION_ATTEMPTS {
             let victim = self.next_victim(share, now, lifetimes)?;
-            if self.unlink(&victim) {
+            if self.unlink(&victim, Ending::Evicted) {
                 // A statistic: nothing is published through it.
                 self.room.evicted.fetch_add(1, Ordering::Relaxed);
                 return Some(victim.id);

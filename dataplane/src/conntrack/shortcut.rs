@@ -1,13 +1,14 @@
 //! What a record remembers of one direction's last full decision, so that the next packet need not repeat it.
 
 use super::meta::Direction;
+use crate::layout::*;
 
 /// Stands for the way that a packet came in. Packets of a flow that have the same pass the same checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ArrivalId(pub u16);
 
 impl ArrivalId {
-    pub const BITS: u32 = 12;
+    pub const BITS: u32 = SHORTCUT_ARRIVAL.count_ones();
     /// Too wide for a shortcut to hold, so it matches none.
     pub const NONE: Self = Self(u16::MAX);
 }
@@ -21,7 +22,7 @@ impl Meter {
     pub const NONE: Self = Self(0);
     /// Traffic of egress rules.
     pub const EGRESS: Self = Self(1);
-    const BITS: u32 = 20;
+    const BITS: u32 = SHORTCUT_COUNTER.count_ones();
     pub(crate) const COUNT: usize = 1 << Self::BITS;
 
     /// Numbers the counts of one direction.
@@ -46,27 +47,28 @@ impl Shortcut {
 
     #[inline]
     pub fn new(arrival: ArrivalId, meter: Meter, stamp: u16, hop: HopId) -> Self {
-        Self(u64::from(stamp) | u64::from(hop.0) << 16 | u64::from(arrival.0) << 32 | u64::from(meter.0) << 44)
+        let way = placed(arrival.0.into(), SHORTCUT_ARRIVAL) | placed(hop.0.into(), SHORTCUT_HOP);
+        Self(way | placed(meter.0.into(), SHORTCUT_COUNTER) | placed(stamp.into(), SHORTCUT_STAMP))
     }
 
     #[inline(always)]
     pub fn hop(self) -> HopId {
-        HopId((self.0 >> 16) as u16)
+        HopId(field(self.0, SHORTCUT_HOP) as u16)
     }
 
     #[inline(always)]
     pub fn arrival(self) -> ArrivalId {
-        ArrivalId((self.0 >> 32) as u16 & 0xfff)
+        ArrivalId(field(self.0, SHORTCUT_ARRIVAL) as u16)
     }
 
     #[inline(always)]
     pub fn meter(self) -> Meter {
-        Meter((self.0 >> 44) as u32)
+        Meter(field(self.0, SHORTCUT_COUNTER) as u32)
     }
 
     /// Whether nothing that it rests on has changed. `stamps` are by counter.
     #[inline(always)]
     pub fn is_current(self, stamps: &[u16]) -> bool {
-        stamps.get(self.meter().0 as usize) == Some(&(self.0 as u16))
+        stamps.get(self.meter().0 as usize) == Some(&(field(self.0, SHORTCUT_STAMP) as u16))
     }
 }

@@ -1,14 +1,17 @@
 //! The table's memory: how much it needs, and who provides it.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::affinity::Affinity;
 use super::cursors::Cursors;
+use super::events::Events;
 use super::index::Index;
 use super::key::HashKey;
 use super::room::Room;
 use super::table::Flows;
 use super::word::Line;
+use crate::layout::{BUCKET_SLOTS, REPLIER_LINES};
 
 /// A run of words that starts on a cache line, such as a mapping of a file.
 pub trait Memory: Send + Sync {
@@ -37,14 +40,13 @@ impl Layout {
     /// The most flows that a slot can number.
     pub const MAX_FLOWS: usize = 1 << 27;
     pub const LINE_BYTES: usize = size_of::<Line>();
-    const BITMAP_LINES: usize = 128;
 
     pub fn new(max_flows: usize) -> Self {
         let max_flows = max_flows.clamp(1, Self::MAX_FLOWS);
         let records = max_flows + max_flows / 16;
         // Two keys a flow, in buckets of seven that are half full.
-        let buckets = (records * 4).div_ceil(7).max(16);
-        Self { max_flows, records, affinity: (max_flows / 16).max(1024), buckets, index: buckets + Self::BITMAP_LINES }
+        let buckets = (records * 4).div_ceil(BUCKET_SLOTS).max(16);
+        Self { max_flows, records, affinity: (max_flows / 16).max(1024), buckets, index: buckets + REPLIER_LINES }
     }
 }
 
@@ -80,11 +82,12 @@ pub struct FlowTable {
     storage: Storage,
     room: Room,
     cursors: Cursors,
+    events: OnceLock<Events>,
     takes_ipv6: AtomicBool,
 }
 
 impl FlowTable {
-    /// A table over `storage`. If that holds earlier flows, call `check_all` and `index_all` before anything else.
+    /// A table over `storage`. If that holds earlier flows, call `check_stored` and `adopt_stored` before anything else.
     ///
     /// # Panics
     /// If a part of `storage` is smaller than `layout` says.
@@ -102,6 +105,7 @@ impl FlowTable {
             storage,
             room: Room::new(layout),
             cursors: Cursors::new(),
+            events: OnceLock::new(),
             takes_ipv6: AtomicBool::new(true),
         }
     }
@@ -134,6 +138,11 @@ impl FlowTable {
         self.takes_ipv6.store(takes, Ordering::SeqCst);
     }
 
+    /// The table's events. The first call starts them, with room for `capacity`; until then they cost nothing.
+    pub fn events(&self, capacity: usize) -> &Events {
+        self.events.get_or_init(|| Events::new(capacity))
+    }
+
     #[inline]
     pub(crate) fn flows(&self) -> Flows<'_> {
         let index = lines(self.storage.index.as_ref(), self.layout.index);
@@ -147,6 +156,7 @@ impl FlowTable {
             direct_repliers: bitmap.as_flattened(),
             room: &self.room,
             cursors: &self.cursors,
+            events: self.events.get(),
             takes_ipv6: self.takes_ipv6.load(Ordering::SeqCst),
         }
     }

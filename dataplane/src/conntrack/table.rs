@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::affinity::Affinity;
 use super::cursors::Cursors;
+use super::events::{Change, Ending, Events};
 use super::index::{Index, Receipt, Slot, Vacancy};
 use super::key::HashKey;
 use super::meta::{Direction, Flags, Life, Meta};
@@ -69,6 +70,7 @@ pub(crate) struct Flows<'t> {
     pub(super) wide: &'t [Line],
     pub(super) direct_repliers: &'t [AtomicU64],
     pub(super) room: &'t Room,
+    pub(super) events: Option<&'t Events>,
     pub(super) takes_ipv6: bool,
 }
 
@@ -195,7 +197,7 @@ impl<'t> Flows<'t> {
     fn give_up(&self, entry: Entry, pending: Meta, conflict: Conflict) -> Conflict {
         self.record(entry.id).inspect(|record| record.set_meta(pending.with_life(Life::Idle)));
         Direction::BOTH.into_iter().for_each(|direction| self.unindex(&entry, direction));
-        self.room.release(entry.id);
+        self.release(entry.id);
         conflict
     }
 
@@ -209,25 +211,33 @@ impl<'t> Flows<'t> {
         if progress.marks != flow.marks {
             record.replace_marks(flow.marks, progress.marks);
         }
+        if (progress.meta.phase(), progress.meta.flags()) != (flow.meta.phase(), flow.meta.flags()) {
+            self.report(Change::Changed, || Some(Flow { meta: progress.meta, marks: progress.marks, ..*flow }));
+        }
         true
     }
 
     /// Removes the flow; `false` if it changed since it was read, as a packet's arrival does.
     #[inline]
-    pub fn remove(&self, flow: &Flow) -> bool {
-        let removed = self.unlink(&self.entry_of(flow));
+    pub fn remove(&self, flow: &Flow, ending: Ending) -> bool {
+        let removed = self.unlink(&self.entry_of(flow), ending);
         if removed {
-            self.room.release(flow.id);
+            self.release(flow.id);
         }
         removed
     }
 
     /// As `remove`, but the caller keeps the record.
     #[inline(always)]
-    pub(super) fn unlink(&self, entry: &Entry) -> bool {
+    pub(super) fn unlink(&self, entry: &Entry, ending: Ending) -> bool {
         if !self.change(entry, entry.meta.with_life(Life::Idle)) {
             return false;
         }
+        // The record is this thread's now, so what it holds is still this flow.
+        self.report(Change::Ended(ending), || {
+            let (record, tuples) = (self.record(entry.id)?, Direction::BOTH.map(|direction| entry.tuple(direction)));
+            Some(Flow { id: entry.id, meta: entry.meta, tuples, marks: record.marks(), created: record.created() })
+        });
         self.unindex(entry, Direction::Forward);
         self.unindex(entry, Direction::Reply);
         self.room.count(entry, entry.meta.is_v6(), -1);
@@ -238,9 +248,19 @@ impl<'t> Flows<'t> {
     pub fn supersede(&self, flow: &Flow) {
         let entry = self.entry_of(flow);
         if flow.meta.has(Flags::DIRECT) || !flow.meta.phase().is_over() {
-            self.remove(flow);
+            self.remove(flow, Ending::Replaced);
         } else if self.change(&entry, flow.meta.with(Flags::SUPERSEDED)) {
             self.unindex(&entry, Direction::Forward);
+            self.report(Change::Changed, || Some(Flow { meta: flow.meta.with(Flags::SUPERSEDED), ..*flow }));
+        }
+    }
+
+    /// Tells of a change, if anybody listens.
+    #[inline(always)]
+    pub fn report(&self, change: Change, flow: impl FnOnce() -> Option<Flow>) {
+        if let Some(events) = self.events {
+            std::hint::cold_path();
+            flow().into_iter().for_each(|flow| events.push(change, flow));
         }
     }
 

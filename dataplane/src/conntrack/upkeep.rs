@@ -2,10 +2,11 @@
 
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::time::Duration;
 
-use super::meta::{Direction, Flags, Life};
+use super::events::Ending;
+use super::meta::{Direction, Life};
 use super::phase::{Lifetimes, Phase, Progress};
+use super::portable::FlowInfo;
 use super::record::Flow;
 use super::shortcut::Shortcut;
 use super::storage::FlowTable;
@@ -13,45 +14,6 @@ use super::table::Flows;
 use crate::address::Tuple;
 use crate::clock::Tick;
 use crate::spec::Protocol;
-
-/// One flow, for people.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FlowInfo {
-    pub protocol: Protocol,
-    pub client: SocketAddr,
-    /// What the client addressed: a frontend, or for an egress flow the remote peer.
-    pub frontend: SocketAddr,
-    /// The source that the backend sees.
-    pub translated_client: SocketAddr,
-    pub backend: SocketAddr,
-    pub phase: Phase,
-    pub is_egress: bool,
-    pub is_direct: bool,
-    pub age: Duration,
-    /// Coarse: it may be too long by a 64th of the flow's timeout, and at most 16 seconds.
-    pub idle: Duration,
-}
-
-impl FlowInfo {
-    pub(crate) fn new(flow: &Flow, now: Tick) -> Self {
-        Self {
-            protocol: flow.meta.protocol(),
-            client: flow.forward().source(),
-            frontend: flow.forward().destination(),
-            translated_client: if flow.meta.has(Flags::DIRECT) {
-                flow.forward().source()
-            } else {
-                flow.reply().destination()
-            },
-            backend: flow.reply().source(),
-            phase: flow.meta.phase(),
-            is_egress: flow.meta.has(Flags::EGRESS),
-            is_direct: flow.meta.has(Flags::DIRECT),
-            age: now.duration_since(flow.created),
-            idle: now.duration_since(flow.meta.last_seen()),
-        }
-    }
-}
 
 impl FlowTable {
     /// The number of flows, counting expired ones that no sweep has reached.
@@ -74,7 +36,10 @@ impl FlowTable {
         for id in flows.used(records) {
             let Some(record) = flows.record(id).filter(|record| record.meta().is(Life::Live)) else { continue };
             if lifetimes.is_expired(record.meta(), now) {
-                flows.get(id).filter(|flow| lifetimes.is_expired(flow.meta, now)).map(|flow| flows.remove(&flow));
+                flows
+                    .get(id)
+                    .filter(|flow| lifetimes.is_expired(flow.meta, now))
+                    .map(|flow| flows.remove(&flow, Ending::Expired));
                 continue;
             }
             // Stamps are short, so a stale one must not wait until its value comes round again.
@@ -127,7 +92,7 @@ impl Flows<'_> {
     /// `false` if the flow changed since it was read.
     fn delete(&self, flow: &Flow, now: Tick) -> bool {
         if matches!(flow.meta.protocol(), Protocol::Udp | Protocol::Icmp) || flow.meta.phase().is_over() {
-            return self.remove(flow);
+            return self.remove(flow, Ending::Deleted);
         }
         self.advance(flow, Progress { meta: flow.meta.with_phase(Phase::Deleted).seen_at(now), marks: flow.marks })
     }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// One cache line.
-pub(crate) type Line = [AtomicU64; 8];
+pub(crate) type Line = [AtomicU64; crate::layout::LINE_WORDS];
 
 #[inline(always)]
 fn step() {

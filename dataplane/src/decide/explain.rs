@@ -57,6 +57,7 @@ pub fn explain(tables: &Tables, table: &FlowTable, now: Tick, question: &Questio
         Some(link) => tables.network.arrival(Hook::Capture, link, LinkId::UNKNOWN),
         None => tables.captured_arrival(Some(question.from.ip())),
     };
+    let arrival = tables.routed(arrival, question.to.ip());
     let packet = Packet::imagined(&tuple);
     let signal = match tuple.protocol {
         Protocol::Tcp => Signal::Tcp(Tcp::OPENING),
@@ -71,7 +72,6 @@ pub fn explain(tables: &Tables, table: &FlowTable, now: Tick, question: &Questio
         signal,
         unsplittable: 0,
         came_in_pieces: false,
-        answers_inbound: false,
     };
 
     let told = Explanation {

@@ -3,7 +3,7 @@
 use super::{Action, Forward, Judge, Note, Observer, Query, Stop};
 use crate::acl::Client;
 use crate::address::Addr;
-use crate::conntrack::{Direction, Flags, Flow, Meter, Phase};
+use crate::conntrack::{Direction, Ending, Flags, Flow, Meter, Phase};
 use crate::route::{Exit, LinkId};
 use crate::spec::{Protocol, Scheme};
 use crate::tables::Readiness;
@@ -35,7 +35,7 @@ impl<O: Observer> Judge<'_, '_, O> {
             return Err(DropReason::Spoofed.into());
         }
         if direction == Direction::Reply && flow.progress().is_anothers_answer(query.signal) {
-            self.end(flow)?;
+            self.end(flow, Ending::Replaced)?;
             return Ok(Some(Action::Pass));
         }
         let standing = self.standing(flow, direction, &sender)?;
@@ -50,7 +50,7 @@ impl<O: Observer> Judge<'_, '_, O> {
             return Ok(None);
         }
         if standing.orphaned && meta.protocol() == Protocol::Udp {
-            self.end(flow)?;
+            self.end(flow, Ending::BackendGone)?;
             return Ok(None);
         }
         self.observer.note(Note::Known(flow));

@@ -22,7 +22,7 @@ pub(crate) use self::staged::{Decided, Stages};
 use crate::acl::Client;
 use crate::address::{Addr, Tuple};
 use crate::clock::Tick;
-use crate::conntrack::{Direction, Flags, Flow, Flows, Meter, Shortcut, Signal};
+use crate::conntrack::{Direction, Ending, Flags, Flow, Flows, Meter, Shortcut, Signal};
 use crate::frame::ServiceId;
 use crate::packet::answer::IcmpError;
 use crate::packet::label::Hook;
@@ -127,7 +127,7 @@ impl<'c, 'a, O: Observer> Judge<'c, 'a, O> {
     fn attempt(&mut self, query: &Query<'_>) -> Result<Action, Stop> {
         let mut found = query.flow_tuple().and_then(|tuple| self.context.flows.find(&tuple));
         if let Some((flow, _)) = found.take_if(|(flow, direction)| self.is_overtaken(flow, *direction)) {
-            self.end(&flow)?;
+            self.end(&flow, Ending::Replaced)?;
         }
         if let Some((flow, direction)) = found.filter(|(flow, direction)| !is_early(query, flow, *direction)) {
             let expired = self.context.tables.lifetimes().is_expired(flow.meta, self.context.now);
@@ -135,7 +135,7 @@ impl<'c, 'a, O: Observer> Judge<'c, 'a, O> {
                 return self.relay(query, &flow, direction);
             }
             if expired {
-                self.end(&flow)?;
+                self.end(&flow, Ending::Expired)?;
             } else if let Some(action) = self.known(query, &flow, direction)? {
                 return Ok(action);
             }
@@ -221,13 +221,8 @@ impl<'c, 'a, O: Observer> Judge<'c, 'a, O> {
 
     #[inline]
     fn egress_target(&self, query: &Query<'_>) -> Option<Target<'a>> {
-        let (tables, destination) = (self.context.tables, query.packet.dst);
-        let link = match query.arrival.hook {
-            Hook::Egress => query.arrival.exit,
-            Hook::Capture if !query.answers_inbound => tables.network.exit_to(destination, LinkId::UNKNOWN)?.link(),
-            _ => return None,
-        };
-        tables.policy.egress_rule(query.packet.src, destination, link).map(|rule| Target::Egress(rule, link))
+        let (policy, packet, link) = (&self.context.tables.policy, query.packet, query.arrival.routed_to()?);
+        policy.egress_rule(packet.src, packet.dst, link).map(|rule| Target::Egress(rule, link))
     }
 
     /// Steering cannot tell whose fragments and ICMP errors are, so it takes all that go to the host or may be replies.
@@ -308,7 +303,7 @@ impl<'c, 'a, O: Observer> Judge<'c, 'a, O> {
     }
 
     #[inline]
-    fn end(&self, flow: &Flow) -> Result<(), Stop> {
-        if O::DRY_RUN || self.context.flows.remove(flow) { Ok(()) } else { Err(Stop::Again) }
+    fn end(&self, flow: &Flow, ending: Ending) -> Result<(), Stop> {
+        if O::DRY_RUN || self.context.flows.remove(flow, ending) { Ok(()) } else { Err(Stop::Again) }
     }
 }

@@ -3,7 +3,7 @@
 use super::{Action, Context, Judge, Note, Observer, Query, Stop, Target};
 use crate::acl::Client;
 use crate::address::{Addr, Tuple};
-use crate::conntrack::{Conflict, Direction, Flags, Flow, Keys, Meta, Meter, Shortcut, Signal};
+use crate::conntrack::{Change, Conflict, Direction, Ending, Flags, Flow, Keys, Meta, Meter, Shortcut, Signal};
 use crate::lb::{Backend, BackendSet};
 use crate::nat::{Circumstances, PortSearch, SourceRule};
 use crate::packet::Body;
@@ -264,7 +264,7 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
             return if fits { Ok(action) } else { Err(DropReason::TableFull.into()) };
         }
         if let Some(displaced) = displaced {
-            self.end(&displaced)?;
+            self.end(&displaced, Ending::Replaced)?;
         }
         let shortcut = self.context.shortcut(query.arrival, plan.exit, plan.meter).unwrap_or(Shortcut::NONE);
         match self.commit(meta, &flows.keys(&[*tuple, reply]), marks, shortcut, (query.arrival.link, plan.meter)) {
@@ -285,9 +285,12 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
         (link, meter): (LinkId, Meter),
     ) -> Result<(), Conflict> {
         let Context { tables, flows, now } = self.context;
-        let forward = Tuple::from_wire(&keys.wires[0], meta.is_v6(), meta.protocol());
-        let id = flows.claim(&forward, meta, *now, tables.lifetimes()).ok_or(Conflict::NoRoom)?;
+        let tuple = |wire| Tuple::from_wire(wire, meta.is_v6(), meta.protocol());
+        let id = flows.claim(&tuple(&keys.wires[0]), meta, *now, tables.lifetimes()).ok_or(Conflict::NoRoom)?;
         flows.insert(id, meta, keys, marks, *now, shortcut)?;
+        flows.report(Change::Opened, || {
+            Some(Flow { id, meta, tuples: keys.wires.each_ref().map(tuple), marks, created: *now })
+        });
         self.observer.flow_created(link, meter);
         Ok(())
     }

@@ -2,10 +2,9 @@
 
 use crate::address::{Addr, Tuple};
 use crate::conntrack::Signal;
+use crate::packet::Packet;
 use crate::packet::answer::IcmpError;
-use crate::packet::{Body, Packet};
 use crate::route::{Arrival, Exit};
-use crate::spec::Protocol;
 use crate::verdict::DropReason;
 
 /// What is known of a packet.
@@ -19,8 +18,6 @@ pub(crate) struct Query<'q> {
     /// The size that must fit the next link, or zero if the packet may be split.
     pub unsplittable: usize,
     pub came_in_pieces: bool,
-    /// It answers a conversation that came in without us.
-    pub answers_inbound: bool,
 }
 
 impl Query<'_> {
@@ -28,13 +25,6 @@ impl Query<'_> {
     #[inline]
     pub fn flow_tuple(&self) -> Option<Tuple> {
         self.tuple.or_else(|| self.quoted.map(|quoted| quoted.reversed()))
-    }
-
-    /// A stand-in tuple for a protocol that has no ports.
-    pub fn portless_tuple(&self) -> Option<Tuple> {
-        let Packet { src, dst, body, protocol, .. } = *self.packet;
-        let port = protocol.into();
-        (body == Body::Other).then_some(Tuple { src, dst, src_port: port, dst_port: port, protocol: Protocol::Icmp })
     }
 }
 

@@ -39,7 +39,6 @@ impl Datagram<'_> {
             signal: tcp.map(Signal::Tcp).or_else(|| packet.sctp(ip).map(Signal::Sctp)).unwrap_or(Signal::Datagram),
             unsplittable: if packet.may_fragment || own { 0 } else { largest },
             came_in_pieces: self.pieces.is_some(),
-            answers_inbound: false,
         }
     }
 }

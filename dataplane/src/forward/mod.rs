@@ -6,7 +6,6 @@
 
 mod deliver;
 mod fast;
-mod inbound;
 mod limiter;
 mod lookahead;
 mod opening;
@@ -22,7 +21,6 @@ pub use reassembly::Abandoned;
 
 use self::deliver::{Courier, Datagram};
 use self::fast::Fast;
-use self::inbound::Inbound;
 use self::limiter::Limiter;
 use self::lookahead::Lookahead;
 use self::opening::Openings;
@@ -31,9 +29,8 @@ use crate::clock::Tick;
 use crate::conntrack::FlowTable;
 use crate::counters::Counters;
 use crate::cpu::Cpu;
-use crate::decide::{Context, Judge, Query, Silent};
+use crate::decide::{Context, Judge, Silent};
 use crate::frame::{Fate, Frame, MAX_BATCH};
-use crate::packet::label::Hook;
 use crate::packet::{Packet, rewrite};
 use crate::tables::Tables;
 use crate::verdict::Verdict;
@@ -46,7 +43,6 @@ pub struct Pipeline {
     lookahead: Box<Lookahead>,
     outbox: Outbox,
     limiter: Limiter,
-    inbound: Inbound,
     reassembly: Reassembly,
 }
 
@@ -56,7 +52,6 @@ struct General<'a> {
     counters: &'a Counters,
     outbox: &'a mut Outbox,
     limiter: &'a mut Limiter,
-    inbound: &'a mut Inbound,
 }
 
 impl Pipeline {
@@ -68,7 +63,6 @@ impl Pipeline {
             lookahead: Box::default(),
             outbox: Outbox::new(),
             limiter: Limiter::new(),
-            inbound: Inbound::new(),
             reassembly: Reassembly::new(),
         }
     }
@@ -82,12 +76,12 @@ impl Pipeline {
     ///
     /// What is to be sent for a frame is the frame itself if `Frame::outgoing` says so, else its entries in `outbox`.
     pub fn run(&mut self, tables: &Tables, now: Tick, frames: &mut [Frame<'_>]) {
-        let Self { cpu, table, counters, lookahead, outbox, limiter, inbound, reassembly } = self;
+        let Self { cpu, table, counters, lookahead, outbox, limiter, reassembly } = self;
         outbox.clear();
         reassembly.abandoned.clear();
         reassembly.expire(now, counters);
         let context = Context { tables, flows: table.flows(), now };
-        let mut general = General { context: &context, counters, outbox, limiter, inbound };
+        let mut general = General { context: &context, counters, outbox, limiter };
         let fast = Fast::new(&context);
         for (part, frames) in frames.chunks_mut(MAX_BATCH).enumerate() {
             lookahead.begin(*cpu, &context.flows, frames);
@@ -106,6 +100,10 @@ impl Pipeline {
     /// The frames that the last batch gave rise to: answers and fragments.
     pub fn outbox(&self) -> &Outbox {
         &self.outbox
+    }
+
+    pub fn outbox_mut(&mut self) -> &mut Outbox {
+        &mut self.outbox
     }
 
     /// The incomplete datagrams that the last batch gave up. They are counted already.
@@ -140,20 +138,11 @@ impl General<'_> {
         if datagram.arrival.is_virtual {
             rewrite::finish_checksum(ip, &datagram.packet);
         }
-        let query = self.query(datagram);
+        let query = datagram.query();
         let mut judge = Judge::new(self.context, Silent(self.counters));
         let action = judge.decide(&query);
         let service = judge.service();
         self.courier(position).carry_out(datagram, action, service)
-    }
-
-    #[inline]
-    fn query<'q>(&mut self, datagram: &'q Datagram<'_>) -> Query<'q> {
-        let mut query = datagram.query();
-        if datagram.arrival.hook == Hook::Capture && !self.context.tables.policy.egress.is_empty() {
-            query.answers_inbound = self.inbound.observe(self.context, &query);
-        }
-        query
     }
 
     #[inline]

@@ -49,6 +49,13 @@ impl Outbox {
         self.entries.is_empty()
     }
 
+    /// As `iter`, for a sender that may have to relabel them.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (usize, Outlet, &mut [u8])> {
+        let mut rest = &mut *self.arena;
+        (self.entries.iter())
+            .map(move |(cause, outlet, bytes)| (*cause, *outlet, rest.split_off_mut(..bytes.len()).unwrap_or_default()))
+    }
+
     /// In order: the position in the batch of the frame that caused it, where it goes, and the frame.
     pub fn iter(&self) -> impl Iterator<Item = (usize, Outlet, &[u8])> {
         self.entries

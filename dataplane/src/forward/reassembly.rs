@@ -199,7 +199,7 @@ impl Reassembly {
         let mut known = self.find(&key);
 
         let piece = Datagram { frame: frame.bytes, packet: *packet, arrival, pieces: None };
-        let query = general.query(&piece);
+        let query = piece.query();
         let judge = Judge::new(general.context, Silent(counters));
         if known.is_none() && !judge.may_be_ours(&query) && !judge.is_ours(&query) {
             return general.courier(position).hand_back(frame.bytes, arrival);

@@ -162,7 +162,7 @@ impl PortSearch<'_> {
 
     /// How readily a flow gives up its port, if at all: closed ones first, the longest idle first.
     fn claim_on(&self, holder: &Flow) -> Option<(bool, u32)> {
-        let (phase, idle) = (holder.meta.phase(), self.now.since(holder.meta.last_seen()));
+        let (phase, idle) = (holder.meta.phase(), holder.meta.idle(self.now).max(0).cast_unsigned());
         let stalled = phase.is_unproven() && holder.meta.protocol() == Protocol::Tcp && idle > STALLED;
         (phase.is_over() || stalled).then_some((phase.is_over(), idle))
     }

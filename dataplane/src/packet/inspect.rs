@@ -18,6 +18,7 @@ pub struct Summary {
     pub is_ack: bool,
     /// The id that the fragments of its datagram share.
     pub fragment_id: Option<u32>,
+    pub is_later_fragment: bool,
     /// For an ICMP error: the protocol, source and destination of the packet that it quotes.
     pub quotes: Option<(Protocol, SocketAddr, SocketAddr)>,
 }
@@ -35,6 +36,7 @@ pub fn inspect(frame: &[u8]) -> Option<Summary> {
         is_syn: tcp.is_some_and(|tcp| tcp.is_syn()),
         is_ack: tcp.is_some_and(|tcp| tcp.is_ack()),
         fragment_id: packet.fragment.map(|fragment| fragment.id),
+        is_later_fragment: packet.fragment.is_some_and(|fragment| fragment.offset != 0),
         quotes: quoted.map(|tuple| (tuple.protocol, tuple.source(), tuple.destination())),
     })
 }

@@ -4,9 +4,9 @@
 //! Interface indexes are little-endian.
 
 use super::offsets::{get, get8, put};
+use crate::layout::*;
 use crate::spec::Mac;
 
-const LOCAL_UNICAST: u8 = 0x02;
 const HOOK: usize = 1;
 const EXIT: usize = 2;
 const SOURCE_MAC: usize = 6;
@@ -21,24 +21,25 @@ pub(crate) enum Hook {
     Egress,
     /// tc egress of `lo`: the host is talking to one of its own addresses.
     Loopback,
-    /// A capture file. There is no kernel, so egress rules apply at once.
+    /// None: the packet is replayed or imagined, and its caller plays the kernel's part.
     Capture,
 }
 
 /// What the kernel's end of the host port should do with a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
 pub(crate) enum Order {
     /// Send it out of the interface, to the next hop that the kernel resolves.
-    Out = 1,
+    Out = ORDER_OUT,
     /// Receive it on the interface.
-    Inject = 2,
+    Inject = ORDER_INJECT,
     /// Send it out of the interface, to the destination MAC that it has.
-    Send = 3,
+    Send = ORDER_SEND,
 }
 
 fn source_field(order: Order, ifindex: u32) -> Mac {
     let [a, b, c, d] = ifindex.to_le_bytes();
-    [LOCAL_UNICAST, order as u8, a, b, c, d]
+    [LABEL_MARKER, order as u8, a, b, c, d]
 }
 
 /// The first twelve bytes of a frame from `source` to `destination`.
@@ -61,9 +62,9 @@ pub fn divert_to_host_port(frame: &mut [u8], ifindex: u32) {
 /// The hook that caught a frame, the interface it came in on (zero for the host's own), and the one it was leaving by.
 pub(crate) fn read(frame: &[u8]) -> Option<(Hook, u32, u32)> {
     let hook = match (get8(frame, 0), get8(frame, HOOK)) {
-        (LOCAL_UNICAST, 1) => Hook::Ingress,
-        (LOCAL_UNICAST, 2) => Hook::Egress,
-        (LOCAL_UNICAST, 3) => Hook::Loopback,
+        (LABEL_MARKER, HOOK_INGRESS) => Hook::Ingress,
+        (LABEL_MARKER, HOOK_EGRESS) => Hook::Egress,
+        (LABEL_MARKER, HOOK_LOOPBACK) => Hook::Loopback,
         _ => return None,
     };
     Some((hook, u32::from_le_bytes(get(frame, INGRESS)), u32::from_le_bytes(get(frame, EXIT))))

@@ -35,6 +35,12 @@ impl Arrival {
         matches!(self.hook, Hook::Egress | Hook::Loopback) || self.is_host()
     }
 
+    /// The link whose egress rules apply to the packet, once it has been routed.
+    #[inline]
+    pub(crate) fn routed_to(&self) -> Option<LinkId> {
+        (matches!(self.hook, Hook::Egress | Hook::Capture) && self.exit != LinkId::UNKNOWN).then_some(self.exit)
+    }
+
     #[inline]
     pub(crate) fn ticket(&self) -> Option<ArrivalId> {
         (self.ticket != ArrivalId::NONE).then_some(self.ticket)

@@ -7,6 +7,7 @@ use ahash::{HashMap, HashSet};
 use ipnet::IpNet;
 
 use super::*;
+use crate::layout::LOOPBACK_INDEX;
 use crate::spec::{InterfaceSpec, LinkSpec, NeighbourSpec, NetworkSpec, NextHopSpec, PolicySpec, RouteSpec};
 
 /// How the gateway is attached to the kernel, by interface index.
@@ -127,7 +128,7 @@ impl Network {
         specs.sort_by_key(|link| host.interface(link.index).is_none());
 
         let own =
-            Link { index: LOOPBACK_IFINDEX, name: "host".into(), mtu: MAX_MTU, is_virtual: true, ..Link::default() };
+            Link { index: LOOPBACK_INDEX, name: "host".into(), mtu: MAX_MTU, is_virtual: true, ..Link::default() };
         let (mut links, mut by_index) = (vec![own], HashMap::default());
         for (id, link) in ids.assign(&specs) {
             links.resize_with(links.len().max(usize::from(id.0) + 1), Link::default);

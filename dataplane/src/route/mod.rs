@@ -19,7 +19,6 @@ use crate::spec::{LinkKind, Mac, Scheme};
 
 /// The longest packet that is sent whole: an AF_XDP socket takes only so many buffers for one.
 const MAX_MTU: u16 = 16384;
-const LOOPBACK_IFINDEX: u32 = 1;
 
 /// A link's number in the tables and counters. It stays with the link's name, also when the link is recreated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

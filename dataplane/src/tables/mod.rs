@@ -84,13 +84,16 @@ impl Tables {
     }
 
     /// The arrival of a captured packet: the host's if `source` is, else by the route back, else the first listed link.
-    ///
-    /// The pipeline then plays the kernel's part itself: it applies egress rules, and lets replies to inbound
-    /// conversations pass them.
     pub fn captured_arrival(&self, source: Option<IpAddr>) -> Arrival {
         let first = self.policy.first_listed;
         let link = source.map_or(first, |source| self.network.presumed_link(source.into(), first));
         self.network.arrival(Hook::Capture, link, LinkId::UNKNOWN)
+    }
+
+    /// A captured packet's arrival once it has been routed to `destination`, so that egress rules apply to it.
+    pub fn routed(&self, arrival: Arrival, destination: IpAddr) -> Arrival {
+        let exit = self.network.exit_to(destination.into(), LinkId::UNKNOWN);
+        Arrival { exit: exit.map_or(LinkId::UNKNOWN, |exit| exit.link()), ..arrival }
     }
 
     /// Each link's id, name and interface index. The host's own stack is among them, as "host".

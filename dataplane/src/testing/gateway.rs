@@ -147,7 +147,11 @@ impl Worker {
 /// Labels the frame as the steering program would, and has the tables say how it came.
 fn arrive(tables: &Tables, way: Way, frame: &mut [u8]) -> Arrival {
     let (hook, ingress, exit) = match way {
-        Way::Capture => return tables.captured_arrival(inspect(frame).map(|summary| summary.source.ip())),
+        Way::Capture => {
+            let ends = inspect(frame).map(|summary| (summary.source.ip(), summary.destination.ip()));
+            let arrival = tables.captured_arrival(ends.map(|(source, _)| source));
+            return ends.map_or(arrival, |(_, destination)| tables.routed(arrival, destination));
+        }
         Way::In(link @ (WAN | LAN | PODS)) => return tables.wire_arrival(link),
         Way::In(link) => (1, link, 0),
         Way::Routed(from, to) => (if to == LO { 3 } else { 2 }, from, to),

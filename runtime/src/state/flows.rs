@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
-use causeway_dataplane::{FlowTable, HashKey, Layout, Recovery, Storage};
+use causeway_dataplane::{FlowTable, HashKey, Layout, Recovery, Storage, Tick};
 use nix::errno::Errno;
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
@@ -17,6 +17,8 @@ use crate::Mapping;
 use crate::mapping::Place;
 
 pub(super) const NAME: &str = "flows";
+/// Format 1 differs only in a record's first word, which the table migrates where it lies.
+const VERSION: u32 = 2;
 /// Each part starts on a multiple of the largest page size that Linux has.
 const ALIGNMENT: u64 = 1 << 16;
 
@@ -50,6 +52,11 @@ pub(super) struct Stored {
 impl Stored {
     pub fn io(&self, cause: io::Error) -> StateError {
         StateError::Io(self.path.clone(), cause)
+    }
+
+    fn write_header(&self, boot_id: &str) -> Result<(), StateError> {
+        let start = [Header::seal(VERSION, bytes_of(&self.shape), boot_id), bytes_of(&self.shape).to_vec()].concat();
+        self.file.write_all_at(&start, 0).map_err(|cause| self.io(cause))
     }
 
     /// Takes the disk space now, since writing to a mapping that has none behind it would end in SIGBUS.
@@ -141,6 +148,8 @@ impl StateDir {
             Err(reason) => (None, Some(self.set_aside(NAME, reason))),
         };
         let (max_flows, final_path) = (Layout::new(max_flows).max_flows as u64, self.path.join(NAME));
+        // Before any record is migrated, so that an earlier release never misreads one.
+        found.iter().try_for_each(|found| found.write_header(&self.boot_id))?;
         let file = match found {
             Some(current) if current.shape.max_flows == max_flows => {
                 // A copy of the file may have holes.
@@ -166,7 +175,7 @@ impl StateDir {
             opened => opened.map_err(|error| format!("it cannot be read ({error})"))?,
         };
         let shape: Shape =
-            bytemuck::try_pod_read_unaligned(Header::open(&start, &self.boot_id)?).or(Err("it is corrupt"))?;
+            bytemuck::try_pod_read_unaligned(Header::open(VERSION, &start, &self.boot_id)?).or(Err("it is corrupt"))?;
         if !file.metadata().is_ok_and(|metadata| shape.bounds()[2..].contains(&metadata.len())) {
             return Err("it is truncated".into());
         }
@@ -178,9 +187,8 @@ impl StateDir {
         let file =
             private().create(true).truncate(true).open(&path).map_err(|cause| StateError::Io(path.clone(), cause))?;
         let stored = Stored { file, path, shape };
-        let start = [Header::seal(bytes_of(&shape), &self.boot_id), bytes_of(&shape).to_vec()].concat();
         (stored.reserve(0, shape.bounds()[if with_ipv6 { 3 } else { 2 }]))
-            .and_then(|()| stored.file.write_all_at(&start, 0).map_err(|cause| stored.io(cause)))
+            .and_then(|()| stored.write_header(&self.boot_id))
             .inspect_err(|_| drop(remove(&stored.path)))?;
         Ok(stored)
     }
@@ -224,9 +232,9 @@ impl CheckedFlows {
 
 impl Adoption {
     /// Indexes the stored flows. A new file replaces the old only once it is complete, so a kill loses nothing.
-    pub fn finish(self) -> Result<Recovery, StateError> {
+    pub fn finish(self, now: Tick) -> Result<Recovery, StateError> {
         let recovery = match self.previous {
-            Some(previous) => self.table.import(&previous.table(false)?.0),
+            Some(previous) => self.table.adopt_from(&previous.table(false)?.0, now),
             None if self.draft.is_some() => Recovery::default(),
             None => self.table.index_all(self.checked),
         };

@@ -3,14 +3,13 @@
 use bytemuck::{Pod, Zeroable, bytes_of};
 
 const MAGIC: [u8; 8] = *b"causeway";
-/// The version of all the state formats together. The magic and this number stay where they are in every release.
-const VERSION: u32 = 1;
 
 /// Numbers are little-endian.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Header {
     magic: [u8; 8],
+    /// Of the file's format. It and the magic stay where they are in every release.
     version: u32,
     /// CRC-32C of the content.
     checksum: u32,
@@ -22,33 +21,33 @@ pub(super) struct Header {
 const _: () = assert!(size_of::<Header>() == 64);
 
 impl Header {
-    fn new(content: &[u8], boot_id: &str) -> Self {
+    fn new(version: u32, content: &[u8], boot_id: &str) -> Self {
         let (checksum, length) = (crc32c::crc32c(content), content.len() as u64);
-        let mut header = Self { magic: MAGIC, version: VERSION, checksum, length, boot_id: Zeroable::zeroed() };
+        let mut header = Self { magic: MAGIC, version, checksum, length, boot_id: Zeroable::zeroed() };
         header.boot_id.as_flattened_mut().iter_mut().zip(boot_id.bytes()).for_each(|(to, from)| *to = from);
         header
     }
 
-    pub fn seal(content: &[u8], boot_id: &str) -> Vec<u8> {
-        bytes_of(&Self::new(content, boot_id)).to_vec()
+    pub fn seal(version: u32, content: &[u8], boot_id: &str) -> Vec<u8> {
+        bytes_of(&Self::new(version, content, boot_id)).to_vec()
     }
 
-    /// The content behind the header at the start of `file`, or why it cannot be trusted.
-    pub fn open<'a>(file: &'a [u8], boot_id: &str) -> Result<&'a [u8], String> {
+    /// The content behind the header at the start of `file`, or why it cannot be trusted. `version` is the newest known.
+    pub fn open<'a>(version: u32, file: &'a [u8], boot_id: &str) -> Result<&'a [u8], String> {
         let (header, rest) = file.split_at_checked(size_of::<Self>()).ok_or("it is truncated")?;
         let header: Self = bytemuck::pod_read_unaligned(header);
         if header.magic != MAGIC || header.version == 0 {
             return Err("it is corrupt, or not a Causeway state file".into());
         }
-        if header.version > VERSION {
+        if header.version > version {
             return Err(format!(
-                "it is from a newer version (format {}; this dpd reads format {VERSION})",
+                "it is from a newer version (format {}; this dpd reads format {version})",
                 header.version
             ));
         }
         let content =
             usize::try_from(header.length).ok().and_then(|length| rest.get(..length)).ok_or("it is truncated")?;
-        let expected = Self::new(content, boot_id);
+        let expected = Self::new(version, content, boot_id);
         match () {
             () if header.checksum != expected.checksum => Err("it is corrupt".into()),
             () if header.boot_id != expected.boot_id => Err("it is from another boot".into()),

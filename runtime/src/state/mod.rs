@@ -21,6 +21,8 @@ use std::time::{Duration, Instant};
 pub use self::flows::{Adoption, FlowFile, FlowStore};
 use self::header::Header;
 
+/// The format of every file but `flows`. What a document holds has a version of its own.
+const DOCUMENT_VERSION: u32 = 1;
 const LOCK: &str = "lock";
 /// An abstract socket is one per network namespace, and goes with its process.
 const NAMESPACE_LOCK: &str = "causeway-dpd";
@@ -198,7 +200,7 @@ impl StateDir {
             Err(error) => return Err(format!("it cannot be read ({error})")),
             Ok(_) => {}
         }
-        let content = Header::open(&bytes, &self.boot_id)?;
+        let content = Header::open(DOCUMENT_VERSION, &bytes, &self.boot_id)?;
         self.held().documents.insert(document, bytes.len() as u64);
         Ok(Some(content.to_vec()))
     }
@@ -208,7 +210,7 @@ impl StateDir {
         let (path, draft) = (self.path.join(document.name()), self.draft(document.name()));
         let write = || {
             let mut file = private().create(true).truncate(true).open(&draft)?;
-            file.write_all(&Header::seal(content, &self.boot_id))?;
+            file.write_all(&Header::seal(DOCUMENT_VERSION, content, &self.boot_id))?;
             file.write_all(content)?;
             let (len, mut held) = (file.metadata()?.len(), self.held());
             fs::rename(&draft, &path).map(|()| _ = held.documents.insert(document, len))

@@ -28,7 +28,7 @@ fn adopt(state: &StateDir, max_flows: usize) -> (FlowStore, Recovery, Option<Set
     let (file, set_aside) = state.flows(max_flows).unwrap();
     let index = Mapping::anonymous(file.layout().index * Layout::LINE_BYTES).unwrap();
     let (store, adoption) = file.check().unwrap().open(index);
-    (store, adoption.finish().unwrap(), set_aside)
+    (store, adoption.finish(Tick::default()).unwrap(), set_aside)
 }
 
 /// Every flow's translation, after checking that the index finds it from both ends.
@@ -54,6 +54,14 @@ fn version_1_opens_with_the_translations_that_its_backends_saw() {
         assert!(found.iter().any(|flow| flow.split(' ').nth(2) == Some(source)), "{source} is not in {found:#?}");
     }
     assert_eq!(state.read(Document::Services).unwrap().unwrap(), SERVICES[64..]);
+}
+
+#[test]
+fn version_1_is_marked_as_version_2_before_any_record_changes() {
+    let (folder, state) = directory(FLOWS);
+    drop(state.flows(MAX_FLOWS).unwrap());
+    let marked = fs::read(folder.path().join("flows")).unwrap();
+    assert_eq!((&marked[8..12], &marked[12..]), (&[2, 0, 0, 0][..], &FLOWS[12..]));
 }
 
 #[test]

@@ -8,17 +8,18 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use bytemuck::Pod;
 use causeway_dataplane::ETHERNET_LEN;
+use causeway_dataplane::layout::{LABEL_MARKER, ORDER_RECALL_FRONTENDS, ORDER_RECALL_INBOUND};
 use nix::sys::socket::{self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, sockopt};
 use nix::sys::time::TimeVal;
 
 use super::maps::Frontend;
-use crate::packet_socket::link_address;
+use crate::raw_socket::link_address;
 
 /// IEEE 802's first local experimental EtherType.
 const ETHER_TYPE: u16 = 0x88b5;
 /// The start of the source MAC: a label, and what to recall.
-const INBOUND: [u8; 2] = [0x02, 4];
-const FRONTENDS: [u8; 2] = [0x02, 5];
+const INBOUND: [u8; 2] = [LABEL_MARKER, ORDER_RECALL_INBOUND];
+const FRONTENDS: [u8; 2] = [LABEL_MARKER, ORDER_RECALL_FRONTENDS];
 const PAYLOAD: usize = 64_000;
 /// Entries that go between two frames shift the rest, so each frame repeats the end of the last.
 const OVERLAP: usize = 64;

@@ -1,6 +1,6 @@
 //! The worker threads, as the control thread sees them.
 //!
-//! `thread` is a worker's life, `batch` one trip from a receive ring through the pipeline to the transmit rings, `queues`
+//! `thread` is a worker's life, `batch` one trip from a port through the pipeline to other ports, `queues`
 //! how it gets its sockets, and `tap` how samples of its packets get out. Queue `n` of every link belongs to worker `n`
 //! modulo their number.
 
@@ -23,13 +23,14 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use hdrhistogram::Histogram;
 use nix::time::{ClockId, clock_gettime};
 
+use self::batch::Attached;
 pub use self::queues::{Carriage, LinkReport, NoZeroCopy, Queues};
 use self::queues::{Quarantined, Served};
 pub use self::tap::{Sample, Seen, Tap};
-use self::thread::{Command, Gauges, Port, Setup};
+use self::thread::{Command, Gauges, Setup};
 use crate::Publisher;
+use crate::port::{FRAMES, FrameArea, FramePool, FrameSize};
 use crate::steering::SteeringError;
-use crate::xsk::{FRAMES, FrameArea, FramePool, FrameSize};
 
 /// Latency percentiles rest on the last one to two of these.
 const LATENCY_WINDOW: Duration = Duration::from_secs(30);
@@ -129,7 +130,7 @@ pub struct Workers {
     links: BTreeMap<u32, Served>,
     taps: Publisher<Vec<Arc<Tap>>>,
     /// Sockets that workers have let go of, with each worker's number. Closing one blocks, so it is done here.
-    released: Receiver<(usize, Port)>,
+    released: Receiver<(usize, Attached)>,
     quarantined: Vec<Quarantined>,
     frame_size: FrameSize,
     next_holder: u32,

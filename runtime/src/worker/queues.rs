@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::bounded;
 
-use super::thread::{Command, Port};
+use super::batch::Attached;
+use super::thread::Command;
 use super::{WorkerError, Workers};
-use crate::SocketDrops;
-use crate::packet_socket::PacketSocket;
+use crate::port::xsk::{Mode, Socket, SocketDrops, SocketHandle};
+use crate::port::{FramePool, FrameSize, Holder, PacketSocket, Port};
 use crate::steering::{SocketPlace, Sockets};
-use crate::xsk::{FrameSize, Holder, Mode, Socket, SocketHandle};
 
 /// How long the kernel may go on copying into a closed socket's frames.
 const QUARANTINE: Duration = Duration::from_secs(1);
@@ -116,6 +116,9 @@ impl Workers {
     fn complete(&mut self, map: &Sockets, wanted: Queues, served: &mut Served) -> Result<(), WorkerError> {
         let is_host_port = matches!(wanted.carriage, Carriage::HostPort | Carriage::HostPortWithoutXdp);
         let copy = Mode::copy_for(wanted.mtu, self.frame_size);
+        let add = |port: Box<dyn Port>, holder, zero_copy_queue| {
+            Command::Add(Attached { port, holder, link: wanted.link, is_host_port, zero_copy_queue, has_output: false })
+        };
         while let queue = served.sockets.len() as u32
             && queue < wanted.count
         {
@@ -135,10 +138,10 @@ impl Workers {
                 Err(error) => return Err(error),
             };
             socket.keep_to(allowance);
-            let handle = socket.handle.clone();
-            served.sockets.push((socket.holder, handle.clone()));
-            let port = Port::new(socket, wanted.link, queue, is_host_port);
-            self.handles[queue as usize % self.handles.len()].send(Command::Add(Box::new(port)));
+            let (holder, handle) = (socket.holder, socket.handle.clone());
+            served.sockets.push((holder, handle.clone()));
+            let command = add(Box::new(socket), holder, (mode == Mode::ZeroCopy).then_some(queue));
+            self.handles[queue as usize % self.handles.len()].send(command);
             served.places.push(map.set(link, queue, handle.as_fd())?);
         }
         if let Some((_, first)) = served.sockets.first()
@@ -150,7 +153,7 @@ impl Workers {
             for (worker, ((holder, _), socket)) in
                 self.handles.iter().zip(served.sockets.iter().zip(&served.packet_sockets))
             {
-                worker.send(Command::Bypass(*holder, socket.clone()));
+                worker.send(add(Box::new(socket.clone()), *holder, None));
             }
             served.places.push(map.note_packet_sockets(first.as_fd())?);
         }
@@ -166,10 +169,15 @@ impl Workers {
             Some(libc::EBUSY) => WorkerError::Busy(queue),
             _ => WorkerError::Socket(queue, cause),
         };
-        let (reply, filled) = bounded(0);
-        worker
-            .send(Command::Fill(Box::new(Socket::new(&worker.area, holder, mode, busy_poll).map_err(failure)?), reply));
-        let socket = *filled.recv_timeout(WORKER_PATIENCE).map_err(|_| WorkerError::Busy(queue))?;
+        let (mut socket, (reply, filled)) =
+            (Socket::new(&worker.area, holder, mode, busy_poll).map_err(failure)?, bounded(0));
+        worker.send(Command::Lend(Box::new(move |pool: &mut FramePool| {
+            socket.fill(pool);
+            if reply.send(socket).is_err() {
+                pool.reclaim(holder);
+            }
+        })));
+        let socket = filled.recv_timeout(WORKER_PATIENCE).map_err(|_| WorkerError::Busy(queue))?;
         let bound = socket.has_frames().then(|| socket.bind(link, queue)).transpose().map_err(failure);
         if !matches!(bound, Ok(Some(()))) {
             worker.send(Command::Reclaim(holder));
@@ -216,8 +224,8 @@ impl Workers {
     /// Closes the sockets that workers have let go of, and frees the frames of earlier ones.
     pub(super) fn reclaim_frames(&mut self, now: Instant) {
         for (worker, port) in self.released.try_iter() {
-            let queue = (port.socket.handle.mode == Mode::ZeroCopy).then_some((port.link, port.queue));
-            self.quarantined.push(Quarantined { until: now + QUARANTINE, worker, holder: port.socket.holder, queue });
+            let queue = port.zero_copy_queue.map(|queue| (port.link, queue));
+            self.quarantined.push(Quarantined { until: now + QUARANTINE, worker, holder: port.holder, queue });
             close(port);
         }
         for due in self.quarantined.extract_if(.., |it| it.until <= now).collect::<Vec<_>>() {

@@ -8,7 +8,7 @@ use causeway_dataplane::spec::ServiceName;
 use causeway_dataplane::{Abandoned, DropReason, Frame, LinkId, Outbox, Summary, Tables, Verdict, inspect};
 use crossbeam::queue::ArrayQueue;
 
-use super::batch::{BATCH, BATCH_BYTES};
+use crate::port::BATCH;
 
 /// A tap's buffers together stay within this.
 const TAP_BYTES: usize = 16 << 20;
@@ -111,8 +111,8 @@ pub(super) struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(worker: usize) -> Self {
-        Self { worker, bytes: Vec::with_capacity(BATCH_BYTES), ends: Vec::with_capacity(BATCH) }
+    pub fn new(worker: usize, batch_bytes: usize) -> Self {
+        Self { worker, bytes: Vec::with_capacity(batch_bytes), ends: Vec::with_capacity(BATCH) }
     }
 
     pub fn remember(&mut self, frames: &[Frame<'_>]) {

@@ -1,4 +1,4 @@
-//! One worker's life: go round the sockets while there are packets, and sleep when there are none.
+//! One worker's life: go round the ports while there are packets, and sleep when there are none.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -14,10 +14,9 @@ use crossbeam::queue::ArrayQueue;
 use hdrhistogram::Histogram;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::batch::{BATCH, Batch};
+use super::batch::{Attached, Batch};
 use super::{Tap, monotonic, new_histogram};
-use crate::packet_socket::PacketSocket;
-use crate::xsk::{FRAMES, FramePool, Holder, Socket};
+use crate::port::{BATCH, FRAMES, FramePool, Holder};
 
 /// After a round with at least this many packets, more are likely to come sooner than a sleep would end.
 const LOADED: usize = BATCH / 4;
@@ -36,29 +35,10 @@ const STALLED_MILLISECONDS: i32 = 1;
 /// A device that has taken nothing for this many sleeps is down, and is tried again at the idle pace.
 const MAX_STALLS: u32 = 100;
 
-/// A socket, with what it is for.
-pub(super) struct Port {
-    pub socket: Socket,
-    /// On the host port: carries the frames in place of `socket`.
-    pub bypass: Option<Arc<PacketSocket>>,
-    pub link: u32,
-    pub queue: u32,
-    pub is_host_port: bool,
-    /// Its transmit ring may hold frames.
-    pub has_output: bool,
-}
-
-impl Port {
-    pub fn new(socket: Socket, link: u32, queue: u32, is_host_port: bool) -> Self {
-        Self { socket, bypass: None, link, queue, is_host_port, has_output: false }
-    }
-}
-
 pub(super) enum Command {
-    /// The socket goes back with frames to receive into.
-    Fill(Box<Socket>, Sender<Box<Socket>>),
-    Add(Box<Port>),
-    Bypass(Holder, Arc<PacketSocket>),
+    /// Runs with the worker's pool, to give a port that is about to be added its first frames.
+    Lend(Box<dyn FnOnce(&mut FramePool) + Send>),
+    Add(Attached),
     Remove(Holder),
     Reclaim(Holder),
     /// The sender is told once the worker has stopped. It goes on when the receiver loses its own sender.
@@ -119,14 +99,14 @@ pub(super) struct Setup {
     pub tables: Arc<ArcSwap<Tables>>,
     pub taps: Arc<ArcSwap<Vec<Arc<Tap>>>>,
     pub inbox: Receiver<Command>,
-    pub release: Sender<(usize, Port)>,
+    pub release: Sender<(usize, Attached)>,
     pub gauges: Arc<Gauges>,
     pub busy_poll: bool,
 }
 
 struct Worker {
     setup: Setup,
-    ports: Vec<Port>,
+    ports: Vec<Attached>,
     /// The ports' descriptors, then the bell's.
     waiting_on: Vec<libc::pollfd>,
     pool: FramePool,
@@ -175,7 +155,7 @@ impl Worker {
         }
     }
 
-    /// One batch from each socket. Returns the packets taken, and whether a device has yet to take some that were sent.
+    /// One batch from each port. Returns the packets taken, and whether a device has yet to take some that were sent.
     fn round(&mut self, now: Duration) -> (usize, bool) {
         let Self { setup, ports, pool, batch, latency, .. } = self;
         // A quarter of the frames are kept for sending, so no full ring can starve the others.
@@ -184,9 +164,7 @@ impl Worker {
         let fill_target = if now < self.more_sockets_until { share.min(FIRST_FILL) } else { share };
         let (mut packets, mut started) = (0, now);
         for at in 0..ports.len() {
-            // Also while packets wait, or a driver that ran out of frames would rest until all of them were handled.
-            ports[at].socket.prompt_receive();
-            if ports[at].socket.rx.waiting() == 0 && ports[at].bypass.is_none() {
+            if !ports[at].port.poll() {
                 continue;
             }
             let (tables, taps) = (setup.tables.load(), setup.taps.load());
@@ -195,7 +173,7 @@ impl Worker {
                 continue;
             }
             flush(ports, pool);
-            ports[at].socket.refill(pool, fill_target);
+            ports[at].port.replenish(pool, fill_target);
 
             let finished = monotonic();
             let nanos = finished.saturating_sub(std::mem::replace(&mut started, finished)).as_nanos() as u64;
@@ -205,10 +183,7 @@ impl Worker {
             packets += count;
         }
         let stalled = flush(ports, pool);
-        for port in ports.iter_mut() {
-            port.socket.reap(pool);
-            port.socket.refill(pool, fill_target);
-        }
+        ports.iter_mut().for_each(|it| it.port.replenish(pool, fill_target));
         if !latency.is_empty()
             && let Some(empty) = setup.gauges.emptied.pop()
         {
@@ -218,7 +193,7 @@ impl Worker {
     }
 
     fn sleep(&mut self, milliseconds: i32) {
-        let waiting: u32 = self.ports.iter().map(|port| port.socket.lent()).sum();
+        let waiting: u32 = self.ports.iter().map(|it| it.port.lent()).sum();
         self.setup.gauges.free_frames.store(self.pool.free_count() as u64 + u64::from(waiting), Ordering::Relaxed);
         // SAFETY: the pointer and the length describe the vector, whose descriptors are all open.
         let ready =
@@ -236,23 +211,16 @@ impl Worker {
         self.setup.gauges.has_commands.store(false, Ordering::SeqCst);
         loop {
             match self.setup.inbox.try_recv() {
-                Ok(Command::Fill(mut socket, reply)) => {
-                    socket.fill(&mut self.pool);
+                Ok(Command::Lend(lend)) => {
                     self.more_sockets_until = monotonic() + BETWEEN_SOCKETS;
-                    if let Err(unwanted) = reply.send(socket) {
-                        self.pool.reclaim(unwanted.0.holder);
-                    }
+                    lend(&mut self.pool);
                 }
                 Ok(Command::Add(port)) => {
                     self.more_sockets_until = monotonic() + BETWEEN_SOCKETS;
-                    self.ports.push(*port);
-                }
-                Ok(Command::Bypass(holder, socket)) => {
-                    let port = self.ports.iter_mut().find(|port| port.socket.holder == holder);
-                    port.into_iter().for_each(|port| port.bypass = Some(socket.clone()));
+                    self.ports.push(port);
                 }
                 Ok(Command::Remove(holder)) => {
-                    for port in self.ports.extract_if(.., |port| port.socket.holder == holder) {
+                    for port in self.ports.extract_if(.., |port| port.holder == holder) {
                         self.setup.release.send((self.setup.id, port)).ok();
                     }
                 }
@@ -262,9 +230,7 @@ impl Worker {
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return false,
             }
-            let bypasses = self.ports.iter().flat_map(|port| &port.bypass).map(|socket| socket.as_fd());
-            let sockets = self.ports.iter().map(|port| port.socket.handle.as_fd());
-            let fds = sockets.chain(bypasses).chain([self.setup.gauges.bell.as_fd()]);
+            let fds = self.ports.iter().filter_map(|it| it.port.descriptor()).chain([self.setup.gauges.bell.as_fd()]);
             self.waiting_on =
                 fds.map(|fd| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 }).collect();
         }
@@ -272,11 +238,11 @@ impl Worker {
 }
 
 /// Sends what the ports hold, and says whether any still holds some.
-fn flush(ports: &mut [Port], pool: &mut FramePool) -> bool {
+fn flush(ports: &mut [Attached], pool: &mut FramePool) -> bool {
     let mut stalled = false;
-    for port in ports.iter_mut().filter(|port| port.has_output) {
-        port.has_output = port.socket.flush(pool);
-        stalled |= port.has_output;
+    for attached in ports.iter_mut().filter(|it| it.has_output) {
+        attached.has_output = attached.port.flush(pool);
+        stalled |= attached.has_output;
     }
     stalled
 }

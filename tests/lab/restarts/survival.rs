@@ -155,6 +155,36 @@ fn a_thousand_flows_survive_kills_reloads_and_restarts() {
 }
 
 #[test]
+fn a_thousand_flows_survive_an_upgrade_from_the_release() {
+    let (site, mut config) = (Site::new(), Site::config());
+    config["manifests"] = json!(["services/"]);
+    // The default, which is XDP in the release and tc here.
+    config["interfaces"][1].as_object_mut().unwrap().remove("attach");
+    let mut dpd = Dpd::new(&site.net.gateway, &config);
+    dpd.set_manifests(&services(&[plan::A, plan::B]));
+    dpd.spawn_through(r#"shift; exec released-dpd "$@""#);
+    dpd.wait_ready();
+    let (leaks, crowd) = (Leaks::watch(&site.net), site.crowd());
+    // From here on, a flow that was lost and made again would likely get another backend.
+    dpd.set_manifests(&services(&[plan::A, plan::B, plan::C]));
+    Client::udp(&site.net.lan).await_server(WEB.ports(80)[0], "c");
+    let format = |dpd: &Dpd| std::fs::read(dpd.state_dir().join("flows")).unwrap()[8];
+    let has_old_programs = || site.net.gateway.sh("tc filter show dev lan ingress").contains("causeway");
+
+    dpd.kill();
+    assert_eq!((format(&dpd), has_old_programs()), (1, true));
+    for _ in ["the migration", "a restart after it"] {
+        dpd.start();
+        assert_restored(&dpd);
+        assert_eq!(dpd.ctl("status")["warnings"], json!([]));
+        crowd.assert_unharmed();
+        dpd.kill();
+    }
+    assert_eq!((format(&dpd), has_old_programs()), (2, false));
+    leaks.assert_none();
+}
+
+#[test]
 fn a_thousand_flows_survive_an_outage_of_the_api_server() {
     let (site, mut api) = (Site::new(), ApiServer::start());
     let lan = Client::tcp(&site.net.lan);

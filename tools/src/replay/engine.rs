@@ -12,6 +12,7 @@ use causeway_dataplane::{
 };
 use hdrhistogram::Histogram;
 
+use super::kernel::Kernel;
 use super::memory::{self, Pages};
 use super::replies::Conversation;
 use super::tape::Count;
@@ -19,7 +20,8 @@ use super::{Gateway, Sink, Summary};
 use crate::capture::{Annotation, MAX_PACKET_BYTES};
 
 const CACHE_LINE: usize = 64;
-/// Longer than any timeout. A wider gap between two timestamps counts as this, so that the ticks never wrap.
+/// Longer than any timeout. A wider gap between two timestamps counts as this, and the whole table is swept as
+/// often, so that no flow's idle time wraps.
 const MAX_GAP: Duration = Duration::from_secs(30 * 86_400);
 /// Records that are checked for expiry at each tick, once the table is half full.
 const SWEEP_STEP: usize = 1 << 15;
@@ -36,6 +38,7 @@ struct Queued {
 
 pub(super) struct Engine<'s> {
     pub gateway: Gateway,
+    kernel: Option<Kernel>,
     table: Arc<FlowTable>,
     pages: Pages,
     /// Whether an IPv6 packet has been seen.
@@ -70,6 +73,7 @@ impl<'s> Engine<'s> {
         let buffer: Box<[u8]> = vec![0; Outbox::SAFE_BATCH_BYTES + MAX_PACKET_BYTES].into();
         let start = buffer.as_ptr().addr().wrapping_neg() % CACHE_LINE;
         Ok(Self {
+            kernel: Kernel::new(&gateway.egress),
             gateway,
             pipeline: Pipeline::new(table.clone()),
             table,
@@ -100,17 +104,19 @@ impl<'s> Engine<'s> {
         if ticks {
             self.flush()?;
         }
+        let is_new_era = clock.as_secs() / MAX_GAP.as_secs() != self.clock.as_secs() / MAX_GAP.as_secs();
         self.clock = clock;
+        let sweep = |records| {
+            let tables = self.gateway.tables();
+            self.table.sweep(records, Tick::at(clock), tables.lifetimes(), tables.stamps());
+        };
         // This is the control thread's work. Until room is short it makes no difference, as lookups check the age too.
-        if ticks && self.table.len() > self.gateway.max_flows / 2 {
-            let records = self.sweep_from..self.sweep_from + SWEEP_STEP;
-            self.sweep_from = if records.end < self.table.layout().records { records.end } else { 0 };
-            self.table.sweep(
-                records,
-                Tick::at(clock),
-                self.gateway.tables().lifetimes(),
-                self.gateway.tables().stamps(),
-            );
+        if is_new_era {
+            sweep(0..usize::MAX);
+        } else if ticks && self.table.len() > self.gateway.max_flows / 2 {
+            let end = self.sweep_from + SWEEP_STEP;
+            sweep(self.sweep_from..end);
+            self.sweep_from = if end < self.table.layout().records { end } else { 0 };
         }
         Ok(())
     }
@@ -121,6 +127,8 @@ impl<'s> Engine<'s> {
         if self.end + frame.len() > Outbox::SAFE_BATCH_BYTES {
             self.flush()?;
         }
+        let arrival =
+            self.kernel.as_mut().map_or(arrival, |it| it.route(self.gateway.tables(), frame, arrival, self.clock));
         self.buffer[self.end..][..frame.len()].copy_from_slice(frame);
         self.end += frame.len().next_multiple_of(CACHE_LINE);
         self.queue.push(Queued { length: frame.len(), arrival, count, time_ns });

@@ -7,7 +7,7 @@ use causeway_control::api::{ExplainError, ExplainRequest, Explanation};
 use causeway_control::cluster::manifests;
 use causeway_control::config::{Config, ConfigError};
 use causeway_control::plan::{self, OfflineError};
-use causeway_dataplane::spec::{NetworkSpec, PolicySpec, Protocol, ServiceSpec};
+use causeway_dataplane::spec::{EgressSpec, NetworkSpec, PolicySpec, Protocol, ServiceSpec};
 use causeway_dataplane::{FlowTable, Readiness, Tables, TablesBuilder, Tick, Wiring};
 
 use super::made_up::{self, MadeUp};
@@ -26,6 +26,7 @@ pub struct Gateway {
     builder: TablesBuilder,
     node_port_addresses: Vec<IpAddr>,
     made_up: Option<MadeUp>,
+    pub(super) egress: Vec<EgressSpec>,
     pub(super) max_flows: usize,
     /// What an operator should know of the config and its Services, one line each.
     pub warnings: Vec<String>,
@@ -58,7 +59,14 @@ impl Gateway {
         builder.set_services(services.into_iter().map(|service| (service.name.clone(), Some(service))));
         builder.set_readiness(Readiness::Synced);
         let node_port_addresses = policy.node_ports.addresses.clone();
-        Self { builder, node_port_addresses, made_up: None, max_flows, warnings: Vec::new() }
+        Self {
+            builder,
+            node_port_addresses,
+            made_up: None,
+            egress: policy.egress.clone(),
+            max_flows,
+            warnings: Vec::new(),
+        }
     }
 
     /// What would happen to the first packet that this gateway ever saw.

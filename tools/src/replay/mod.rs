@@ -2,10 +2,12 @@
 //!
 //! Each captured packet is made into what would have come off a wire (`offload`), turned round if it is a reply that
 //! was captured on the client's side (`replies`), and queued for the `engine`, which runs and times batches as a worker
-//! does. `tape` keeps the frames for later passes. `gateway` holds the tables: a config's, or `made_up` ones.
+//! does, with `kernel` for the hooks that are not there. `tape` keeps the frames for later passes. `gateway` holds the
+//! tables: a config's, or `made_up` ones.
 
 mod engine;
 mod gateway;
+mod kernel;
 mod made_up;
 mod memory;
 mod offload;

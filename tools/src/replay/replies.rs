@@ -179,7 +179,7 @@ impl Replies {
 
 /// With direct server return a reply does not come our way, so it stays as it is.
 fn reply(conversation: Conversation, flow: &FlowInfo) -> Turn {
-    if flow.is_direct { Turn::Plain } else { Turn::Reply(conversation) }
+    if flow.is_direct() { Turn::Plain } else { Turn::Reply(conversation) }
 }
 
 /// Feeds a frame, turned round if it is a reply.

@@ -49,7 +49,7 @@ impl<'scope> Resuming<'scope> {
         let index = IndexMap::new(layout)?;
         let memory = index.memory()?;
         let (flows, adoption) = joined(checking.join())?.open(memory);
-        let indexing = Some(scope.spawn(|| adoption.finish()));
+        let indexing = Some(scope.spawn(|| adoption.finish(causeway_runtime::worker::now())));
         let (sockets, frames) = (Sockets::load()?, joined(allocating.join())?);
         let published = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
         let workers = Workers::start(frames, flows.table(), &published.reader(), config.workers.busy_poll)?;

@@ -81,7 +81,7 @@ fn steps(table: &FlowTable, size: usize) -> impl Iterator<Item = Range<usize>> +
 }
 
 fn service_of<'t>(flow: &FlowInfo, tables: &'t Tables) -> Option<&'t ServiceName> {
-    tables.service_at(flow.protocol, flow.frontend).filter(|_| !flow.is_egress)
+    tables.service_at(flow.protocol, flow.frontend).filter(|_| !flow.is_egress())
 }
 
 fn describe_flow(info: &FlowInfo, tables: &Tables) -> api::Flow {

@@ -1,8 +1,8 @@
 //! The table against a model, against rivals, and against sudden death.
 
+mod adoption;
 mod interleavings;
 mod model;
-mod recovery;
 mod threads;
 
 use std::cell::Cell;
@@ -81,7 +81,13 @@ fn essence(flow: Flow) -> Flow {
     let meta = flow.meta;
     Flow {
         id: 0,
-        meta: Meta::new(meta.is_v6(), meta.protocol(), meta.phase(), flags[0] | flags[1], meta.last_seen()),
+        meta: Meta::new(
+            meta.is_v6(),
+            meta.protocol(),
+            meta.phase(),
+            flags[0] | flags[1],
+            Tick(NOW.0.wrapping_sub(meta.idle(NOW).cast_unsigned())),
+        ),
         ..flow
     }
 }
@@ -110,8 +116,8 @@ fn audit(table: &FlowTable) -> Vec<Flow> {
     }
     assert_eq!((flows.index.occupied(), table.len()), (live.iter().flat_map(keys).count(), live.len()));
 
-    let free: Vec<_> = std::iter::from_fn(|| flows.room.take_any()).take(records + 1).collect();
-    free.iter().rev().for_each(|&id| flows.room.release(id));
+    let free: Vec<_> = std::iter::from_fn(|| flows.take_any()).take(records + 1).collect();
+    free.iter().rev().for_each(|&id| flows.release(id));
     let mut all: Vec<_> = live.iter().map(|flow| flow.id).chain(free).collect();
     all.sort_unstable();
     assert!(all.iter().copied().eq(0..records as u32), "records were lost or doubled: {all:?}");

@@ -55,7 +55,7 @@ proptest! {
                 }
                 Operation::Remove(n) if n < model.len() => {
                     let flow = stored(&model.remove(n));
-                    prop_assert!(table.flows().remove(&flow) && !table.flows().remove(&flow));
+                    prop_assert!(table.flows().remove(&flow, Ending::Deleted) && !table.flows().remove(&flow, Ending::Deleted));
                 }
                 Operation::Close(n) if n < model.len() => {
                     let flow = stored(&model[n]);
@@ -75,7 +75,7 @@ proptest! {
                 }
                 Operation::Resize(max_flows) => {
                     let old = reopen(std::mem::replace(&mut table, FlowTable::on_heap(max_flows)));
-                    prop_assert_eq!(table.import(&old), Recovery { adopted: model.len(), ..Recovery::default() });
+                    prop_assert_eq!(table.adopt_from(&old, NOW), Recovery { adopted: model.len(), ..Recovery::default() });
                 }
                 _ => continue,
             }
@@ -94,7 +94,7 @@ proptest! {
         let buckets: Vec<Line> = (0..32).map(|_| Line::default()).collect();
         let (index, mut model) = (Index { buckets: &buckets }, Vec::<(u64, Slot)>::new());
         for (bucket, high, low, id) in operations {
-            let hash = bucket << 59 | crate::conntrack::key::TAKEN | high << 24 | bucket << 1 | low;
+            let hash = bucket << 59 | crate::layout::HASH_TAKEN | high << 24 | bucket << 1 | low;
             let slot = Slot::new(hash, id, Direction::Reply, false);
             if let Some(at) = model.iter().position(|&entry| entry == (hash, slot)) {
                 index.remove(hash, model.remove(at).1);
@@ -133,9 +133,12 @@ fn a_stale_copy_cannot_change_the_records_next_tenant() {
     let table = FlowTable::on_heap(1);
     let readd = || add(&table, &numbered(0)).map(|()| holder(&table, numbered(0).forward()).unwrap()).unwrap();
     let stale = readd();
-    assert!(table.flows().remove(&stale));
+    assert!(table.flows().remove(&stale, Ending::Deleted));
     assert_eq!(readd().id, stale.id);
-    assert!(!table.flows().remove(&stale) && !table.flows().advance(&stale, in_phase(stale, Phase::Closed).progress()));
+    assert!(
+        !table.flows().remove(&stale, Ending::Deleted)
+            && !table.flows().advance(&stale, in_phase(stale, Phase::Closed).progress())
+    );
     assert_eq!(audit(&table), [numbered(0)]);
 }
 

@@ -112,21 +112,11 @@ fn what_a_rule_matches_and_cannot_be_translated_never_leaves() {
 }
 
 #[test]
-fn in_a_capture_rules_apply_at_once_and_replies_to_inbound_conversations_pass() {
+fn rules_apply_at_once_to_a_captured_packet_that_has_been_routed() {
     masquerading(|g| {
         let talk = g.open_by(Way::Capture, &udp(POD, REMOTE));
         assert_eq!(talk.source.ip(), OWN_WAN.ip());
         assert_eq!(g.send_by(Way::Capture, &talk.down()).forwarded(), udp(REMOTE, POD).ttl(63));
-
-        let conversations = [
-            [syn(CLIENT, A), tcp(A, CLIENT, SYN | ACK), tcp(A, CLIENT, ACK)],
-            [udp(CLIENT, A), udp(A, CLIENT), udp(A, CLIENT)],
-            [ping(CLIENT, A), pong(A, CLIENT), pong(A, CLIENT)],
-            [gre(CLIENT, A), gre(A, CLIENT), gre(A, CLIENT)],
-        ];
-        for message in conversations.as_flattened() {
-            assert_eq!(g.send_by(Way::Capture, message).verdict, Verdict::Passed, "{message:?}");
-        }
     });
 }
 

@@ -4,6 +4,7 @@ mod access;
 mod counting;
 mod direct;
 mod egress;
+mod events;
 mod explaining;
 mod fragments;
 mod headers;

@@ -4,11 +4,9 @@
 //! any other with no copy, and each socket still chooses zero-copy for itself; sockets that share one registration must
 //! all have the same mode, and the host port can only copy.
 
-mod frames;
 mod ring;
 mod socket;
+mod traffic;
 
-pub use frames::FrameSize;
-pub(crate) use frames::{FRAMES, FrameArea, FramePool, Holder};
 pub use socket::SocketDrops;
-pub(crate) use socket::{Descriptor, MORE_BUFFERS, Mode, Socket, SocketHandle, takes_multi_buffer};
+pub(crate) use socket::{Mode, Socket, SocketHandle, takes_multi_buffer};

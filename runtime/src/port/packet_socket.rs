@@ -1,27 +1,19 @@
 //! Packet sockets, which serve the host port where AF_XDP cannot: they need no XDP program, and take frames of any length.
 #![allow(unsafe_code)]
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use nix::sys::socket::{self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrLike, sockopt};
+use causeway_dataplane::layout::LABEL_MARKER;
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, sockopt};
 
-use crate::socket_options::{get_option, set_option};
+use super::{FramePool, Intake, Outgoing, Port};
+use crate::raw_socket::{get_option, link_address, set_option};
 
 /// About as many full frames as an AF_XDP ring holds.
 const BUFFER_BYTES: usize = 4 << 20;
-
-/// A packet socket's address for the frames of one EtherType on a link.
-pub fn link_address(link: u32, ether_type: u16) -> io::Result<LinkAddr> {
-    // SAFETY: the structure is all integers.
-    let mut address: libc::sockaddr_ll = unsafe { std::mem::zeroed() };
-    (address.sll_family, address.sll_protocol) = (libc::AF_PACKET as u16, ether_type.to_be());
-    address.sll_ifindex = link as i32;
-    // SAFETY: the pointer and the length describe `address`.
-    unsafe { LinkAddr::from_raw((&raw const address).cast(), Some(size_of_val(&address) as u32)) }
-        .ok_or(io::ErrorKind::InvalidInput.into())
-}
 
 /// One worker's share of a link's frames.
 pub struct PacketSocket {
@@ -49,29 +41,34 @@ impl PacketSocket {
         (0..count).map(&mut join).collect()
     }
 
-    /// Takes a waiting frame, and returns its length.
-    #[inline]
-    pub fn receive(&self, into: &mut [u8]) -> Option<usize> {
-        socket::recv(self.fd.as_raw_fd(), into, MsgFlags::empty()).ok()
-    }
-
-    #[inline]
-    pub fn send(&self, header: &[u8], packet: &[u8]) -> bool {
-        nix::sys::uio::writev(&self.fd, &[IoSlice::new(header), IoSlice::new(packet)]).is_ok()
-    }
-
     /// Frames that found its buffer full.
     pub fn overflowed(&self) -> u64 {
         // SAFETY: the structure is all integers.
         let counts =
-            unsafe { get_option::<libc::tpacket_stats>(self.as_fd(), libc::SOL_PACKET, libc::PACKET_STATISTICS) };
+            unsafe { get_option::<libc::tpacket_stats>(self.fd.as_fd(), libc::SOL_PACKET, libc::PACKET_STATISTICS) };
         let new = counts.map_or(0, |counts| counts.tp_drops.into());
         self.overflowed.fetch_add(new, Ordering::SeqCst) + new
     }
 }
 
-impl AsFd for PacketSocket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+/// The control thread shares the socket, to read its losses.
+impl Port for Arc<PacketSocket> {
+    fn receive(&mut self, _pool: &mut FramePool, intake: &mut Intake<'_, '_>) {
+        while intake.has_room()
+            && let Ok(len) = socket::recv(self.fd.as_raw_fd(), intake.scratch, MsgFlags::empty())
+        {
+            // The socket also sees what others send on the link.
+            if intake.scratch.first() == Some(&LABEL_MARKER) {
+                intake.push_scratch(len);
+            }
+        }
+    }
+
+    fn transmit(&mut self, _pool: &mut FramePool, run: &mut [Outgoing<'_>]) -> usize {
+        run.iter().take_while(|frame| nix::unistd::write(&self.fd, frame.bytes).is_ok()).count()
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.fd.as_fd())
     }
 }

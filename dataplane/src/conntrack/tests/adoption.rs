@@ -1,4 +1,4 @@
-//! What a new process makes of records that a killed writer, or a bad disk, left behind.
+//! Flows that come from elsewhere, and records that a killed writer, a bad disk or an earlier format left behind.
 
 use proptest::prelude::*;
 
@@ -86,7 +86,11 @@ fn a_killed_supersede_leaves_the_reply_direction() {
 #[test]
 fn a_killed_delete_leaves_the_whole_flow_or_none() {
     for old in [0, 1].map(numbered) {
-        kill_at_every_step(Some(old), |table| assert!(table.flows().remove(&stored(table, &old))), &[Some(old), None]);
+        kill_at_every_step(
+            Some(old),
+            |table| assert!(table.flows().remove(&stored(table, &old), Ending::Deleted)),
+            &[Some(old), None],
+        );
     }
 }
 
@@ -136,7 +140,7 @@ fn no_thread_waits_for_one_that_has_stopped() {
         let table = with_bystanders(16);
         let finished = finishes_within(steps, || {
             add(&table, &numbered(0)).unwrap();
-            table.flows().remove(&stored(&table, &numbered(0)));
+            table.flows().remove(&stored(&table, &numbered(0)), Ending::Deleted);
         });
         if holder(&table, numbered(0).forward()).is_none() {
             assert_eq!(add(&table, &numbered(0)), Ok(()), "after {steps} steps");
@@ -186,7 +190,7 @@ proptest! {
         }
         let report = if imported {
             let old = std::mem::replace(&mut table, FlowTable::on_heap(32));
-            table.import(&old)
+            table.adopt_from(&old, NOW)
         } else {
             table.recover()
         };
@@ -204,7 +208,7 @@ fn a_smaller_table_takes_the_proven_flows_first() {
     let phase = |n: u32| [Phase::Opening, Phase::Closed, Phase::Established][n as usize % 3];
     (0..90).for_each(|n| add(&old, &in_phase(numbered(n), phase(n))).unwrap());
     let new = FlowTable::on_heap(32);
-    assert_eq!(new.import(&reopen(old)), Recovery { adopted: 34, left_out: 56, ..Recovery::default() });
+    assert_eq!(new.adopt_from(&reopen(old), NOW), Recovery { adopted: 34, left_out: 56, ..Recovery::default() });
     assert_eq!(audit(&new).iter().filter(|flow| flow.meta.phase() == Phase::Established).count(), 30);
 }
 
@@ -212,7 +216,10 @@ fn a_smaller_table_takes_the_proven_flows_first() {
 fn while_the_wide_memory_is_withheld_nothing_is_written_to_it() {
     let new = FlowTable::on_heap(32);
     new.set_takes_ipv6(false);
-    assert_eq!(new.import(&reopen(with_bystanders(8))), Recovery { adopted: 4, left_out: 3, ..Recovery::default() });
+    assert_eq!(
+        new.adopt_from(&reopen(with_bystanders(8)), NOW),
+        Recovery { adopted: 4, left_out: 3, ..Recovery::default() }
+    );
     assert_eq!([0, 1].map(|n| add(&new, &numbered(n))), [Ok(()), Err(Conflict::NoRoom)]);
     assert!(new.flows().wide.as_flattened().iter().all(|word| load(word) == 0));
 }
@@ -233,7 +240,7 @@ fn connections_and_affinity_outlive_a_restart_at_any_size() {
                     old.recover();
                     return old;
                 };
-                new.import(&old);
+                new.adopt_from(&old, NOW);
                 new
             });
             assert!(g.worker.table.flows().may_be_replier(g.family.ip(*A.ip()).into()));
@@ -262,4 +269,126 @@ fn a_restart_forgets_every_shortcut() {
         g.builder.set_readiness(crate::Readiness::Synced);
         g.send(&talk.up()).dropped(crate::DropReason::InternalOnly);
     });
+}
+
+fn listed(table: &FlowTable, now: Tick) -> Vec<FlowInfo> {
+    let mut flows = Vec::new();
+    table.visit(0..usize::MAX, now, &lifetimes(), |flow| {
+        flows.push(*flow);
+        false
+    });
+    flows
+}
+
+/// Rewrites each flow's first word by the table that the release's manual gives for format 1.
+fn in_format_1(table: FlowTable) -> FlowTable {
+    const FLAGS: [Flags; 10] = [
+        Flags::DNS,
+        Flags::VIA_KERNEL,
+        Flags::FROM_HOST,
+        Flags::EGRESS,
+        Flags::CLIENT_INTERNAL,
+        Flags::REPLIED,
+        Flags::REPLY_INTERNAL,
+        Flags::DIRECT,
+        Flags::SUPERSEDED,
+        Flags::SYN_AGAIN,
+    ];
+    let flows = table.flows();
+    for Flow { id, meta, .. } in (0..flows.records.len() as u32).filter_map(|id| flows.get(id)) {
+        let steady = Direction::BOTH.map(|direction| meta.is_steady(meta.is_v6(), meta.protocol(), direction));
+        let bits = [(meta.is_v6(), 2), (steady[0], 3), (steady[1], 4)]
+            .into_iter()
+            .chain(FLAGS.map(|it| meta.has(it)).into_iter().zip(11..));
+        let seen = NOW.0.wrapping_sub(meta.idle(NOW).cast_unsigned());
+        let fields =
+            2 | (meta.protocol() as u64) << 5 | (meta.phase() as u64) << 7 | 0x7ff << 21 | u64::from(seen) << 32;
+        store(&flows.records[id as usize][0], bits.fold(fields, |word, (is_set, at)| word | u64::from(is_set) << at));
+    }
+    reopen(table)
+}
+
+/// Every protocol, phase and flag, in both families.
+fn assorted() -> FlowTable {
+    let table = FlowTable::on_heap(16);
+    for n in 0..13 {
+        let (plain, protocol) =
+            (numbered(n), [Protocol::Tcp, Protocol::Udp, Protocol::Sctp, Protocol::Icmp][n as usize / 2 % 4]);
+        let flags = Meta(crate::layout::FLAG_DNS << (n % 10)).flags();
+        let meta =
+            Meta::new(plain.meta.is_v6(), protocol, Phase::from_bits((n * 5 % 13).into()), flags, Tick(NOW.0 - n));
+        add(&table, &Flow { meta, tuples: plain.tuples.map(|tuple| Tuple { protocol, ..tuple }), ..plain }).unwrap();
+    }
+    table
+}
+
+#[test]
+fn format_1_is_migrated_whole_however_often_the_start_is_killed() {
+    let expected = listed(&assorted(), NOW);
+    for steps in 0.. {
+        let table = in_format_1(assorted());
+        let finished = finishes_within(steps, || _ = table.recover());
+        let table = reopen(table);
+        assert_eq!(table.recover(), Recovery { adopted: 13, ..Recovery::default() });
+        assert_eq!((listed(&table, NOW), audit(&table)), (expected.clone(), audit(&assorted())));
+        if finished {
+            break;
+        }
+    }
+    let resized = FlowTable::on_heap(64);
+    resized.adopt_from(&in_format_1(assorted()), NOW);
+    assert_eq!(audit(&resized), audit(&assorted()));
+}
+
+#[test]
+fn a_portable_flow_keeps_its_ages_on_any_clock() {
+    let flows = listed(&assorted(), NOW);
+    for now in [0, 5, 1 << 26, u32::MAX].map(Tick) {
+        let table = FlowTable::on_heap(16);
+        flows.iter().for_each(|flow| table.adopt(flow, now).unwrap());
+        assert_eq!(listed(&table, now), flows);
+        let later = listed(&table, Tick(now.0.wrapping_add(4)));
+        assert_eq!(
+            (later[0].age, later[0].idle),
+            (flows[0].age + Tick::duration(4), flows[0].idle + Tick::duration(4))
+        );
+    }
+}
+
+#[test]
+fn adoption_refuses_what_is_unsound_taken_or_without_room() {
+    let (table, flows) = (FlowTable::on_heap(2), listed(&assorted(), NOW));
+    let (v4, v6) = (flows[0], flows[1]);
+    let unsound = [
+        FlowInfo { backend: v6.backend, ..v4 },
+        FlowInfo { flags: Flags::DIRECT, ..v4 },
+        FlowInfo { idle: Duration::from_secs(199 * 86_400), ..v4 },
+    ];
+    assert_eq!(unsound.map(|flow| table.adopt(&flow, NOW)), [Err(NotAdopted::Unsound); 3]);
+    let outcomes = [v4, v4, v6, flows[2]].map(|flow| table.adopt(&flow, NOW));
+    assert_eq!(outcomes, [Ok(()), Err(NotAdopted::Taken), Ok(()), Err(NotAdopted::NoRoom)]);
+    assert_eq!(audit(&table).len(), 2);
+}
+
+#[test]
+fn connections_go_on_through_a_table_that_adopted_them() {
+    in_both_families(|g| {
+        let talks: Vec<_> = openers(CLIENT, INGRESS_IP).iter().map(|first| g.establish(first)).collect();
+        let (flows, now) = (g.flows(), g.now());
+        g.restart(|_| {
+            let peer = FlowTable::on_heap(64);
+            flows.iter().for_each(|flow| peer.adopt(flow, now).unwrap());
+            peer
+        });
+        g.serve(service(0, &[A, B]));
+        g.builder.set_readiness(crate::Readiness::Synced);
+        talks.iter().for_each(|talk| g.carries(talk));
+    });
+}
+
+#[test]
+fn a_flow_stays_expired_for_half_a_year_and_is_fresh_for_a_clock_that_lags() {
+    let (meta, day) = (numbered(0).meta, Tick::span(86_400).cast_signed());
+    let is_expired = |days: i32| lifetimes().is_expired(meta, Tick(NOW.0.wrapping_add_signed(days * day)));
+    assert_eq!([-2, 0, 2, 99, 100, 190].map(is_expired), [false, false, true, true, true, true]);
 }

@@ -1,11 +1,18 @@
-//! Takes over the records that an earlier run left, which is most of the time that open flows wait for a start.
+//! Brings in flows that no packet has opened here.
+//!
+//! `adopt` takes one portable flow, from wherever it comes. The records that an earlier run left in this table's own
+//! memory are adopted where they lie and in stages, since that is most of the time that open flows wait for a start.
 
+use super::events::{Change, Ending};
 use super::index::Slot;
 use super::meta::{Direction, Life, Meta};
+use super::portable::FlowInfo;
+use super::record::Flow;
 use super::room::share_of;
 use super::shortcut::Shortcut;
 use super::storage::FlowTable;
-use super::table::Flows;
+use super::table::{Conflict, Flows};
+use crate::clock::Tick;
 use crate::cpu::Cpu;
 use crate::hint::{expect, usually};
 
@@ -24,8 +31,31 @@ pub struct Recovery {
     pub left_out: usize,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NotAdopted {
+    /// Its addresses are of two families, or it contradicts itself in another way.
+    Unsound,
+    /// Another flow has one of its tuples.
+    Taken,
+    /// No record is free. Adoption evicts nobody.
+    NoRoom,
+}
+
 impl FlowTable {
-    /// Takes over the intact records that an earlier run left, and frees all others. It does not touch the index.
+    /// Adds a flow, which any thread may do at any time. Its first packet each way meets this gateway's own rules.
+    pub fn adopt(&self, flow: &FlowInfo, now: Tick) -> Result<(), NotAdopted> {
+        let (flows, flow) = (self.flows(), flow.to_flow(now).ok_or(NotAdopted::Unsound)?);
+        let id =
+            (flows.takes_ipv6 || !flow.meta.is_v6()).then(|| flows.take_any()).flatten().ok_or(NotAdopted::NoRoom)?;
+        match flows.insert(id, flow.meta, &flows.keys(&flow.tuples), flow.marks, flow.created, Shortcut::NONE) {
+            Ok(()) => flows.report(Change::Adopted, || Some(Flow { id, ..flow })),
+            Err(Conflict::Taken) => return Err(NotAdopted::Taken),
+            Err(Conflict::NoRoom) => return Err(NotAdopted::NoRoom),
+        }
+        Ok(())
+    }
+
+    /// Keeps the intact records that an earlier run left, in today's format, and frees all others. It does not touch the index.
     ///
     /// Nothing else may use the table from now until `index_all` has returned.
     pub fn check_all(&self) -> Recovery {
@@ -33,7 +63,7 @@ impl FlowTable {
         for id in 0..flows.records.len() as u32 {
             flows.prefetch_record(id + 2 * GROUP as u32, false);
             if let Some(share) = flows.check(id, &mut report) {
-                flows.room.adopt(id, share);
+                flows.keep(id, share);
                 report.adopted += 1;
             }
         }
@@ -70,8 +100,8 @@ impl FlowTable {
         self.index_all(self.check_all())
     }
 
-    /// Copies in the stored flows and affinity of a table of another size with the same key, the proven flows first.
-    pub fn import(&self, old: &FlowTable) -> Recovery {
+    /// Adopts the stored flows and affinity of a table of another size with the same key, the proven flows first.
+    pub fn adopt_from(&self, old: &FlowTable, now: Tick) -> Recovery {
         let (flows, old) = (self.flows(), old.flows());
         let mut report = Recovery::default();
         for proven in [true, false] {
@@ -81,12 +111,7 @@ impl FlowTable {
                 if proven == (phase.is_unproven() || phase.is_over()) {
                     continue;
                 }
-                let id = (flows.takes_ipv6 || !flow.meta.is_v6()).then(|| flows.room.take_any()).flatten();
-                let copied = id.is_some_and(|id| {
-                    flows
-                        .insert(id, flow.meta, &flows.keys(&flow.tuples), flow.marks, flow.created, Shortcut::NONE)
-                        .is_ok()
-                });
+                let copied = self.adopt(&FlowInfo::new(&flow, now), now).is_ok();
                 *if copied { &mut report.adopted } else { &mut report.left_out } += 1;
             }
         }
@@ -100,9 +125,14 @@ impl Flows<'_> {
     #[inline(always)]
     fn check(&self, id: u32, report: &mut Recovery) -> Option<usize> {
         let record = self.record(id)?;
-        let meta = record.meta();
+        let stored = record.meta();
+        let meta = stored.migrated();
         if meta.is(Life::Idle) {
             return None;
+        }
+        // The first word tells its own format, so a start that is killed half way leaves nothing in doubt.
+        if meta != stored {
+            record.set_meta(meta);
         }
         let share = match expect(meta.is(Life::Live)) {
             Some(()) if !meta.is_v6() => record.intact_tuple(meta, false).map(|tuple| share_of(&tuple, meta)),
@@ -146,7 +176,7 @@ impl Flows<'_> {
             && flow().is_some_and(|flow| self.find(&flow.tuples[slot.direction() as usize]).is_some());
         let is_indexed = !is_taken && self.index.insert(hash, slot, None).is_some();
         if !is_indexed {
-            flow().inspect(|flow| _ = self.remove(flow));
+            flow().inspect(|flow| _ = self.remove(flow, Ending::Replaced));
         }
         is_indexed
     }

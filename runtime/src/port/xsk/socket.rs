@@ -1,4 +1,4 @@
-//! One AF_XDP socket: a queue of an interface, and its four rings.
+//! Opens an AF_XDP socket: a queue of an interface, and its four rings.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -9,25 +9,16 @@ use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 
-use super::frames::{FRAMES, FrameArea, FramePool, FrameSize, Holder};
 use super::ring::Ring;
-use crate::socket_options::{get_option, set_option};
+use crate::port::{FrameArea, FrameSize, Holder};
+use crate::raw_socket::{get_option, set_option};
 use crate::steering::Allowance;
 
 pub type Descriptor = libc::xdp_desc;
-/// In a descriptor's options: the packet goes on in the next one.
-pub const MORE_BUFFERS: u32 = libc::XDP_PKT_CONTD;
-const RING_SIZE: u32 = 2048;
+pub(super) const RING_SIZE: u32 = 2048;
 
 /// Since Linux 6.17: how many frames one `sendto` takes in copy mode, in place of 32.
 const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
-/// The frames that a socket gets to receive into, however few are free.
-const LEAST_LENT: u32 = 64;
-/// The frames that a zero-copy socket keeps, and how many of them our own packets must leave to the host's.
-const ZERO_COPY_LENT: u32 = 1536;
-const HOST_RESERVE: u32 = 512;
-/// The frames that stay free for sending, and for the sockets to come.
-const KEPT_FREE: usize = FRAMES / 8;
 const BUSY_POLL_MICROSECONDS: i32 = 20;
 const BUSY_POLL_BUDGET: i32 = 64;
 
@@ -78,11 +69,11 @@ impl AddAssign for SocketDrops {
 
 /// The part of a socket that the control thread keeps.
 pub struct SocketHandle {
-    fd: OwnedFd,
+    pub(super) fd: OwnedFd,
     pub mode: Mode,
-    refused_by_device: AtomicU64,
+    pub(super) refused_by_device: AtomicU64,
     /// Set once the socket is bound, if it is in zero-copy.
-    allowance: OnceLock<Allowance>,
+    pub(super) allowance: OnceLock<Allowance>,
     /// The kernel writes to the area until the socket is closed.
     _area: FrameArea,
 }
@@ -90,11 +81,11 @@ pub struct SocketHandle {
 pub struct Socket {
     pub handle: Arc<SocketHandle>,
     pub holder: Holder,
-    pub rx: Ring<Descriptor>,
-    pub tx: Ring<Descriptor>,
-    fill: Ring<u64>,
-    completion: Ring<u64>,
-    busy_poll: bool,
+    pub(super) rx: Ring<Descriptor>,
+    pub(super) tx: Ring<Descriptor>,
+    pub(super) fill: Ring<u64>,
+    pub(super) completion: Ring<u64>,
+    pub(super) busy_poll: bool,
 }
 
 fn open() -> io::Result<OwnedFd> {
@@ -159,108 +150,6 @@ impl Socket {
         // It only makes sending cheaper, and older kernels lack it.
         set_option(self.handle.as_fd(), libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, RING_SIZE / 4).ok();
         Ok(())
-    }
-
-    #[inline]
-    fn is_zero_copy(&self) -> bool {
-        self.handle.mode == Mode::ZeroCopy
-    }
-
-    /// Gives a new socket its first frames. One in zero-copy gets none if its share is not free.
-    pub fn fill(&mut self, pool: &mut FramePool) {
-        if !self.is_zero_copy() || pool.free_count() >= KEPT_FREE + ZERO_COPY_LENT as usize {
-            self.refill(pool, LEAST_LENT);
-        }
-    }
-
-    pub fn has_frames(&self) -> bool {
-        !self.is_zero_copy() || self.lent() == ZERO_COPY_LENT
-    }
-
-    /// Takes over the entry of its place among the steering programs' sockets.
-    pub fn keep_to(&self, allowance: Allowance) {
-        allowance.reset(self.is_zero_copy());
-        if self.is_zero_copy() {
-            self.handle.allowance.set(allowance).ok();
-            self.extend_allowance();
-        }
-    }
-
-    #[inline]
-    fn extend_allowance(&self) {
-        if let Some(allowance) = self.handle.allowance.get() {
-            allowance.extend_to(self.fill.position().wrapping_sub(HOST_RESERVE));
-        }
-    }
-
-    /// Takes back the frames that have been sent.
-    #[inline]
-    pub fn reap(&mut self, pool: &mut FramePool) {
-        if self.completion.waiting() > 0 {
-            std::iter::from_fn(|| self.completion.pop()).for_each(|address| pool.give(address));
-            self.completion.release();
-        }
-    }
-
-    /// Gives the kernel frames to receive into, until it has `share` of them or can use no more.
-    #[inline]
-    pub fn refill(&mut self, pool: &mut FramePool, share: u32) {
-        // In copy mode a frame beyond the receive ring's room would only have a packet copied in before it is dropped.
-        let (target, least) =
-            if self.is_zero_copy() { (ZERO_COPY_LENT, ZERO_COPY_LENT) } else { (share.min(RING_SIZE), LEAST_LENT) };
-        // Sockets that came earlier may hold more than their share.
-        let spare = pool.free_count().saturating_sub(KEPT_FREE) as u32;
-        let missing = target.saturating_sub(self.lent()).min(spare.max(least.saturating_sub(self.lent())));
-        let missing = if missing > 0 { missing.min(RING_SIZE - self.fill.outstanding()) } else { 0 };
-        for address in (0..missing).map_while(|_| pool.take(self.holder)) {
-            self.fill.push(address);
-        }
-        if missing > 0 {
-            self.fill.submit();
-            self.extend_allowance();
-        }
-    }
-
-    /// The frames given to receive into and not taken back. The fill ring shows only some of them, since a zero-copy
-    /// driver moves them on to the NIC's own ring.
-    #[inline]
-    pub fn lent(&self) -> u32 {
-        self.fill.position().wrapping_sub(self.rx.position())
-    }
-
-    /// Has the driver look for packets, if it has stopped doing so or is polled from here.
-    #[inline]
-    pub fn prompt_receive(&self) {
-        if self.busy_poll || self.is_zero_copy() && self.fill.needs_wakeup() {
-            let null = std::ptr::null_mut();
-            // SAFETY: with no buffer and no address, the call only runs the driver.
-            unsafe {
-                libc::recvfrom(self.handle.fd.as_raw_fd(), null, 0, libc::MSG_DONTWAIT, null.cast(), null.cast())
-            };
-        }
-    }
-
-    /// Sends what is in the transmit ring, and says whether the device has yet to take some of it.
-    pub fn flush(&mut self, pool: &mut FramePool) -> bool {
-        self.tx.submit();
-        let mut outstanding = self.tx.outstanding();
-        while outstanding > 0 && (self.busy_poll || self.tx.needs_wakeup() || !self.is_zero_copy()) {
-            let null = std::ptr::null();
-            // SAFETY: with no buffer and no address, the call only takes what is in the ring.
-            let result =
-                unsafe { libc::sendto(self.handle.fd.as_raw_fd(), null, 0, libc::MSG_DONTWAIT, null.cast(), 0) };
-            let before = std::mem::replace(&mut outstanding, self.tx.outstanding());
-            if Errno::result(result) == Err(Errno::EBUSY) && outstanding < before {
-                // A count with one writer, through which nothing is published.
-                self.handle.refused_by_device.fetch_add(1, Ordering::Relaxed);
-            }
-            self.reap(pool);
-            // In copy mode a call takes only so many frames. A zero-copy driver goes on by itself.
-            if outstanding == before || self.is_zero_copy() {
-                break;
-            }
-        }
-        outstanding > 0
     }
 }
 

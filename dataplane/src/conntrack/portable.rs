@@ -1,0 +1,73 @@
+//! A flow apart from any table, process or clock.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use super::meta::{Flags, Meta};
+use super::phase::Phase;
+use super::record::Flow;
+use crate::address::Tuple;
+use crate::clock::Tick;
+use crate::spec::Protocol;
+
+/// All that a flow is. People are shown it, events carry it, and `FlowTable::adopt` makes the flow again from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowInfo {
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    /// What the client addressed: a frontend, or for an egress flow the remote peer.
+    pub frontend: SocketAddr,
+    /// The source that the backend sees.
+    pub translated_client: SocketAddr,
+    pub backend: SocketAddr,
+    /// With `Flags::DIRECT`: the neighbour that the packets are sent to.
+    pub neighbour: Option<IpAddr>,
+    pub phase: Phase,
+    pub flags: Flags,
+    /// The client's and the backend's recent TCP sequence number, or SCTP verification tag.
+    pub marks: [u32; 2],
+    pub age: Duration,
+    /// Coarse: it may be too long by a 64th of the flow's timeout, and at most 16 seconds.
+    pub idle: Duration,
+}
+
+impl FlowInfo {
+    pub(super) fn new(flow: &Flow, now: Tick) -> Self {
+        let (forward, reply, is_direct) = (flow.forward(), flow.reply(), flow.meta.has(Flags::DIRECT));
+        Self {
+            protocol: flow.meta.protocol(),
+            client: forward.source(),
+            frontend: forward.destination(),
+            translated_client: if is_direct { forward.source() } else { reply.destination() },
+            backend: reply.source(),
+            neighbour: is_direct.then(|| reply.dst.ip()),
+            phase: flow.meta.phase(),
+            flags: flow.meta.flags(),
+            marks: flow.marks,
+            age: Tick::duration(now.since(flow.created)),
+            idle: Tick::duration(flow.meta.idle(now).max(0).cast_unsigned()),
+        }
+    }
+
+    /// The flow by this clock, and with no record yet; `None` if it contradicts itself, or has outlived every timeout.
+    pub(super) fn to_flow(self, now: Tick) -> Option<Flow> {
+        let mut reply_to = self.translated_client;
+        self.neighbour.into_iter().for_each(|neighbour| reply_to.set_ip(neighbour));
+        let tuples = [(self.client, self.frontend), (self.backend, reply_to)];
+        let tuples = tuples.map(|(source, destination)| Tuple::new(self.protocol, source, destination));
+        let v6 = tuples[0].src.is_v6();
+        let is_sound = tuples.iter().all(|tuple| tuple.src.is_v6() == v6 && tuple.dst.is_v6() == v6)
+            && self.neighbour.is_some() == self.is_direct()
+            && self.idle <= Tick::duration(Tick::span(u32::MAX));
+        let meta = Meta::new(v6, self.protocol, self.phase, self.flags, now.minus(self.idle));
+        is_sound.then_some(Flow { id: 0, meta, tuples, marks: self.marks, created: now.minus(self.age) })
+    }
+
+    pub fn is_egress(&self) -> bool {
+        self.flags.has(Flags::EGRESS)
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.flags.has(Flags::DIRECT)
+    }
+}

@@ -1,0 +1,135 @@
+//! Where everything lies that the workers share with the BPF programs, or with the next run.
+//!
+//! The runtime's build script includes this file and writes the programs' header from it, so it may use nothing else of
+//! the crate. A field of a word is given by its mask. `docs/state.md` says which of this is stored format.
+
+macro_rules! shared {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: $type = $value;)*
+
+        /// Every number of this file, by name.
+        pub const ALL: &[(&str, u64)] = &[$((stringify!($name), $name as u64)),*];
+    };
+}
+
+/// The mask of `count` bits from bit `first` on.
+const fn bits(first: u32, count: u32) -> u64 {
+    ((1 << count) - 1) << first
+}
+
+/// The value of a field.
+#[inline(always)]
+pub const fn field(word: u64, mask: u64) -> u64 {
+    (word & mask) >> mask.trailing_zeros()
+}
+
+/// A word in which only one field is set. What does not fit the field is cut off.
+#[inline(always)]
+pub const fn placed(value: u64, mask: u64) -> u64 {
+    value << mask.trailing_zeros() & mask
+}
+
+shared! {
+    /// The words of a cache line, which is what a record and a bucket each take.
+    LINE_WORDS: usize = 8;
+
+    // A record's words. Where there are two, or two halves, the forward direction's comes first.
+    /// The `META_` and `FLAG_` fields: all that one compare-and-swap must decide.
+    RECORD_META: usize = 0;
+    /// Two words of IPv4 addresses. IPv6 has four a direction, in a line of its own.
+    RECORD_ADDRESSES: usize = 1;
+    /// Both tuples' ports. In a free record, the number of the next free one.
+    RECORD_PORTS: usize = 3;
+    /// The forward direction's IP and transport checksum deltas, and then the tick of creation.
+    RECORD_DELTAS: usize = 4;
+    /// Each direction's recent TCP sequence number, or its SCTP verification tag.
+    RECORD_SEQUENCES: usize = 5;
+    /// Two words of `SHORTCUT_` fields.
+    RECORD_SHORTCUTS: usize = 6;
+
+    META_LIFE: u64 = bits(0, 2);
+    META_V6: u64 = bits(2, 1);
+    /// For each direction: a plain packet changes nothing.
+    META_STEADY: u64 = bits(3, 2);
+    /// TCP, UDP, SCTP or ICMP echo. Four values are free.
+    META_PROTOCOL: u64 = bits(5, 3);
+    /// Three values are free.
+    META_PHASE: u64 = bits(8, 4);
+    /// The highest five are free.
+    META_FLAGS: u64 = bits(12, 15);
+    /// Grows with each flow that the record holds.
+    META_GENERATION: u64 = bits(27, 11);
+    /// The low bits of the last packet's tick. They span 198 days, and no timeout is over 30.
+    META_LAST_SEEN: u64 = bits(38, 26);
+
+    LIFE_FREE: u64 = 0;
+    LIFE_PENDING: u64 = 1;
+    /// Live, with the rest of the word as format 1 had it.
+    LIFE_FORMAT_1: u64 = 2;
+    LIFE_LIVE: u64 = 3;
+
+    FLAG_DNS: u64 = bits(12, 1);
+    FLAG_VIA_KERNEL: u64 = bits(13, 1);
+    FLAG_FROM_HOST: u64 = bits(14, 1);
+    FLAG_EGRESS: u64 = bits(15, 1);
+    FLAG_CLIENT_INTERNAL: u64 = bits(16, 1);
+    FLAG_REPLIED: u64 = bits(17, 1);
+    FLAG_REPLY_INTERNAL: u64 = bits(18, 1);
+    FLAG_DIRECT: u64 = bits(19, 1);
+    FLAG_SUPERSEDED: u64 = bits(20, 1);
+    FLAG_SYN_AGAIN: u64 = bits(21, 1);
+
+    SHORTCUT_STAMP: u64 = bits(0, 16);
+    SHORTCUT_HOP: u64 = bits(16, 16);
+    SHORTCUT_ARRIVAL: u64 = bits(32, 12);
+    SHORTCUT_COUNTER: u64 = bits(44, 20);
+
+    /// The slots of one bucket of the index. The word after them is its control word.
+    BUCKET_SLOTS: usize = 7;
+    /// In the control word: how many keys found the bucket full and went on to the next.
+    BUCKET_OVERFLOW: u64 = bits(56, 8);
+    /// At half load a key goes past more buckets than this about once in 10^11.
+    MAX_PROBES: usize = 16;
+    SLOT_DIRECTION: u64 = bits(0, 1);
+    SLOT_RECORD: u64 = bits(1, 28);
+    /// The programs leave the packet alone until the kernel has routed it.
+    SLOT_AFTER_ROUTING: u64 = bits(31, 1);
+    /// The lower half of the tuple's hash.
+    SLOT_TAG: u64 = bits(32, 32);
+    /// Set in every hash, so that no tag is that of a free slot.
+    HASH_TAKEN: u64 = bits(31, 1);
+    HASH_LAST_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
+    /// After the buckets: the lines of the bitmap of backends that answer clients by their own address.
+    REPLIER_LINES: usize = 128;
+
+    /// Starts each half of a label, which frames on the host port have in place of MACs. It reads as a local unicast MAC.
+    LABEL_MARKER: u8 = 0x02;
+    HOOK_INGRESS: u8 = 1;
+    HOOK_EGRESS: u8 = 2;
+    HOOK_LOOPBACK: u8 = 3;
+    ORDER_OUT: u8 = 1;
+    ORDER_INJECT: u8 = 2;
+    ORDER_SEND: u8 = 3;
+    ORDER_RECALL_INBOUND: u8 = 4;
+    ORDER_RECALL_FRONTENDS: u8 = 5;
+    /// The index of `lo` in every network namespace.
+    LOOPBACK_INDEX: u32 = 1;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fields_of_a_word_do_not_overlap() {
+        for (word, whole) in [("META_", u64::MAX), ("FLAG_", META_FLAGS), ("SHORTCUT_", u64::MAX), ("SLOT_", u64::MAX)]
+        {
+            let mut free = whole;
+            for (name, mask) in ALL.iter().filter(|(name, _)| name.starts_with(word)) {
+                assert_eq!(free & mask, *mask, "{name}");
+                free &= !mask;
+            }
+            assert_ne!(free, whole, "{word} has no fields");
+        }
+    }
+}
