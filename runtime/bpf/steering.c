@@ -134,7 +134,8 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook
         bpf_loop(MAX_VLAN_TAGS, skip_priority_tag, &payload, 0);
     else if (hook == HOOK_INGRESS)
         payload.at = find_network_header(skb, payload.at);
-    bool can_carry = link->owner && (is_vlan(skb->protocol) || payload.at == link->header_length);
+    // An xfrm interface has no header of its own, and shows that of the link that the encrypted packet came by.
+    bool can_carry = link->owner && (is_vlan(skb->protocol) || payload.at == 0 || payload.at == ETH_HLEN);
     struct packet packet = {.v6 = payload.protocol == BE16(ETH_P_IPV6)};
     if (!is_ip(payload.protocol) || !parse(skb, payload.at, &packet))
         return TC_ACT_UNSPEC;
@@ -148,7 +149,7 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook
 
     if (skb->vlan_present || is_vlan(skb->protocol))
         bpf_loop(MAX_VLAN_TAGS, pop_tag, &payload, 0);
-    if (skb->vlan_present || !is_ip(skb->protocol) || (!link->header_length && bpf_skb_change_head(skb, ETH_HLEN, 0)) ||
+    if (skb->vlan_present || !is_ip(skb->protocol) || (!payload.at && bpf_skb_change_head(skb, ETH_HLEN, 0)) ||
         !write_label(skb, hook, ifindex, hook == HOOK_INGRESS ? link->owner : skb->ingress_ifindex))
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     // Forget the queue that it came by, so that the packet's hash chooses the worker.

@@ -250,6 +250,8 @@ fn sctp() {
 fn an_ipvlan() {
     let mut rig = Rig::new();
     rig.make_each(["ip link add it link under type ipvlan mode l2", "ip link add it link under type macvlan"]);
+    // What is not for the ipvlan's own address arrives on its parent.
+    rig.net.gateway.sh("sysctl -w net.ipv4.conf.all.rp_filter=0");
     rig.exercise();
 }
 

@@ -85,7 +85,12 @@ pub fn await_server(client: &Netns, server: &str, to: SocketAddr) {
 pub fn exercise_service(client: &Netns, server: &str, frontends: [SocketAddr; 2]) {
     move_bulk(client, server, frontends);
     for to in frontends {
-        let mut flow = Client::udp(client).open(to);
+        // On a narrow path the first long datagram is lost, and teaches its sender the MTU.
+        let (mut lesson, mut flow) = (Client::udp(client).open(to), Client::udp(client).open(to));
+        if let Conversation::Udp(socket) = &lesson {
+            socket.set_read_timeout(Some(std::time::Duration::from_secs(1))).unwrap();
+        }
+        lesson.try_echo(4000).ok();
         [1, 1100, 1200, 4000, 20_000].into_iter().for_each(|size| flow.echo(size));
     }
 }
