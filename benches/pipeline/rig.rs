@@ -89,7 +89,7 @@ impl Rig {
 
     /// As `run`, for packets that must all be forwarded.
     pub fn forward(&mut self, count: u32, packet: impl FnMut(u32) -> Packet) -> f64 {
-        self.run(count, packet, |frame| assert_eq!(frame.fate.verdict(), Verdict::Forwarded))
+        self.run(count, packet, |frame| assert_eq!(frame.outcome.verdict(), Verdict::Forwarded))
     }
 
     /// Sends the first packet of each flow in `flows`, and returns the nanoseconds per flow and the ends of their replies.
@@ -99,7 +99,7 @@ impl Rig {
             flows.len() as u32,
             |n| (workload.ends(flows.start + n), kind, WAN),
             |frame| {
-                assert_eq!(frame.fate.verdict(), Verdict::Forwarded);
+                assert_eq!(frame.outcome.verdict(), Verdict::Forwarded);
                 replies.extend(inspect(frame.bytes).map(|sent| (sent.destination, sent.source)));
             },
         );

@@ -15,7 +15,7 @@ use crate::verdict::DropReason;
 pub(crate) struct Client {
     pub address: Addr,
     pub scheme: Scheme,
-    /// `None` when a reply is judged and the client may be using any of several links.
+    /// `None` when a reply is decided and the client may be using any of several links.
     pub link: Option<LinkId>,
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::{Zeroable, zeroed_slice_box};
 
-use crate::conntrack::{Direction, Meter};
+use crate::conntrack::{CounterId, Direction};
 use crate::frame::{Frame, ServiceId};
 use crate::hint::prefetch;
 use crate::route::LinkId;
@@ -112,9 +112,9 @@ fn untouched<T: Zeroable, const N: usize>() -> Box<[T; N]> {
 
 pub struct Counters {
     links: Box<[LinkCounts; LinkId::COUNT]>,
-    /// Packets and bytes, by `Meter::directed`.
-    traffic: Box<[[AtomicU64; 2]; 2 * Meter::COUNT]>,
-    flows: Box<[AtomicU64; Meter::COUNT]>,
+    /// Packets and bytes, by `CounterId::directed`.
+    traffic: Box<[[AtomicU64; 2]; 2 * CounterId::COUNT]>,
+    flows: Box<[AtomicU64; CounterId::COUNT]>,
     service_drops: Box<[[AtomicU64; REASONS]; 1 << 16]>,
 }
 
@@ -133,29 +133,31 @@ impl Counters {
         let mut rest = frames;
         while let Some(first) = rest.first() {
             // Neighbours in a batch mostly fare alike, so the links' counts are written once per run.
-            let (course, link) = (first.fate.course, first.arrival.link);
+            let (run_key, link) = (first.outcome.run_key, first.arrival.link);
             let (mut run, mut bytes) = (0, 0);
-            for frame in rest.iter().take_while(|frame| frame.fate.course == course && frame.arrival.link == link) {
+            for frame in rest.iter().take_while(|frame| frame.outcome.run_key == run_key && frame.arrival.link == link)
+            {
                 run += 1;
-                bytes += u64::from(frame.fate.len);
-                match course.verdict() {
+                bytes += u64::from(frame.outcome.len);
+                match run_key.verdict() {
                     Verdict::Forwarded => {
-                        let [packets, bytes] = &self.traffic[frame.fate.account as usize % (2 * Meter::COUNT)];
-                        add(packets, course.packets().into());
-                        add(bytes, frame.fate.len.into());
+                        let [packets, bytes] =
+                            &self.traffic[frame.outcome.counted_as as usize % (2 * CounterId::COUNT)];
+                        add(packets, run_key.packets().into());
+                        add(bytes, frame.outcome.len.into());
                     }
                     Verdict::Dropped(reason) => {
-                        let drops = &self.service_drops[usize::from(frame.fate.service().0)];
-                        add(&drops[reason as usize], course.packets().into());
+                        let drops = &self.service_drops[usize::from(frame.outcome.service().0)];
+                        add(&drops[reason as usize], run_key.packets().into());
                     }
                     _ => {}
                 }
             }
-            let packets = run as u64 * u64::from(course.packets());
-            self.record_unsent(link, course.verdict(), packets, bytes);
-            if course.verdict() == Verdict::Forwarded {
-                add(&self.of_link(course.outlet().link())[SENT_PACKETS], packets);
-                add(&self.of_link(course.outlet().link())[SENT_BYTES], bytes);
+            let packets = run as u64 * u64::from(run_key.packets());
+            self.record_unsent(link, run_key.verdict(), packets, bytes);
+            if run_key.verdict() == Verdict::Forwarded {
+                add(&self.of_link(run_key.out_port().link())[SENT_PACKETS], packets);
+                add(&self.of_link(run_key.out_port().link())[SENT_BYTES], bytes);
             }
             rest = rest.get(run..).unwrap_or_default();
         }
@@ -174,17 +176,17 @@ impl Counters {
         add(&self.of_link(link)[BYTES], bytes);
     }
 
-    /// Fetches the counts that a new flow on `meter` will write.
+    /// Fetches the counts that a new flow on `counter` will write.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, meter: Meter) {
-        prefetch(&self.flows[meter.0 as usize % Meter::COUNT]);
-        prefetch(&self.traffic[meter.0 as usize % Meter::COUNT]);
+    pub(crate) fn prefetch(&self, counter: CounterId) {
+        prefetch(&self.flows[counter.0 as usize % CounterId::COUNT]);
+        prefetch(&self.traffic[counter.0 as usize % CounterId::COUNT]);
     }
 
     #[inline]
-    pub(crate) fn record_flow(&self, link: LinkId, meter: Meter) {
+    pub(crate) fn record_flow(&self, link: LinkId, counter: CounterId) {
         add(&self.of_link(link)[FLOWS], 1);
-        add(&self.flows[meter.0 as usize % Meter::COUNT], 1);
+        add(&self.flows[counter.0 as usize % CounterId::COUNT], 1);
     }
 
     pub fn link(&self, link: LinkId) -> Tally {
@@ -208,12 +210,12 @@ impl Counters {
         total
     }
 
-    pub fn traffic(&self, meter: Meter) -> Traffic {
-        let pair = |direction| &self.traffic[meter.directed(direction) as usize];
+    pub fn traffic(&self, counter: CounterId) -> Traffic {
+        let pair = |direction| &self.traffic[counter.directed(direction) as usize];
         Traffic {
             packets: Direction::BOTH.map(|direction| read(&pair(direction)[0])),
             bytes: Direction::BOTH.map(|direction| read(&pair(direction)[1])),
-            flows_created: read(&self.flows[meter.0 as usize]),
+            flows_created: read(&self.flows[counter.0 as usize]),
         }
     }
 

@@ -1,7 +1,7 @@
 //! What goes into the pipeline and what comes out of it.
 
-use crate::conntrack::Meter;
-use crate::route::{Arrival, Outlet};
+use crate::conntrack::CounterId;
+use crate::route::{Arrival, OutPort};
 use crate::verdict::{DropReason, Verdict};
 
 /// The most frames that are staged together. Longer batches are taken in parts.
@@ -15,31 +15,32 @@ pub(crate) struct ServiceId(pub u16);
 pub struct Frame<'a> {
     pub bytes: &'a mut [u8],
     pub arrival: Arrival,
-    pub fate: Fate,
+    pub outcome: Outcome,
 }
 
 impl<'a> Frame<'a> {
     #[inline(always)]
     pub fn new(bytes: &'a mut [u8], arrival: Arrival) -> Self {
-        Self { bytes, arrival, fate: Fate::unsent(Verdict::Held) }
+        Self { bytes, arrival, outcome: Outcome::unsent(Verdict::Held) }
     }
 
     /// If this very frame is to be sent: where to, and its length without link padding.
     #[inline(always)]
-    pub fn outgoing(&self) -> Option<(Outlet, usize)> {
-        self.fate.course.is_in_place().then(|| (self.fate.course.outlet(), self.fate.len as usize))
+    pub fn outgoing(&self) -> Option<(OutPort, usize)> {
+        self.outcome.run_key.is_in_place().then(|| (self.outcome.run_key.out_port(), self.outcome.len as usize))
     }
 }
 
-/// The part of a fate that many frames of a batch share, as one word: outlet, packets, verdict, and "in place".
+/// The part of an outcome that neighbours in a batch often share, so that they are counted as one run: the way out, the
+/// packets, the verdict and "in place", in one word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Course(u32);
+pub(crate) struct RunKey(u32);
 
-impl Course {
+impl RunKey {
     const IN_PLACE: u32 = 1 << 31;
 
     #[inline(always)]
-    fn new(verdict: Verdict, outlet: Outlet, packets: u8, in_place: bool) -> Self {
+    fn new(verdict: Verdict, out_port: OutPort, packets: u8, in_place: bool) -> Self {
         let code = match verdict {
             Verdict::Forwarded => 0,
             Verdict::Passed => 1,
@@ -48,7 +49,7 @@ impl Course {
             Verdict::Dropped(reason) => 4 + reason as u32,
         };
         Self(
-            u32::from(outlet.bits())
+            u32::from(out_port.bits())
                 | u32::from(packets) << 16
                 | code << 24
                 | if in_place { Self::IN_PLACE } else { 0 },
@@ -68,8 +69,8 @@ impl Course {
     }
 
     #[inline(always)]
-    pub fn outlet(self) -> Outlet {
-        Outlet::from_bits(self.0 as u16)
+    pub fn out_port(self) -> OutPort {
+        OutPort::from_bits(self.0 as u16)
     }
 
     /// How many packets the verdict is for: the last fragment of a datagram stands for all that were held.
@@ -86,62 +87,62 @@ impl Course {
 
 /// What became of a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fate {
-    pub(crate) course: Course,
+pub struct Outcome {
+    pub(crate) run_key: RunKey,
     pub(crate) len: u32,
-    /// If forwarded, the meter and direction; if dropped, the Service.
-    pub(crate) account: u32,
+    /// If forwarded, the counter and direction; if dropped, the Service.
+    pub(crate) counted_as: u32,
 }
 
-impl Fate {
+impl Outcome {
     #[inline(always)]
     pub(crate) fn unsent(verdict: Verdict) -> Self {
-        Self { course: Course::new(verdict, Outlet::NOWHERE, 1, false), len: 0, account: 0 }
+        Self { run_key: RunKey::new(verdict, OutPort::NOWHERE, 1, false), len: 0, counted_as: 0 }
     }
 
     #[inline]
     pub(crate) fn dropped(reason: DropReason, service: ServiceId) -> Self {
-        Self { account: service.0.into(), ..Self::unsent(Verdict::Dropped(reason)) }
+        Self { counted_as: service.0.into(), ..Self::unsent(Verdict::Dropped(reason)) }
     }
 
     #[inline(always)]
-    pub(crate) fn in_place(verdict: Verdict, outlet: Outlet, len: usize, account: u32) -> Self {
-        Self { course: Course::new(verdict, outlet, 1, true), len: len as u32, account }
+    pub(crate) fn in_place(verdict: Verdict, out_port: OutPort, len: usize, counted_as: u32) -> Self {
+        Self { run_key: RunKey::new(verdict, out_port, 1, true), len: len as u32, counted_as }
     }
 
     /// For a packet that leaves as frames of the outbox.
-    pub(crate) fn emitted(verdict: Verdict, outlet: Outlet, len: usize, account: u32) -> Self {
-        Self { course: Course::new(verdict, outlet, 1, false), len: len as u32, account }
+    pub(crate) fn emitted(verdict: Verdict, out_port: OutPort, len: usize, counted_as: u32) -> Self {
+        Self { run_key: RunKey::new(verdict, out_port, 1, false), len: len as u32, counted_as }
     }
 
     pub(crate) fn standing_for(self, packets: u8) -> Self {
-        let course = self.course;
-        Self { course: Course::new(course.verdict(), course.outlet(), packets, course.is_in_place()), ..self }
+        let run_key = self.run_key;
+        Self { run_key: RunKey::new(run_key.verdict(), run_key.out_port(), packets, run_key.is_in_place()), ..self }
     }
 
     #[inline(always)]
     pub fn verdict(&self) -> Verdict {
-        self.course.verdict()
+        self.run_key.verdict()
     }
 
     /// Where the packet, or its answer, was sent.
-    pub fn outlet(&self) -> Option<Outlet> {
-        Some(self.course.outlet()).filter(|&outlet| outlet != Outlet::NOWHERE)
+    pub fn out_port(&self) -> Option<OutPort> {
+        Some(self.run_key.out_port()).filter(|&out_port| out_port != OutPort::NOWHERE)
     }
 
-    /// The meter of a forwarded packet.
-    pub fn meter(&self) -> Option<Meter> {
-        (self.verdict() == Verdict::Forwarded).then_some(Meter(self.account % Meter::COUNT as u32))
+    /// The counter of a forwarded packet.
+    pub fn counter(&self) -> Option<CounterId> {
+        (self.verdict() == Verdict::Forwarded).then_some(CounterId(self.counted_as % CounterId::COUNT as u32))
     }
 
     #[inline(always)]
     pub(crate) fn service(&self) -> ServiceId {
-        ServiceId(self.account as u16)
+        ServiceId(self.counted_as as u16)
     }
 
     /// Records that the frame, or one that it gave rise to, could not be sent.
     pub fn fail_to_send(&mut self) {
         let dropped = Self::dropped(DropReason::RingFull, ServiceId::default());
-        *self = Self { len: self.len, ..dropped.standing_for(self.course.packets()) };
+        *self = Self { len: self.len, ..dropped.standing_for(self.run_key.packets()) };
     }
 }

@@ -1,7 +1,7 @@
 //! What happens to a packet. Internal to Causeway: nothing here is a stable interface.
 //!
 //! This crate does no I/O, reads no clock and starts no thread. A caller gives [`Pipeline::run`] a batch of frames, the
-//! current [`Tables`] and the time, and each frame comes back with its [`Fate`]. Live traffic, replay, tests and
+//! current [`Tables`] and the time, and each frame comes back with its [`Outcome`]. Live traffic, replay, tests and
 //! benchmarks all do just that.
 //!
 //! Each module uses only those above it. `docs/architecture.md` has the glossary.
@@ -48,16 +48,16 @@ mod verdict;
 
 pub use clock::Tick;
 pub use conntrack::{
-    Change, Ending, Event, Events, Flags, FlowInfo, FlowTable, HashKey, Layout, Lifetimes, Memory, Meter, NotAdopted,
-    Phase, Recovery, Storage,
+    Change, CounterId, Ending, Event, Events, Flags, FlowInfo, FlowTable, HashKey, Layout, Lifetimes, Memory,
+    NotAdopted, Phase, Recovery, Storage,
 };
 pub use counters::{Counters, Tally, Traffic};
 pub use decide::{Explanation, Question, Refuser, Step, end_refused, explain};
 pub use forward::{Abandoned, Outbox, Pipeline};
-pub use frame::{Fate, Frame, MAX_BATCH};
+pub use frame::{Frame, MAX_BATCH, Outcome};
 pub use hint::prefetch;
 pub use packet::label::divert_to_host_port;
 pub use packet::{ETHERNET_LEN, Summary, inspect, readdress};
-pub use route::{Arrival, LinkId, Outlet, Wiring};
+pub use route::{Arrival, LinkId, OutPort, Wiring};
 pub use tables::{BackendTotals, Readiness, ServiceTotals, Tables, TablesBuilder};
 pub use verdict::{DropReason, Verdict};

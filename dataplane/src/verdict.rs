@@ -1,6 +1,6 @@
 //! What became of a packet. `DropReason` is the one list behind counters, metrics, traces and docs.
 
-/// The fate of one packet.
+/// What was done with one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// Translated and sent on.

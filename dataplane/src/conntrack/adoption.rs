@@ -47,7 +47,7 @@ impl FlowTable {
         let (flows, flow) = (self.flows(), flow.to_flow(now).ok_or(NotAdopted::Unsound)?);
         let id =
             (flows.takes_ipv6 || !flow.meta.is_v6()).then(|| flows.take_any()).flatten().ok_or(NotAdopted::NoRoom)?;
-        match flows.insert(id, flow.meta, &flows.keys(&flow.tuples), flow.marks, flow.created, Shortcut::NONE) {
+        match flows.insert(id, flow.meta, &flows.keys(&flow.tuples), flow.sequences, flow.created, Shortcut::NONE) {
             Ok(()) => flows.report(Change::Adopted, || Some(Flow { id, ..flow })),
             Err(Conflict::Taken) => return Err(NotAdopted::Taken),
             Err(Conflict::NoRoom) => return Err(NotAdopted::NoRoom),
@@ -57,8 +57,8 @@ impl FlowTable {
 
     /// Keeps the intact records that an earlier run left, in today's format, and frees all others. It does not touch the index.
     ///
-    /// Nothing else may use the table from now until `index_all` has returned.
-    pub fn check_all(&self) -> Recovery {
+    /// Nothing else may use the table from now until `adopt_stored` has returned.
+    pub fn check_stored(&self) -> Recovery {
         let (flows, mut report) = (self.flows(), Recovery::default());
         for id in 0..flows.records.len() as u32 {
             flows.prefetch_record(id + 2 * GROUP as u32, false);
@@ -70,8 +70,8 @@ impl FlowTable {
         report
     }
 
-    /// Indexes the flows that `check_all` found, and ends each that has a tuple of an earlier one.
-    pub fn index_all(&self, checked: Recovery) -> Recovery {
+    /// Indexes the flows that `check_stored` found, and ends each that has a tuple of an earlier one.
+    pub fn adopt_stored(&self, checked: Recovery) -> Recovery {
         let repeated = Cpu::detect().run(
             &self.flows(),
             #[inline(always)]
@@ -97,7 +97,7 @@ impl FlowTable {
 
     #[cfg(test)]
     pub(crate) fn recover(&self) -> Recovery {
-        self.index_all(self.check_all())
+        self.adopt_stored(self.check_stored())
     }
 
     /// Adopts the stored flows and affinity of a table of another size with the same key, the proven flows first.
@@ -121,13 +121,13 @@ impl FlowTable {
 }
 
 impl Flows<'_> {
-    /// The share of the flow in a stored record, if it can be trusted. Any other record is made idle.
+    /// The share of the flow in a stored record, if it can be trusted. Any other record is freed.
     #[inline(always)]
     fn check(&self, id: u32, report: &mut Recovery) -> Option<usize> {
         let record = self.record(id)?;
         let stored = record.meta();
         let meta = stored.migrated();
-        if meta.is(Life::Idle) {
+        if meta.is(Life::Free) {
             return None;
         }
         // The first word tells its own format, so a start that is killed half way leaves nothing in doubt.
@@ -143,7 +143,7 @@ impl Flows<'_> {
             Direction::BOTH.into_iter().for_each(|direction| record.clear_shortcut(direction));
         } else {
             *if meta.is(Life::Pending) { &mut report.unfinished } else { &mut report.corrupt } += 1;
-            record.set_meta(meta.with_life(Life::Idle));
+            record.set_meta(meta.with_life(Life::Free));
         }
         share
     }

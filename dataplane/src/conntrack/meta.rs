@@ -27,7 +27,7 @@ impl Direction {
 #[repr(u64)]
 pub(super) enum Life {
     /// Not a flow. It belongs to the free list, or to the one thread that is filling or emptying it.
-    Idle = LIFE_FREE,
+    Free = LIFE_FREE,
     /// Written and perhaps indexed, but a rival for the same key may still call it off.
     Pending = LIFE_PENDING,
     Live = LIFE_LIVE,

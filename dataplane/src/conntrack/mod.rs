@@ -34,7 +34,7 @@ pub use phase::{Lifetimes, Phase};
 pub(crate) use phase::{Signal, advance_seq, catch_up};
 pub use portable::FlowInfo;
 pub(crate) use record::Flow;
-pub use shortcut::Meter;
+pub use shortcut::CounterId;
 pub(crate) use shortcut::{ArrivalId, HopId, Shortcut};
 pub use storage::{FlowTable, Layout, Memory, Storage};
 pub(crate) use table::{Conflict, Flows, Keys};

@@ -187,7 +187,7 @@ impl Signal {
         }
     }
 
-    /// The phase and marks of a flow that starts with this packet, if one can.
+    /// The phase and sequences of a flow that starts with this packet, if one can.
     ///
     /// A reset starts one only where the backend knows the client by its own address, and so may know the connection.
     #[inline(always)]
@@ -215,14 +215,14 @@ impl Signal {
 pub(crate) struct Progress {
     pub meta: Meta,
     /// Per direction: TCP's recent sequence number, or SCTP's verification tag.
-    pub marks: [u32; 2],
+    pub sequences: [u32; 2],
 }
 
 impl Progress {
     /// Whether a reply accepts a connection that is not this one. The client has then reused the port of a closed flow to
     /// reach the backend by its own address, which is none of our business.
     pub fn is_anothers_answer(&self, signal: Signal) -> bool {
-        let is_new = |tcp: Tcp| tcp.is_syn() && tcp.is_ack() && !is_near(self.marks[0], tcp.ack);
+        let is_new = |tcp: Tcp| tcp.is_syn() && tcp.is_ack() && !is_near(self.sequences[0], tcp.ack);
         self.meta.phase().is_over() && matches!(signal, Signal::Tcp(tcp) if is_new(tcp))
     }
 
@@ -245,8 +245,8 @@ impl Progress {
     fn after_reset(&self, direction: Direction, tcp: Tcp) -> Phase {
         let phase = self.meta.phase();
         let believed = match (phase, direction) {
-            (Phase::Opening, Direction::Reply) => tcp.is_ack() && is_near(self.marks[0], tcp.ack),
-            _ => is_near(self.marks[direction as usize], tcp.seq),
+            (Phase::Opening, Direction::Reply) => tcp.is_ack() && is_near(self.sequences[0], tcp.ack),
+            _ => is_near(self.sequences[direction as usize], tcp.seq),
         };
         match direction {
             _ if !believed || phase.is_over() => phase,
@@ -258,15 +258,15 @@ impl Progress {
     fn after_syn(&mut self, direction: Direction, tcp: Tcp) -> Phase {
         match (self.meta.phase(), direction) {
             (Phase::Opening | Phase::MidStream, Direction::Forward) if !tcp.is_ack() => {
-                self.marks[0] = tcp.seq;
+                self.sequences[0] = tcp.seq;
                 Phase::Opening
             }
             // With no ACK, this is a simultaneous open. A backend that sends cookies may change its number each time.
             (Phase::Opening | Phase::Accepted, Direction::Reply) => {
-                self.marks = [if tcp.is_ack() { tcp.ack } else { self.marks[0] }, tcp.seq];
+                self.sequences = [if tcp.is_ack() { tcp.ack } else { self.sequences[0] }, tcp.seq];
                 Phase::Accepted
             }
-            (Phase::Accepted, Direction::Forward) if tcp.is_ack() && is_near(self.marks[1], tcp.ack) => {
+            (Phase::Accepted, Direction::Forward) if tcp.is_ack() && is_near(self.sequences[1], tcp.ack) => {
                 Phase::Established
             }
             (phase, Direction::Forward) => {
@@ -276,7 +276,7 @@ impl Progress {
             // The backend took the second SYN, so the old connection was gone from both ends.
             (_, Direction::Reply) if tcp.is_ack() && self.meta.has(Flags::SYN_AGAIN) => {
                 self.meta = self.meta.without(Flags::SYN_AGAIN);
-                self.marks = [tcp.ack, tcp.seq];
+                self.sequences = [tcp.ack, tcp.seq];
                 Phase::Accepted
             }
             (phase, Direction::Reply) => phase,
@@ -292,13 +292,13 @@ impl Progress {
         if !forward || direct {
             self.meta = self.meta.without(Flags::SYN_AGAIN);
         }
-        let mark = &mut self.marks[direction as usize];
+        let sequence = &mut self.sequences[direction as usize];
         if phase == Phase::MidStream && !forward {
-            *mark = tcp.seq;
+            *sequence = tcp.seq;
         }
-        let was_near = is_near(*mark, tcp.seq);
-        *mark = advance_seq(*mark, tcp.seq).unwrap_or(*mark);
-        let (own, other) = (*mark, &mut self.marks[direction.opposite() as usize]);
+        let was_near = is_near(*sequence, tcp.seq);
+        *sequence = advance_seq(*sequence, tcp.seq).unwrap_or(*sequence);
+        let (own, other) = (*sequence, &mut self.sequences[direction.opposite() as usize]);
         // Until the handshake is over, the other side's number is what an acknowledgement is checked against.
         if !phase.is_unproven() {
             *other = catch_up(*other, tcp.ack, || [own, tcp.seq]).unwrap_or(*other);
@@ -307,7 +307,7 @@ impl Progress {
         let phase = match (phase, direction) {
             (Phase::Opening | Phase::MidStream, Direction::Forward) if direct => Phase::Established,
             (Phase::Opening, Direction::Forward) => Phase::MidStream,
-            (Phase::Accepted, Direction::Forward) if is_near(self.marks[1], tcp.ack) => Phase::Established,
+            (Phase::Accepted, Direction::Forward) if is_near(self.sequences[1], tcp.ack) => Phase::Established,
             (Phase::MidStream, Direction::Reply) => Phase::Established,
             // Whoever seemed to reset the connection is still using it, so the reset was forged.
             (Phase::ClientReset, Direction::Forward) | (Phase::BackendReset, Direction::Reply)
@@ -331,7 +331,7 @@ impl Progress {
         let phase = self.meta.phase();
         if sctp.ends() {
             // An ABORT may carry either side's tag (RFC 9260 section 8.5.1).
-            return if phase == Phase::Opening || self.marks.contains(&sctp.tag) { Phase::Closed } else { phase };
+            return if phase == Phase::Opening || self.sequences.contains(&sctp.tag) { Phase::Closed } else { phase };
         }
         if direction == Direction::Reply || self.meta.has(Flags::DIRECT) && !sctp.opens() {
             self.meta = self.meta.without(Flags::SYN_AGAIN);
@@ -345,7 +345,7 @@ impl Progress {
             (Phase::Accepted, Direction::Forward) => Phase::Established,
             _ => return phase,
         };
-        self.marks[direction as usize] = sctp.tag;
+        self.sequences[direction as usize] = sctp.tag;
         next
     }
 }

@@ -25,7 +25,7 @@ pub struct FlowInfo {
     pub phase: Phase,
     pub flags: Flags,
     /// The client's and the backend's recent TCP sequence number, or SCTP verification tag.
-    pub marks: [u32; 2],
+    pub sequences: [u32; 2],
     pub age: Duration,
     /// Coarse: it may be too long by a 64th of the flow's timeout, and at most 16 seconds.
     pub idle: Duration,
@@ -43,7 +43,7 @@ impl FlowInfo {
             neighbour: is_direct.then(|| reply.dst.ip()),
             phase: flow.meta.phase(),
             flags: flow.meta.flags(),
-            marks: flow.marks,
+            sequences: flow.sequences,
             age: Tick::duration(now.since(flow.created)),
             idle: Tick::duration(flow.meta.idle(now).max(0).cast_unsigned()),
         }
@@ -60,7 +60,7 @@ impl FlowInfo {
             && self.neighbour.is_some() == self.is_direct()
             && self.idle <= Tick::duration(Tick::span(u32::MAX));
         let meta = Meta::new(v6, self.protocol, self.phase, self.flags, now.minus(self.idle));
-        is_sound.then_some(Flow { id: 0, meta, tuples, marks: self.marks, created: now.minus(self.age) })
+        is_sound.then_some(Flow { id: 0, meta, tuples, sequences: self.sequences, created: now.minus(self.age) })
     }
 
     pub fn is_egress(&self) -> bool {

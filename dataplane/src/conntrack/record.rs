@@ -21,7 +21,7 @@ pub(crate) struct Flow {
     pub meta: Meta,
     /// Each direction's packets as they arrive. They leave as the other direction's tuple, reversed.
     pub tuples: [Tuple; 2],
-    pub marks: [u32; 2],
+    pub sequences: [u32; 2],
     pub created: Tick,
 }
 
@@ -44,7 +44,7 @@ impl Flow {
 
     #[inline(always)]
     pub fn progress(&self) -> Progress {
-        Progress { meta: self.meta, marks: self.marks }
+        Progress { meta: self.meta, sequences: self.sequences }
     }
 }
 
@@ -112,25 +112,28 @@ impl Record<'_> {
     }
 
     #[inline(always)]
-    pub fn marks(self) -> [u32; 2] {
+    pub fn sequences(self) -> [u32; 2] {
         unpack(load(&self.line[RECORD_SEQUENCES]))
     }
 
-    /// Losing the race to another packet of the flow only leaves a mark one packet behind.
+    /// Losing the race to another packet of the flow only leaves a number one packet behind.
     #[inline(always)]
-    pub fn replace_marks(self, old: [u32; 2], new: [u32; 2]) {
+    pub fn replace_sequences(self, old: [u32; 2], new: [u32; 2]) {
         replace(&self.line[RECORD_SEQUENCES], pack(old), pack(new));
     }
 
     #[inline(always)]
-    pub fn mark(self, direction: Direction) -> u32 {
+    pub fn sequence(self, direction: Direction) -> u32 {
         (load(&self.line[RECORD_SEQUENCES]) >> (32 * direction as u32)) as u32
     }
 
     #[inline]
-    pub fn set_mark(self, direction: Direction, mark: u32) {
-        let old = self.marks();
-        self.replace_marks(old, if direction == Direction::Forward { [mark, old[1]] } else { [old[0], mark] });
+    pub fn set_sequence(self, direction: Direction, sequence: u32) {
+        let old = self.sequences();
+        self.replace_sequences(
+            old,
+            if direction == Direction::Forward { [sequence, old[1]] } else { [old[0], sequence] },
+        );
     }
 
     #[inline(always)]
@@ -159,7 +162,14 @@ impl Record<'_> {
 
     /// Fills a record that the caller owns, all but its first word.
     #[inline(always)]
-    pub(super) fn write(self, v6: bool, wires: &[WireTuple; 2], marks: [u32; 2], created: Tick, shortcut: Shortcut) {
+    pub(super) fn write(
+        self,
+        v6: bool,
+        wires: &[WireTuple; 2],
+        sequences: [u32; 2],
+        created: Tick,
+        shortcut: Shortcut,
+    ) {
         for (at, wire) in wires.iter().enumerate() {
             store(&self.line[RECORD_ADDRESSES + at], wire.addresses[0]);
             if v6 {
@@ -169,7 +179,7 @@ impl Record<'_> {
         let deltas = Deltas::between(&wires[0], &wires[1], v6);
         store(&self.line[RECORD_PORTS], pack([wires[0].ports, wires[1].ports]));
         store(&self.line[RECORD_DELTAS], pack([u32::from(deltas.ip) | u32::from(deltas.transport) << 16, created.0]));
-        store(&self.line[RECORD_SEQUENCES], pack(marks));
+        store(&self.line[RECORD_SEQUENCES], pack(sequences));
         store(&self.line[RECORD_SHORTCUTS], shortcut.0);
         store(&self.line[RECORD_SHORTCUTS + 1], Shortcut::NONE.0);
     }
@@ -178,16 +188,16 @@ impl Record<'_> {
     #[inline]
     pub(super) fn read(self, id: u32) -> Option<Flow> {
         let meta = self.meta();
-        if meta.is(Life::Idle) {
+        if meta.is(Life::Free) {
             return None;
         }
         let (forward, reply) = self.wire_tuples(meta.is_v6(), Direction::Forward);
         let tuples = [forward, reply].map(|wire| Tuple::from_wire(&wire, meta.is_v6(), meta.protocol()));
-        let (marks, created) = (self.marks(), self.created());
+        let (sequences, created) = (self.sequences(), self.created());
         // A pending record that went live meanwhile is still the same flow.
         let later = self.meta();
-        let same = meta.with_life(Life::Live).continues_as(later.with_life(Life::Live)) && !later.is(Life::Idle);
-        same.then_some(Flow { id, meta: later, tuples, marks, created })
+        let same = meta.with_life(Life::Live).continues_as(later.with_life(Life::Live)) && !later.is(Life::Free);
+        same.then_some(Flow { id, meta: later, tuples, sequences, created })
     }
 
     /// The forward tuple, if the record agrees with itself. The deltas cover every address and port, so they double as a

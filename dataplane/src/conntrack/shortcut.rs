@@ -15,9 +15,9 @@ impl ArrivalId {
 
 /// Numbers what traffic is counted against: a backend, or a Service port for flows whose backend has no counter any more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Meter(pub(crate) u32);
+pub struct CounterId(pub(crate) u32);
 
-impl Meter {
+impl CounterId {
     /// Traffic of no Service, or of one that is gone.
     pub const NONE: Self = Self(0);
     /// Traffic of egress rules.
@@ -46,9 +46,9 @@ impl Shortcut {
     pub const NONE: Self = Self(0);
 
     #[inline]
-    pub fn new(arrival: ArrivalId, meter: Meter, stamp: u16, hop: HopId) -> Self {
+    pub fn new(arrival: ArrivalId, counter: CounterId, stamp: u16, hop: HopId) -> Self {
         let way = placed(arrival.0.into(), SHORTCUT_ARRIVAL) | placed(hop.0.into(), SHORTCUT_HOP);
-        Self(way | placed(meter.0.into(), SHORTCUT_COUNTER) | placed(stamp.into(), SHORTCUT_STAMP))
+        Self(way | placed(counter.0.into(), SHORTCUT_COUNTER) | placed(stamp.into(), SHORTCUT_STAMP))
     }
 
     #[inline(always)]
@@ -62,13 +62,13 @@ impl Shortcut {
     }
 
     #[inline(always)]
-    pub fn meter(self) -> Meter {
-        Meter(field(self.0, SHORTCUT_COUNTER) as u32)
+    pub fn counter(self) -> CounterId {
+        CounterId(field(self.0, SHORTCUT_COUNTER) as u32)
     }
 
     /// Whether nothing that it rests on has changed. `stamps` are by counter.
     #[inline(always)]
     pub fn is_current(self, stamps: &[u16]) -> bool {
-        stamps.get(self.meter().0 as usize) == Some(&(field(self.0, SHORTCUT_STAMP) as u16))
+        stamps.get(self.counter().0 as usize) == Some(&(field(self.0, SHORTCUT_STAMP) as u16))
     }
 }

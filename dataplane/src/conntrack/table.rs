@@ -147,14 +147,14 @@ impl<'t> Flows<'t> {
         id: u32,
         meta: Meta,
         &Keys { wires, hashes, vacancies }: &Keys<'t>,
-        marks: [u32; 2],
+        sequences: [u32; 2],
         created: Tick,
         shortcut: Shortcut,
     ) -> Result<(), Conflict> {
         let (entry, v6) = (&Entry { id, meta, wires, hashes }, meta.is_v6());
         let record = self.record(entry.id).ok_or(Conflict::NoRoom)?;
         let pending = entry.meta.succeeding(record.meta()).with_life(Life::Pending);
-        record.write(v6, &entry.wires, marks, created, shortcut);
+        record.write(v6, &entry.wires, sequences, created, shortcut);
         record.set_meta(pending);
         self.note_replier(entry, v6);
 
@@ -185,7 +185,7 @@ impl<'t> Flows<'t> {
             let stands = |slot: Slot| {
                 let rival = self.holder(Some(slot).filter(|slot| slot.id() != entry.id)?, &entry.tuple(direction))?;
                 let called_off = rival.meta.is(Life::Pending)
-                    && self.record(rival.id)?.replace_meta(rival.meta, rival.meta.with_life(Life::Idle));
+                    && self.record(rival.id)?.replace_meta(rival.meta, rival.meta.with_life(Life::Free));
                 (!called_off).then_some(())
             };
             entry.key(direction).is_none_or(|(hash, _)| self.index.search(hash, stands).is_none())
@@ -195,7 +195,7 @@ impl<'t> Flows<'t> {
     #[cold]
     #[inline(never)]
     fn give_up(&self, entry: Entry, pending: Meta, conflict: Conflict) -> Conflict {
-        self.record(entry.id).inspect(|record| record.set_meta(pending.with_life(Life::Idle)));
+        self.record(entry.id).inspect(|record| record.set_meta(pending.with_life(Life::Free)));
         Direction::BOTH.into_iter().for_each(|direction| self.unindex(&entry, direction));
         self.release(entry.id);
         conflict
@@ -208,11 +208,11 @@ impl<'t> Flows<'t> {
         if progress.meta != flow.meta && !record.replace_meta(flow.meta, progress.meta) {
             return false;
         }
-        if progress.marks != flow.marks {
-            record.replace_marks(flow.marks, progress.marks);
+        if progress.sequences != flow.sequences {
+            record.replace_sequences(flow.sequences, progress.sequences);
         }
         if (progress.meta.phase(), progress.meta.flags()) != (flow.meta.phase(), flow.meta.flags()) {
-            self.report(Change::Changed, || Some(Flow { meta: progress.meta, marks: progress.marks, ..*flow }));
+            self.report(Change::Changed, || Some(Flow { meta: progress.meta, sequences: progress.sequences, ..*flow }));
         }
         true
     }
@@ -230,13 +230,19 @@ impl<'t> Flows<'t> {
     /// As `remove`, but the caller keeps the record.
     #[inline(always)]
     pub(super) fn unlink(&self, entry: &Entry, ending: Ending) -> bool {
-        if !self.change(entry, entry.meta.with_life(Life::Idle)) {
+        if !self.change(entry, entry.meta.with_life(Life::Free)) {
             return false;
         }
         // The record is this thread's now, so what it holds is still this flow.
         self.report(Change::Ended(ending), || {
             let (record, tuples) = (self.record(entry.id)?, Direction::BOTH.map(|direction| entry.tuple(direction)));
-            Some(Flow { id: entry.id, meta: entry.meta, tuples, marks: record.marks(), created: record.created() })
+            Some(Flow {
+                id: entry.id,
+                meta: entry.meta,
+                tuples,
+                sequences: record.sequences(),
+                created: record.created(),
+            })
         });
         self.unindex(entry, Direction::Forward);
         self.unindex(entry, Direction::Reply);

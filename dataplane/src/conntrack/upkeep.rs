@@ -94,7 +94,10 @@ impl Flows<'_> {
         if matches!(flow.meta.protocol(), Protocol::Udp | Protocol::Icmp) || flow.meta.phase().is_over() {
             return self.remove(flow, Ending::Deleted);
         }
-        self.advance(flow, Progress { meta: flow.meta.with_phase(Phase::Deleted).seen_at(now), marks: flow.marks })
+        self.advance(
+            flow,
+            Progress { meta: flow.meta.with_phase(Phase::Deleted).seen_at(now), sequences: flow.sequences },
+        )
     }
 
     fn used(&self, records: Range<usize>) -> impl Iterator<Item = u32> + use<> {

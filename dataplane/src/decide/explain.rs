@@ -1,8 +1,8 @@
-//! Puts an imagined packet before the real judge, and tells each decision in words.
+//! Puts an imagined packet before the real decider, and tells each decision in words.
 
 use std::net::SocketAddr;
 
-use super::{Action, Context, Judge, Note, Observer, Query};
+use super::{Action, Context, Decider, Note, Observer, Query};
 use crate::acl::{self, Client};
 use crate::address::Tuple;
 use crate::clock::Tick;
@@ -85,9 +85,9 @@ pub fn explain(tables: &Tables, table: &FlowTable, now: Tick, question: &Questio
     let mut narrator = Narrator { tables, tuple, told };
     narrator.arrived(arrival, question.link.is_some());
     let context = Context { tables, flows: table.flows(), now };
-    let mut judge = Judge::new(&context, narrator);
-    let action = judge.decide(&query);
-    judge.observer.conclude(action)
+    let mut decider = Decider::new(&context, narrator);
+    let action = decider.decide(&query);
+    decider.observer.conclude(action)
 }
 
 struct Narrator<'a> {

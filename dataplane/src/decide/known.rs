@@ -1,9 +1,9 @@
 //! A packet of a known flow that the fast path would not take: check everything afresh, and leave a shortcut.
 
-use super::{Action, Forward, Judge, Note, Observer, Query, Stop};
+use super::{Action, Decider, Forward, Note, Observer, Query, Stop};
 use crate::acl::Client;
 use crate::address::Addr;
-use crate::conntrack::{Direction, Ending, Flags, Flow, Meter, Phase};
+use crate::conntrack::{CounterId, Direction, Ending, Flags, Flow, Phase};
 use crate::route::{Exit, LinkId};
 use crate::spec::{Protocol, Scheme};
 use crate::tables::Readiness;
@@ -11,7 +11,7 @@ use crate::verdict::DropReason;
 
 /// What the flow's Service says of it now.
 pub(super) struct Standing {
-    pub meter: Meter,
+    pub counter: CounterId,
     /// Its backend, or its whole Service, is no longer there.
     orphaned: bool,
 }
@@ -20,8 +20,8 @@ fn scheme(internal: bool) -> Scheme {
     if internal { Scheme::Internal } else { Scheme::InternetFacing }
 }
 
-impl<O: Observer> Judge<'_, '_, O> {
-    /// `None` if the flow has ended, and the packet is to be judged as if it had none.
+impl<O: Observer> Decider<'_, '_, O> {
+    /// `None` if the flow has ended, and the packet is to be decided as if it had none.
     #[inline]
     pub(super) fn known(
         &mut self,
@@ -60,11 +60,11 @@ impl<O: Observer> Judge<'_, '_, O> {
             exit => exit?,
         };
         let to = if meta.has(Flags::DIRECT) { *flow.forward() } else { flow.translated(direction) };
-        let account = standing.meter.directed(direction);
+        let counted_as = standing.counter.directed(direction);
         if phase == Phase::Deleted {
-            return Ok(Some(Action::Sever(Forward { to, exit, lowers_ttl: false, mss_limit: None, account })));
+            return Ok(Some(Action::Sever(Forward { to, exit, lowers_ttl: false, mss_limit: None, counted_as })));
         }
-        let action = self.forward(query, to, exit, account);
+        let action = self.forward(query, to, exit, counted_as);
         if O::DRY_RUN || !matches!(action, Action::Forward(_)) {
             return Ok(Some(action));
         }
@@ -82,7 +82,7 @@ impl<O: Observer> Judge<'_, '_, O> {
             return Err(Stop::Again);
         }
         if let (Some(shortcut), Some(record)) =
-            (self.context.shortcut(query.arrival, exit, standing.meter), flows.record(flow.id))
+            (self.context.shortcut(query.arrival, exit, standing.counter), flows.record(flow.id))
         {
             record.set_shortcut(meta, direction, shortcut);
         }
@@ -123,11 +123,11 @@ impl<O: Observer> Judge<'_, '_, O> {
     ) -> Result<Standing, DropReason> {
         let tables = self.context.tables;
         if flow.meta.has(Flags::EGRESS) {
-            return Ok(Standing { meter: Meter::EGRESS, orphaned: false });
+            return Ok(Standing { counter: CounterId::EGRESS, orphaned: false });
         }
         let is_certain = tables.readiness == Readiness::Synced;
         let Some(frontend) = tables.frontend(flow.forward()) else {
-            let unserved = Standing { meter: Meter::NONE, orphaned: is_certain };
+            let unserved = Standing { counter: CounterId::NONE, orphaned: is_certain };
             return if tables.has_lost_services { Err(DropReason::Starting) } else { Ok(unserved) };
         };
         let client = if direction == Direction::Forward { *sender } else { self.client_of(flow) };
@@ -136,7 +136,7 @@ impl<O: Observer> Judge<'_, '_, O> {
         frontend.port.access.admit(&tables.policy.gate, frontend.kind, &client)?;
         let backend = frontend.port.backend(flow.reply().src, flow.reply().src_port);
         Ok(Standing {
-            meter: backend.map_or(frontend.port.meter, |backend| backend.meter),
+            counter: backend.map_or(frontend.port.counter, |backend| backend.counter),
             orphaned: backend.is_none() && is_certain,
         })
     }
@@ -173,7 +173,7 @@ impl<O: Observer> Judge<'_, '_, O> {
                 network.inject(if translated { LinkId::HOST } else { query.arrival.link })
             }
             Direction::Forward => {
-                let routed = if flow.meta.has(Flags::EGRESS) { query.arrival.exit } else { LinkId::UNKNOWN };
+                let routed = if flow.meta.has(Flags::EGRESS) { query.arrival.out_link } else { LinkId::UNKNOWN };
                 network.exit_to(reply.src, routed)
             }
             Direction::Reply if flow.meta.has(Flags::VIA_KERNEL) => network.inject_from(forward.dst),

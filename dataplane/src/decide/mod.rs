@@ -14,7 +14,7 @@ mod review;
 mod staged;
 
 pub use self::explain::{Explanation, Question, Step, explain};
-pub(crate) use self::observer::Silent;
+pub(crate) use self::observer::Counting;
 use self::observer::{Note, Observer};
 pub(crate) use self::query::{Action, Forward, Query};
 pub use self::review::{Refuser, end_refused};
@@ -22,7 +22,7 @@ pub(crate) use self::staged::{Decided, Stages};
 use crate::acl::Client;
 use crate::address::{Addr, Tuple};
 use crate::clock::Tick;
-use crate::conntrack::{Direction, Ending, Flags, Flow, Flows, Meter, Shortcut, Signal};
+use crate::conntrack::{CounterId, Direction, Ending, Flags, Flow, Flows, Shortcut, Signal};
 use crate::frame::ServiceId;
 use crate::packet::answer::IcmpError;
 use crate::packet::label::Hook;
@@ -44,8 +44,8 @@ pub(crate) struct Context<'a> {
 impl Context<'_> {
     /// What lets the next packet that arrives the same way skip the decision.
     #[inline(always)]
-    fn shortcut(&self, arrival: Arrival, exit: Exit, meter: Meter) -> Option<Shortcut> {
-        Some(Shortcut::new(arrival.ticket()?, meter, self.tables.stamp(meter)?, exit.id?))
+    fn shortcut(&self, arrival: Arrival, exit: Exit, counter: CounterId) -> Option<Shortcut> {
+        Some(Shortcut::new(arrival.id()?, counter, self.tables.stamp(counter)?, exit.id?))
     }
 
     /// The MTU to clamp a SYN's MSS to. On `lo` the host assumes 64 KiB, so its connections there are always clamped.
@@ -94,13 +94,13 @@ fn is_early(query: &Query<'_>, flow: &Flow, direction: Direction) -> bool {
     query.arrival.hook == Hook::Ingress && direction == Direction::Forward && flow.meta.has(Flags::EGRESS)
 }
 
-pub(crate) struct Judge<'c, 'a, O> {
+pub(crate) struct Decider<'c, 'a, O> {
     context: &'c Context<'a>,
     observer: O,
     service: ServiceId,
 }
 
-impl<'c, 'a, O: Observer> Judge<'c, 'a, O> {
+impl<'c, 'a, O: Observer> Decider<'c, 'a, O> {
     #[inline]
     pub fn new(context: &'c Context<'a>, observer: O) -> Self {
         Self { context, observer, service: ServiceId::default() }
@@ -157,7 +157,7 @@ impl<'c, 'a, O: Observer> Judge<'c, 'a, O> {
         let (network, arrival) = (&self.context.tables.network, query.arrival);
         arrival.is_host()
             && arrival.hook == Hook::Egress
-            && !network.is_host_port(arrival.exit)
+            && !network.is_host_port(arrival.out_link)
             && !network.is_delivered_here(query.packet.src)
     }
 
@@ -269,7 +269,7 @@ impl<'c, 'a, O: Observer> Judge<'c, 'a, O> {
 
     /// Forwards the packet by `exit`, unless it has no hop left or does not fit.
     #[inline]
-    fn forward(&self, query: &Query<'_>, to: Tuple, exit: Exit, account: u32) -> Action {
+    fn forward(&self, query: &Query<'_>, to: Tuple, exit: Exit, counted_as: u32) -> Action {
         let (network, packet, arrival) = (&self.context.tables.network, query.packet, query.arrival);
         // One pass through the gateway costs one hop, also where the kernel forwards the packet before or after us.
         let forwarded_before = arrival.hook == Hook::Egress && !arrival.is_host();
@@ -282,7 +282,7 @@ impl<'c, 'a, O: Observer> Judge<'c, 'a, O> {
         } else {
             let is_syn = matches!(query.signal, Signal::Tcp(tcp) if tcp.is_syn());
             let mss_limit = is_syn.then(|| self.context.mss_limit(arrival, exit, to.dst)).flatten();
-            return Action::Forward(Forward { to, exit, lowers_ttl, mss_limit, account });
+            return Action::Forward(Forward { to, exit, lowers_ttl, mss_limit, counted_as });
         };
         // The address that the sender was using is the one most sure to get back to it, but traceroute wants ours.
         let own = network.link(arrival.link).filter(|_| !arrival.is_after_routing()).and_then(|link| {

@@ -1,13 +1,13 @@
 //! A packet of ours that has no flow: admit it, choose its backend and its source, and make the flow.
 
-use super::{Action, Context, Judge, Note, Observer, Query, Stop, Target};
+use super::{Action, Context, Decider, Note, Observer, Query, Stop, Target};
 use crate::acl::Client;
 use crate::address::{Addr, Tuple};
-use crate::conntrack::{Change, Conflict, Direction, Ending, Flags, Flow, Keys, Meta, Meter, Shortcut, Signal};
+use crate::conntrack::{Change, Conflict, CounterId, Direction, Ending, Flags, Flow, Keys, Meta, Shortcut, Signal};
 use crate::lb::{Backend, BackendSet};
 use crate::nat::{Circumstances, PortSearch, SourceRule};
 use crate::packet::Body;
-use crate::route::{Exit, LinkId, NextHop, Reach, Route, SnatAddress};
+use crate::route::{Attachment, Exit, LinkId, NextHop, Route, SnatAddress};
 use crate::spec::{Forwarding, FrontendKind, LinkKind, Protocol, Scheme};
 use crate::tables::{EgressRule, Frontend, FrontendAddress, ServicePort};
 use crate::verdict::DropReason;
@@ -23,7 +23,7 @@ pub(super) struct Plan<'a> {
     /// The addresses to translate to; for direct server return, the one neighbour to send to.
     pub sources: Sources<'a>,
     pub exit: Exit,
-    meter: Meter,
+    counter: CounterId,
 }
 
 pub(super) enum Sources<'a> {
@@ -35,11 +35,11 @@ pub(super) enum Sources<'a> {
 impl<'a> Plan<'a> {
     #[inline(always)]
     fn new(backend: &Backend, rule: SourceRule, sources: Sources<'a>, exit: Exit) -> Self {
-        Self { backend: (backend.address, backend.port), rule, sources, exit, meter: backend.meter }
+        Self { backend: (backend.address, backend.port), rule, sources, exit, counter: backend.counter }
     }
 }
 
-impl<'a, O: Observer> Judge<'_, 'a, O> {
+impl<'a, O: Observer> Decider<'_, 'a, O> {
     #[inline]
     pub(super) fn first(&mut self, query: &Query<'_>, target: Target<'a>) -> Result<Action, Stop> {
         if let Target::Frontend(frontend) | Target::NodePortElsewhere(frontend) = target {
@@ -51,7 +51,7 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
             _ if !self.context.tables.readiness.admits_new_flows() => Err(DropReason::Starting.into()),
             (Target::Frontend(frontend), Some(tuple)) => self.balance(query, &tuple, frontend, &client),
             (Target::Frontend(frontend), None) => self.relay_without_flow(query, frontend, &client),
-            (Target::NodePortElsewhere(frontend), _) => self.guard(frontend, &client),
+            (Target::NodePortElsewhere(frontend), _) => self.node_port_elsewhere(frontend, &client),
             (Target::Address(address), _) => self.unlisted(query, address, &client),
             (Target::Egress(rule, link), Some(tuple)) if !matches!(query.packet.body, Body::EchoReply(_)) => {
                 self.masquerade(query, &tuple, rule, link, &client)
@@ -180,7 +180,7 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
         let network = &tables.network;
         let next = route.next_hop(backend.address, LinkId::UNKNOWN);
         let replies_bypass = match next {
-            None => network.link(from).is_some_and(|link| link.reach == Reach::Unhooked),
+            None => network.link(from).is_some_and(|link| link.attachment == Attachment::Unhooked),
             Some(next) => {
                 next.link == from && network.link(from).is_some_and(|link| link.kind == Some(LinkKind::Bridge))
             }
@@ -239,7 +239,7 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
             rule: SourceRule::Egress,
             sources: masquerade_as(rule, next, tuple.dst),
             exit: network.exit(next, tuple.dst).ok_or(DropReason::NoRoute)?,
-            meter: Meter::EGRESS,
+            counter: CounterId::EGRESS,
         };
         self.open(query, tuple, client, &plan)
     }
@@ -248,11 +248,11 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
     #[inline]
     fn open(&mut self, query: &Query<'_>, tuple: &Tuple, client: &Client, plan: &Plan<'_>) -> Result<Action, Stop> {
         let (flows, tables, now) = (&self.context.flows, self.context.tables, self.context.now);
-        let (phase, marks) = query.signal.start(!plan.rule.translates()).ok_or(DropReason::NoFlow)?;
+        let (phase, sequences) = query.signal.start(!plan.rule.translates()).ok_or(DropReason::NoFlow)?;
         let (reply, displaced) = self.reply_tuple(tuple, plan)?;
         self.observer.note(Note::Source(plan.rule, &reply));
         let to = if plan.rule == SourceRule::Direct { *tuple } else { reply.reversed() };
-        let action = self.forward(query, to, plan.exit, plan.meter.directed(Direction::Forward));
+        let action = self.forward(query, to, plan.exit, plan.counter.directed(Direction::Forward));
         if !matches!(action, Action::Forward(_)) {
             return Ok(action);
         }
@@ -266,8 +266,9 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
         if let Some(displaced) = displaced {
             self.end(&displaced, Ending::Replaced)?;
         }
-        let shortcut = self.context.shortcut(query.arrival, plan.exit, plan.meter).unwrap_or(Shortcut::NONE);
-        match self.commit(meta, &flows.keys(&[*tuple, reply]), marks, shortcut, (query.arrival.link, plan.meter)) {
+        let shortcut = self.context.shortcut(query.arrival, plan.exit, plan.counter).unwrap_or(Shortcut::NONE);
+        match self.commit(meta, &flows.keys(&[*tuple, reply]), sequences, shortcut, (query.arrival.link, plan.counter))
+        {
             Ok(()) => Ok(action),
             Err(Conflict::Taken) => Err(Stop::Again),
             Err(Conflict::NoRoom) => Err(DropReason::TableFull.into()),
@@ -280,18 +281,18 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
         &mut self,
         meta: Meta,
         keys: &Keys<'a>,
-        marks: [u32; 2],
+        sequences: [u32; 2],
         shortcut: Shortcut,
-        (link, meter): (LinkId, Meter),
+        (link, counter): (LinkId, CounterId),
     ) -> Result<(), Conflict> {
         let Context { tables, flows, now } = self.context;
         let tuple = |wire| Tuple::from_wire(wire, meta.is_v6(), meta.protocol());
         let id = flows.claim(&tuple(&keys.wires[0]), meta, *now, tables.lifetimes()).ok_or(Conflict::NoRoom)?;
-        flows.insert(id, meta, keys, marks, *now, shortcut)?;
+        flows.insert(id, meta, keys, sequences, *now, shortcut)?;
         flows.report(Change::Opened, || {
-            Some(Flow { id, meta, tuples: keys.wires.each_ref().map(tuple), marks, created: *now })
+            Some(Flow { id, meta, tuples: keys.wires.each_ref().map(tuple), sequences, created: *now })
         });
-        self.observer.flow_created(link, meter);
+        self.observer.flow_created(link, counter);
         Ok(())
     }
 
@@ -332,7 +333,7 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
     }
 
     /// Another proxy may serve a node port where we do not. It may do so only for insiders whom the rules admit.
-    fn guard(&mut self, node_port: &Frontend, client: &Client) -> Result<Action, Stop> {
+    fn node_port_elsewhere(&mut self, node_port: &Frontend, client: &Client) -> Result<Action, Stop> {
         self.observer.note(Note::Matched(node_port, client));
         node_port.port.access.admit(&self.context.tables.policy.gate, node_port.kind, client)?;
         if client.scheme == Scheme::Internal { Ok(Action::Pass) } else { Err(DropReason::NodePortAddress.into()) }

@@ -2,7 +2,7 @@
 
 use crate::acl::Client;
 use crate::address::Tuple;
-use crate::conntrack::{Flow, Meter};
+use crate::conntrack::{CounterId, Flow};
 use crate::counters::Counters;
 use crate::lb::{Backend, BackendSet};
 use crate::nat::SourceRule;
@@ -26,17 +26,17 @@ pub(crate) trait Observer {
 
     fn note(&mut self, _note: Note<'_>) {}
 
-    fn flow_created(&mut self, _link: LinkId, _meter: Meter) {}
+    fn flow_created(&mut self, _link: LinkId, _counter: CounterId) {}
 }
 
 /// The observer of real packets.
-pub(crate) struct Silent<'a>(pub &'a Counters);
+pub(crate) struct Counting<'a>(pub &'a Counters);
 
-impl Observer for Silent<'_> {
+impl Observer for Counting<'_> {
     const DRY_RUN: bool = false;
 
     #[inline]
-    fn flow_created(&mut self, link: LinkId, meter: Meter) {
-        self.0.record_flow(link, meter);
+    fn flow_created(&mut self, link: LinkId, counter: CounterId) {
+        self.0.record_flow(link, counter);
     }
 }

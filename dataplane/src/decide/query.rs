@@ -55,5 +55,5 @@ pub(crate) struct Forward {
     pub lowers_ttl: bool,
     /// For a SYN: the MTU that the segments of its connection must fit.
     pub mss_limit: Option<u16>,
-    pub account: u32,
+    pub counted_as: u32,
 }

@@ -2,7 +2,7 @@
 //!
 //! An error neither refreshes nor ends its flow (REQ-6), and never draws one of its own.
 
-use super::{Action, Forward, Judge, Observer, Query, Stop};
+use super::{Action, Decider, Forward, Observer, Query, Stop};
 use crate::acl::Client;
 use crate::address::Tuple;
 use crate::conntrack::{Direction, Flags, Flow};
@@ -11,7 +11,7 @@ use crate::spec::Scheme;
 use crate::tables::Frontend;
 use crate::verdict::DropReason;
 
-impl<'a, O: Observer> Judge<'_, 'a, O> {
+impl<'a, O: Observer> Decider<'_, 'a, O> {
     /// `direction` is the one in which the error travels.
     pub(super) fn relay(&mut self, query: &Query<'_>, flow: &Flow, direction: Direction) -> Result<Action, Stop> {
         // The sender is any router on the path. It may be nearer than the peer, but never further out.
@@ -27,7 +27,7 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
             // The error keeps the router's address, so that is the source that the kernel will check.
             exit = network.inject_from(router.address).ok_or(DropReason::NoRoute)?;
         }
-        self.pass_on(query, to, exit, standing.meter.directed(direction))
+        self.pass_on(query, to, exit, standing.counter.directed(direction))
     }
 
     /// With direct server return the flow may be another gateway's. Maglev finds its backend all the same.
@@ -43,12 +43,12 @@ impl<'a, O: Observer> Judge<'_, 'a, O> {
         let backend = self.choose(&tuple, frontend, &client).ok_or(DropReason::NoFlow)?;
         let neighbour = self.direct_neighbour(&tuple, frontend, &client, backend)?.ok_or(DropReason::NoFlow)?;
         let exit = tables.network.exit_at(neighbour).ok_or(DropReason::NoNeighbour)?;
-        self.pass_on(query, tuple, exit, backend.meter.directed(Direction::Forward))
+        self.pass_on(query, tuple, exit, backend.counter.directed(Direction::Forward))
     }
 
-    fn pass_on(&self, query: &Query<'_>, to: Tuple, exit: Exit, account: u32) -> Result<Action, Stop> {
+    fn pass_on(&self, query: &Query<'_>, to: Tuple, exit: Exit, counted_as: u32) -> Result<Action, Stop> {
         // An error that is too big for the next link is split rather than lost.
-        match self.forward(&Query { unsplittable: 0, ..*query }, to, exit, account) {
+        match self.forward(&Query { unsplittable: 0, ..*query }, to, exit, counted_as) {
             forward @ Action::Forward(Forward { .. }) => Ok(forward),
             _ => Err(DropReason::TtlExpired.into()),
         }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Context, Judge, Observer};
+use super::{Context, Decider, Observer};
 use crate::clock::Tick;
 use crate::conntrack::{Flags, FlowTable};
 use crate::spec::{FrontendKind, Protocol, ServiceName};
@@ -27,11 +27,11 @@ pub struct Refuser<'a> {
 /// Ends each refused flow for which `is_final`. One whose client has no route now waits for its link.
 pub fn end_refused(tables: &Tables, table: &FlowTable, now: Tick, is_final: impl Fn(Refuser<'_>) -> bool) {
     let context = Context { tables, flows: table.flows(), now };
-    let judge = Judge::new(&context, Nobody);
+    let decider = Decider::new(&context, Nobody);
     table.end_each(0..usize::MAX, now, tables.lifetimes(), |flow| {
         let mut tuple = *flow.forward();
         let Some(frontend) = tables.frontend(&tuple).filter(|_| !flow.meta.has(Flags::EGRESS)) else { return false };
-        let client = judge.client_of(flow);
+        let client = decider.client_of(flow);
         let Err(reason) = frontend.port.access.admit(&tables.policy.gate, frontend.kind, &client) else { return false };
         if frontend.kind == FrontendKind::NodePort {
             tuple.dst = tuple.dst.unspecified();

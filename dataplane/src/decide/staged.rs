@@ -6,7 +6,7 @@
 use arrayvec::ArrayVec;
 
 use super::new_flow::{Sources, opening_flags};
-use super::{Context, Judge, Silent};
+use super::{Context, Counting, Decider};
 use crate::acl::Client;
 use crate::address::Tuple;
 use crate::conntrack::{Direction, Flags, HashKey, Keys, Meta, Shortcut, Signal};
@@ -122,8 +122,8 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
     }
 
     #[inline(always)]
-    fn judge(&self) -> Judge<'_, 'a, Silent<'a>> {
-        Judge::new(&self.context, Silent(self.counters))
+    fn decider(&self) -> Decider<'_, 'a, Counting<'a>> {
+        Decider::new(&self.context, Counting(self.counters))
     }
 
     #[inline(always)]
@@ -135,7 +135,7 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
     #[inline(always)]
     fn candidate(&self, position: u8, hash: u64, frame: &Frame<'_>) -> Option<Candidate<'a>> {
         let tuple = Tuple::from_wire(&Plain::<V6, TCP>::tuple(frame.bytes)?, V6, Plain::<V6, TCP>::PROTOCOL);
-        frame.arrival.ticket().filter(|_| tuple.src.is_v6() == V6 && tuple.dst.is_v6() == V6)?;
+        frame.arrival.id().filter(|_| tuple.src.is_v6() == V6 && tuple.dst.is_v6() == V6)?;
         Some(Candidate {
             position,
             hash,
@@ -158,7 +158,7 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         let (tuple, _) = self.ends(candidate);
         let frontend = self.context.tables.fetched_frontend(&tuple, candidate.frontend_hint)?;
         frontend.port.prefetch();
-        candidate.scheme = self.judge().vouch_for(tuple.src, candidate.arrival.link, Direction::Forward).ok()?.scheme;
+        candidate.scheme = self.decider().vouch_for(tuple.src, candidate.arrival.link, Direction::Forward).ok()?.scheme;
         candidate.frontend = Some(frontend);
         Some(())
     }
@@ -168,7 +168,7 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         let ((tuple, client), frontend) = (self.ends(candidate), candidate.frontend?);
         let port = &*frontend.port;
         expect(port.stickiness.is_none() && port.forwarding != Some(Forwarding::Dsr))?;
-        let slot = port.maglev_slot(self.judge().backend_set(&tuple, frontend, &client), &tuple)?;
+        let slot = port.maglev_slot(self.decider().backend_set(&tuple, frontend, &client), &tuple)?;
         prefetch(slot);
         port.access.prefetch_summary(tuple.src);
         candidate.maglev_slot = Some(slot);
@@ -188,8 +188,8 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
     #[inline(always)]
     fn admit(&self, candidate: &mut Candidate<'a>) -> Option<()> {
         let (frontend, backend) = (candidate.frontend?, candidate.backend?);
-        self.counters.prefetch(backend.meter);
-        self.context.tables.prefetch_stamp(backend.meter);
+        self.counters.prefetch(backend.counter);
+        self.context.tables.prefetch_stamp(backend.counter);
         frontend.port.access.admit(&self.context.tables.policy.gate, frontend.kind, &self.ends(candidate).1).ok()?;
         candidate.route = self.context.tables.network.route(backend.address.in_family::<V6>());
         Some(())
@@ -200,14 +200,14 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         let (route, frontend, chosen) = (candidate.route?, candidate.frontend?, candidate.backend?);
         let ((tuple, client), arrival) = (self.ends(candidate), candidate.arrival);
         let backend = Backend { address: chosen.address.in_family::<V6>(), ..*chosen };
-        let plan = self.judge().plan_by(route, arrival.link, frontend, &client, &backend).ok()?;
+        let plan = self.decider().plan_by(route, arrival.link, frontend, &client, &backend).ok()?;
         candidate.snat = match plan.sources {
             Sources::Kept => None,
             Sources::Snat(addresses) => Some(addresses),
             Sources::Direct(_) => return None,
         };
         candidate.flags = opening_flags(&tuple, &client, &plan);
-        candidate.shortcut = self.context.shortcut(arrival, plan.exit, backend.meter)?;
+        candidate.shortcut = self.context.shortcut(arrival, plan.exit, backend.counter)?;
         Some(())
     }
 
@@ -259,7 +259,7 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
     /// Makes the flow whose first packet has `forward` and came in on `link`, and returns its reply tuple.
     #[inline(always)]
     pub fn commit(&self, flow: &Decided<'_>, forward: WireTuple, signal: Signal, link: LinkId) -> Option<WireTuple> {
-        let (index, (phase, marks)) = (self.context.flows.index, signal.start(flow.snat.is_none())?);
+        let (index, (phase, sequences)) = (self.context.flows.index, signal.start(flow.snat.is_none())?);
         // An earlier frame of this batch may have made the flow, or taken or freed a port.
         let (hashes, vacancies) = (flow.hashes, [index.vacancy(flow.hashes[0]), index.vacancy(flow.hashes[1])]);
         let mut keys = Keys { wires: [forward, flow.reply], hashes, vacancies };
@@ -271,7 +271,7 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         // A translated flow from a wire to a frontend has no other flags, and saying so spares the tests for them.
         let flags = flow.flags.only(Flags::DNS | Flags::CLIENT_INTERNAL);
         let meta = Meta::new(V6, Plain::<V6, TCP>::PROTOCOL, phase, flags, self.context.now);
-        self.judge().commit(meta, &keys, marks, flow.shortcut, (link, flow.shortcut.meter())).ok()?;
+        self.decider().commit(meta, &keys, sequences, flow.shortcut, (link, flow.shortcut.counter())).ok()?;
         Some(keys.wires[1])
     }
 }

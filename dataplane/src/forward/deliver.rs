@@ -5,7 +5,7 @@ use super::limiter::{Kind, Limiter};
 use crate::address::{Addr, mix};
 use crate::conntrack::Signal;
 use crate::decide::{Action, Context, Forward, Query};
-use crate::frame::{Fate, ServiceId};
+use crate::frame::{Outcome, ServiceId};
 use crate::packet::answer::{self, IcmpError, MAX_ANSWER};
 use crate::packet::fragment::{self, Stem};
 use crate::packet::label::Hook;
@@ -51,7 +51,7 @@ pub(super) struct Pieces {
     pub largest: usize,
 }
 
-pub(super) struct Courier<'a> {
+pub(super) struct Delivery<'a> {
     pub context: &'a Context<'a>,
     pub outbox: &'a mut Outbox,
     pub limiter: &'a mut Limiter,
@@ -59,9 +59,9 @@ pub(super) struct Courier<'a> {
     pub position: usize,
 }
 
-impl Courier<'_> {
+impl Delivery<'_> {
     #[inline]
-    pub fn carry_out(&mut self, datagram: &mut Datagram<'_>, action: Action, service: ServiceId) -> Fate {
+    pub fn carry_out(&mut self, datagram: &mut Datagram<'_>, action: Action, service: ServiceId) -> Outcome {
         let result = match action {
             Action::Forward(forward) => self.forward(datagram, &forward),
             Action::Reject => self.answer(datagram, None),
@@ -79,22 +79,22 @@ impl Courier<'_> {
             Action::Pass if datagram.pieces.is_none() => Ok(self.hand_back(datagram.frame, datagram.arrival)),
             Action::Pass => match self.way_on(datagram.arrival) {
                 Ok(Some(exit)) => self.send(datagram, exit, Verdict::Passed, 0, None),
-                other => other.map(|_| Fate::unsent(Verdict::Passed)),
+                other => other.map(|_| Outcome::unsent(Verdict::Passed)),
             },
             Action::Drop(reason) => Err(reason),
         };
-        result.unwrap_or_else(|reason| Fate::dropped(reason, service))
+        result.unwrap_or_else(|reason| Outcome::dropped(reason, service))
     }
 
     /// Returns a frame that is not ours to the kernel, as if it had never been taken.
-    pub fn hand_back(&mut self, frame: &mut [u8], arrival: Arrival) -> Fate {
+    pub fn hand_back(&mut self, frame: &mut [u8], arrival: Arrival) -> Outcome {
         match self.way_on(arrival) {
             Ok(Some(exit)) => {
                 rewrite::set_macs(frame, exit.hop.macs);
-                Fate::in_place(Verdict::Passed, exit.hop.outlet, frame.len(), 0)
+                Outcome::in_place(Verdict::Passed, exit.hop.out_port, frame.len(), 0)
             }
-            Ok(None) => Fate::unsent(Verdict::Passed),
-            Err(reason) => Fate::dropped(reason, ServiceId::default()),
+            Ok(None) => Outcome::unsent(Verdict::Passed),
+            Err(reason) => Outcome::dropped(reason, ServiceId::default()),
         }
     }
 
@@ -118,7 +118,7 @@ impl Courier<'_> {
     }
 
     #[inline]
-    fn forward(&mut self, datagram: &mut Datagram<'_>, forward: &Forward) -> Result<Fate, DropReason> {
+    fn forward(&mut self, datagram: &mut Datagram<'_>, forward: &Forward) -> Result<Outcome, DropReason> {
         let (packet, to) = (&datagram.packet, &forward.to);
         let ip = rewrite::ip_of(datagram.frame);
         let mut source = to.src;
@@ -139,7 +139,7 @@ impl Courier<'_> {
         }
         // Datagrams of many senders now share one source, so their own ids could clash.
         let renumber = (source != packet.src).then_some((source, to.dst));
-        self.send(datagram, forward.exit, Verdict::Forwarded, forward.account, renumber)
+        self.send(datagram, forward.exit, Verdict::Forwarded, forward.counted_as, renumber)
     }
 
     /// Sends the datagram as it is if it can, else as fragments. With `renumber`, these get an id that is new between
@@ -150,17 +150,17 @@ impl Courier<'_> {
         datagram: &mut Datagram<'_>,
         exit: Exit,
         verdict: Verdict,
-        account: u32,
+        counted_as: u32,
         renumber: Option<(Addr, Addr)>,
-    ) -> Result<Fate, DropReason> {
+    ) -> Result<Outcome, DropReason> {
         let (packet, hop) = (&datagram.packet, exit.hop);
         let len = ETHERNET_LEN + packet.len;
         rewrite::set_macs(datagram.frame, hop.macs);
         if datagram.pieces.is_none() && packet.len <= hop.mtu.into() {
-            return Ok(Fate::in_place(verdict, hop.outlet, len, account));
+            return Ok(Outcome::in_place(verdict, hop.out_port, len, counted_as));
         }
         self.split(datagram, exit, renumber)?;
-        Ok(Fate::emitted(verdict, hop.outlet, len, account))
+        Ok(Outcome::emitted(verdict, hop.out_port, len, counted_as))
     }
 
     fn split(
@@ -199,7 +199,7 @@ impl Courier<'_> {
     ) -> Result<(), DropReason> {
         let emit = |(offset, len, more)| {
             let room = ETHERNET_LEN + pieces.stem.fragment_len() + len;
-            self.outbox.push(self.position, exit.hop.outlet, room, |to| {
+            self.outbox.push(self.position, exit.hop.out_port, room, |to| {
                 pieces.stem.split(frame, to, pieces.id, offset, len, more);
                 rewrite::set_macs(to, exit.hop.macs);
                 room
@@ -212,23 +212,23 @@ impl Courier<'_> {
     }
 
     /// Resets both ends of a segment's connection. One that takes its reset for stray says so, and gets a better one.
-    fn sever(&mut self, datagram: &mut Datagram<'_>, onward: &Forward) -> Result<Fate, DropReason> {
+    fn sever(&mut self, datagram: &mut Datagram<'_>, onward: &Forward) -> Result<Outcome, DropReason> {
         let segment = datagram.packet.tcp(rewrite::ip_of(datagram.frame)).ok_or(DropReason::NoFlow)?;
         if segment.is_rst() {
             return self.forward(datagram, onward);
         }
-        let fate = self.answer(datagram, None)?;
+        let outcome = self.answer(datagram, None)?;
         let build = |frame: &mut [u8]| {
             let len = answer::reset_in_place_of(frame, &onward.to, segment);
             rewrite::set_macs(frame, onward.exit.hop.macs);
             len
         };
-        self.outbox.push(self.position, onward.exit.hop.outlet, MAX_ANSWER, build).ok_or(DropReason::RingFull)?;
-        Ok(fate)
+        self.outbox.push(self.position, onward.exit.hop.out_port, MAX_ANSWER, build).ok_or(DropReason::RingFull)?;
+        Ok(outcome)
     }
 
     /// Sends an ICMP error from the given address; with none, a rejection from the address that the packet was for.
-    fn answer(&mut self, datagram: &Datagram<'_>, error: Option<(IcmpError, Addr)>) -> Result<Fate, DropReason> {
+    fn answer(&mut self, datagram: &Datagram<'_>, error: Option<(IcmpError, Addr)>) -> Result<Outcome, DropReason> {
         let (packet, context) = (&datagram.packet, self.context);
         let ip = datagram.frame.get(ETHERNET_LEN..).unwrap_or_default();
         let reset = packet.tuple().zip(packet.tcp(ip)).filter(|_| error.is_none());
@@ -246,7 +246,7 @@ impl Courier<'_> {
             rewrite::set_macs(frame, exit.hop.macs);
             len
         };
-        self.outbox.push(self.position, exit.hop.outlet, MAX_ANSWER, build).ok_or(DropReason::RingFull)?;
-        Ok(Fate::emitted(Verdict::Answered, exit.hop.outlet, ETHERNET_LEN + packet.len, 0))
+        self.outbox.push(self.position, exit.hop.out_port, MAX_ANSWER, build).ok_or(DropReason::RingFull)?;
+        Ok(Outcome::emitted(Verdict::Answered, exit.hop.out_port, ETHERNET_LEN + packet.len, 0))
     }
 }

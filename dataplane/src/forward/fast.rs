@@ -7,7 +7,7 @@ use crate::clock::Tick;
 use crate::conntrack::{Direction, Flows, Lifetimes, advance_seq, catch_up};
 use crate::cpu::Cpu;
 use crate::decide::Context;
-use crate::frame::{Fate, Frame, MAX_BATCH};
+use crate::frame::{Frame, MAX_BATCH, Outcome};
 use crate::hint::usually;
 use crate::packet::ETHERNET_LEN;
 use crate::packet::plain::{Plain, Shape, by_shape};
@@ -97,14 +97,14 @@ impl<'a> Fast<'a> {
             return None;
         }
         let shortcut = record.shortcut(direction);
-        if shortcut.arrival() != frame.arrival.ticket || !shortcut.is_current(self.stamps) {
+        if shortcut.arrival() != frame.arrival.id || !shortcut.is_current(self.stamps) {
             return None;
         }
         let ip_len = Plain::<V6, TCP>::ip_len(bytes);
         let hop = self.hops.get(usize::from(shortcut.hop().0)).filter(|hop| ip_len <= hop.mtu.into())?;
-        // Should the checks below fail, the general path gives the frame another fate.
-        let account = shortcut.meter().directed(direction);
-        frame.fate = Fate::in_place(Verdict::Forwarded, hop.outlet, ETHERNET_LEN + ip_len, account);
+        // Should the checks below fail, the general path gives the frame another outcome.
+        let counted_as = shortcut.counter().directed(direction);
+        frame.outcome = Outcome::in_place(Verdict::Forwarded, hop.out_port, ETHERNET_LEN + ip_len, counted_as);
         let deltas = record.deltas(direction);
         // Either the second look at the first word, or the swap, shows that all of the above was one flow's.
         if self.lifetimes.is_fresh(meta, self.now) {
@@ -114,12 +114,12 @@ impl<'a> Fast<'a> {
         }
 
         Plain::<V6, TCP>::translate(bytes, hop.macs, &other.reversed(V6), deltas);
-        if TCP && let Some(seq) = advance_seq(record.mark(direction), Plain::<V6, TCP>::seq(bytes)) {
-            record.set_mark(direction, seq);
+        if TCP && let Some(seq) = advance_seq(record.sequence(direction), Plain::<V6, TCP>::seq(bytes)) {
+            record.set_sequence(direction, seq);
         }
-        let own = || [record.mark(direction), Plain::<V6, TCP>::seq(bytes)];
-        if TCP && let Some(ack) = catch_up(record.mark(direction.opposite()), Plain::<V6, TCP>::ack(bytes), own) {
-            record.set_mark(direction.opposite(), ack);
+        let own = || [record.sequence(direction), Plain::<V6, TCP>::seq(bytes)];
+        if TCP && let Some(ack) = catch_up(record.sequence(direction.opposite()), Plain::<V6, TCP>::ack(bytes), own) {
+            record.set_sequence(direction.opposite(), ack);
         }
         Some(())
     }

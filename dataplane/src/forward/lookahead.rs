@@ -24,9 +24,9 @@ pub(super) struct Lookahead {
     hashes: [u64; PLACES],
     homes: [u32; PLACES],
     slots: [Slot; PLACES],
-    /// Its shape, unless it is known to have no flow.
+    /// The frame's shape if it is plain and may have a flow, and so is for `fast`; else `Other`.
     known: [Shape; PLACES],
-    /// Its shape, if it is known to have no flow.
+    /// The frame's shape if it is plain and the index has no flow for it, and so is for `opening`; else `Other`.
     unknown: [Shape; PLACES],
     /// The first frame that needs more fetches before its turn.
     due: usize,

@@ -19,7 +19,7 @@ use std::sync::Arc;
 pub use outbox::Outbox;
 pub use reassembly::Abandoned;
 
-use self::deliver::{Courier, Datagram};
+use self::deliver::{Datagram, Delivery};
 use self::fast::Fast;
 use self::limiter::Limiter;
 use self::lookahead::Lookahead;
@@ -29,8 +29,8 @@ use crate::clock::Tick;
 use crate::conntrack::FlowTable;
 use crate::counters::Counters;
 use crate::cpu::Cpu;
-use crate::decide::{Context, Judge, Silent};
-use crate::frame::{Fate, Frame, MAX_BATCH};
+use crate::decide::{Context, Counting, Decider};
+use crate::frame::{Frame, MAX_BATCH, Outcome};
 use crate::packet::{Packet, rewrite};
 use crate::tables::Tables;
 use crate::verdict::Verdict;
@@ -72,7 +72,7 @@ impl Pipeline {
         &self.counters
     }
 
-    /// Gives each frame its fate, in order, with the same result as one at a time.
+    /// Gives each frame its outcome, in order, with the same result as one at a time.
     ///
     /// What is to be sent for a frame is the frame itself if `Frame::outgoing` says so, else its entries in `outbox`.
     pub fn run(&mut self, tables: &Tables, now: Tick, frames: &mut [Frame<'_>]) {
@@ -121,32 +121,32 @@ impl General<'_> {
     #[inline(never)]
     fn process(&mut self, reassembly: &mut Reassembly, position: usize, frame: &mut Frame<'_>) {
         let (arrival, len) = (frame.arrival, frame.bytes.len());
-        frame.fate = match Packet::from_frame(frame.bytes) {
-            None => self.courier(position).hand_back(frame.bytes, arrival),
+        frame.outcome = match Packet::from_frame(frame.bytes) {
+            None => self.delivery(position).hand_back(frame.bytes, arrival),
             Some(packet) if packet.fragment.is_some() => reassembly.take(self, position, frame, &packet),
             Some(packet) => self.settle(position, &mut Datagram { frame: frame.bytes, packet, arrival, pieces: None }),
         };
-        if frame.fate.verdict() != Verdict::Forwarded && frame.fate.len == 0 {
-            frame.fate.len = len as u32;
+        if frame.outcome.verdict() != Verdict::Forwarded && frame.outcome.len == 0 {
+            frame.outcome.len = len as u32;
         }
     }
 
-    /// Judges a whole datagram and carries the judgement out.
+    /// Decides about a whole datagram and carries the decision out.
     #[inline]
-    fn settle(&mut self, position: usize, datagram: &mut Datagram<'_>) -> Fate {
+    fn settle(&mut self, position: usize, datagram: &mut Datagram<'_>) -> Outcome {
         let ip = rewrite::ip_of(datagram.frame);
         if datagram.arrival.is_virtual {
             rewrite::finish_checksum(ip, &datagram.packet);
         }
         let query = datagram.query();
-        let mut judge = Judge::new(self.context, Silent(self.counters));
-        let action = judge.decide(&query);
-        let service = judge.service();
-        self.courier(position).carry_out(datagram, action, service)
+        let mut decider = Decider::new(self.context, Counting(self.counters));
+        let action = decider.decide(&query);
+        let service = decider.service();
+        self.delivery(position).carry_out(datagram, action, service)
     }
 
     #[inline]
-    fn courier(&mut self, position: usize) -> Courier<'_> {
-        Courier { context: self.context, outbox: self.outbox, limiter: self.limiter, position }
+    fn delivery(&mut self, position: usize) -> Delivery<'_> {
+        Delivery { context: self.context, outbox: self.outbox, limiter: self.limiter, position }
     }
 }

@@ -9,7 +9,7 @@ use crate::conntrack::{Direction, Signal};
 use crate::counters::Counters;
 use crate::cpu::Cpu;
 use crate::decide::{Context, Decided, Stages};
-use crate::frame::{Fate, Frame, MAX_BATCH};
+use crate::frame::{Frame, MAX_BATCH, Outcome};
 use crate::hint::{expect, usually};
 use crate::packet::ETHERNET_LEN;
 use crate::packet::plain::{Deltas, Plain, Shape, by_shape};
@@ -136,7 +136,7 @@ fn open<const V6: bool, const TCP: bool>(
     {
         Plain::<V6, TCP>::clamp_mss(frame.bytes, ip_len, mtu);
     }
-    let account = flow.shortcut.meter().directed(Direction::Forward);
-    frame.fate = Fate::in_place(Verdict::Forwarded, hop.outlet, ETHERNET_LEN + ip_len, account);
+    let counted_as = flow.shortcut.counter().directed(Direction::Forward);
+    frame.outcome = Outcome::in_place(Verdict::Forwarded, hop.out_port, ETHERNET_LEN + ip_len, counted_as);
     Some(())
 }

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use crate::route::Outlet;
+use crate::route::OutPort;
 
 /// The new frames of one batch.
 pub struct Outbox {
     arena: Box<[u8]>,
-    /// For each frame: the position in the batch of the frame that caused it, its outlet, and its bytes in `arena`.
-    entries: Vec<(usize, Outlet, Range<usize>)>,
+    /// For each frame: the position in the batch of the frame that caused it, its way out, and its bytes in `arena`.
+    entries: Vec<(usize, OutPort, Range<usize>)>,
 }
 
 impl Outbox {
@@ -28,14 +28,14 @@ impl Outbox {
     pub(super) fn push(
         &mut self,
         cause: usize,
-        outlet: Outlet,
+        out_port: OutPort,
         room: usize,
         build: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<()> {
         let start = self.entries.last().map_or(0, |(.., bytes)| bytes.end);
         let buffer = self.arena.get_mut(start..start + room).filter(|_| self.entries.len() < Self::ENTRIES)?;
         let len = build(buffer).min(room);
-        self.entries.push((cause, outlet, start..start + len));
+        self.entries.push((cause, out_port, start..start + len));
         Some(())
     }
 
@@ -50,16 +50,17 @@ impl Outbox {
     }
 
     /// As `iter`, for a sender that may have to relabel them.
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (usize, Outlet, &mut [u8])> {
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (usize, OutPort, &mut [u8])> {
         let mut rest = &mut *self.arena;
-        (self.entries.iter())
-            .map(move |(cause, outlet, bytes)| (*cause, *outlet, rest.split_off_mut(..bytes.len()).unwrap_or_default()))
+        (self.entries.iter()).map(move |(cause, out_port, bytes)| {
+            (*cause, *out_port, rest.split_off_mut(..bytes.len()).unwrap_or_default())
+        })
     }
 
     /// In order: the position in the batch of the frame that caused it, where it goes, and the frame.
-    pub fn iter(&self) -> impl Iterator<Item = (usize, Outlet, &[u8])> {
+    pub fn iter(&self) -> impl Iterator<Item = (usize, OutPort, &[u8])> {
         self.entries
             .iter()
-            .map(|(cause, outlet, bytes)| (*cause, *outlet, self.arena.get(bytes.clone()).unwrap_or_default()))
+            .map(|(cause, out_port, bytes)| (*cause, *out_port, self.arena.get(bytes.clone()).unwrap_or_default()))
     }
 }

@@ -1,6 +1,6 @@
 //! Holds the fragments of our datagrams until they are whole, in fixed memory and for a fixed time.
 //!
-//! Nothing leaves before the whole datagram has been judged, so no fragment gets round an ACL, and one overlap
+//! Nothing leaves before the whole datagram has been decided, so no fragment gets round an ACL, and one overlap
 //! discards them all (RFC 5722). Fragments of a datagram that turns out not to be ours go on as they came.
 
 use super::General;
@@ -8,8 +8,8 @@ use super::deliver::{Datagram, Pieces};
 use crate::address::Addr;
 use crate::clock::Tick;
 use crate::counters::Counters;
-use crate::decide::{Judge, Silent};
-use crate::frame::{Fate, Frame, ServiceId};
+use crate::decide::{Counting, Decider};
+use crate::frame::{Frame, Outcome, ServiceId};
 use crate::packet::fragment::{self, Stem};
 use crate::packet::label::Hook;
 use crate::packet::{ETHERNET_LEN, Fragment, Packet, Summary, inspect, rewrite};
@@ -111,8 +111,8 @@ pub(super) struct Reassembly {
     pub abandoned: Vec<Abandoned>,
 }
 
-fn dropped(reason: DropReason) -> Fate {
-    Fate::dropped(reason, ServiceId::default())
+fn dropped(reason: DropReason) -> Outcome {
+    Outcome::dropped(reason, ServiceId::default())
 }
 
 impl Reassembly {
@@ -190,7 +190,13 @@ impl Reassembly {
     }
 
     /// Takes one fragment, and settles its datagram if it was the last.
-    pub fn take(&mut self, general: &mut General<'_>, position: usize, frame: &mut Frame<'_>, packet: &Packet) -> Fate {
+    pub fn take(
+        &mut self,
+        general: &mut General<'_>,
+        position: usize,
+        frame: &mut Frame<'_>,
+        packet: &Packet,
+    ) -> Outcome {
         let Some(fragment) = packet.fragment else { return dropped(DropReason::Malformed) };
         let (arrival, counters) = (frame.arrival, general.counters);
         let protocol = if packet.v6 { 0 } else { packet.protocol };
@@ -200,16 +206,16 @@ impl Reassembly {
 
         let piece = Datagram { frame: frame.bytes, packet: *packet, arrival, pieces: None };
         let query = piece.query();
-        let judge = Judge::new(general.context, Silent(counters));
-        if known.is_none() && !judge.may_be_ours(&query) && !judge.is_ours(&query) {
-            return general.courier(position).hand_back(frame.bytes, arrival);
+        let decider = Decider::new(general.context, Counting(counters));
+        if known.is_none() && !decider.may_be_ours(&query) && !decider.is_ours(&query) {
+            return general.delivery(position).hand_back(frame.bytes, arrival);
         }
-        let is_foreign = fragment.offset == 0 && !packet.malformed && !judge.is_ours(&query);
+        let is_foreign = fragment.offset == 0 && !packet.malformed && !decider.is_ours(&query);
         let state = known.and_then(|at| self.entries.get(at)).map(|entry| entry.state);
         match (state, known) {
             (Some(State::Spoilt(reason)), _) => return dropped(reason),
             (Some(State::Foreign), _) if fragment.offset != 0 || is_foreign => {
-                return general.courier(position).hand_back(frame.bytes, arrival);
+                return general.delivery(position).hand_back(frame.bytes, arrival);
             }
             // The id has come round again, for a datagram of ours.
             (Some(State::Foreign), Some(at)) => {
@@ -239,14 +245,14 @@ impl Reassembly {
         }
         hold(entry, buffer, frame.bytes, packet, &fragment, span);
 
-        let Some(stem) = entry.stem else { return Fate::unsent(Verdict::Held) };
+        let Some(stem) = entry.stem else { return Outcome::unsent(Verdict::Held) };
         let held: usize = entry.spans.iter().map(|span| usize::from(span.end - span.start)).sum();
         if !is_foreign && entry.total().is_none_or(|total| usize::from(total) != held) {
-            return Fate::unsent(Verdict::Held);
+            return Outcome::unsent(Verdict::Held);
         }
         let pieces = Pieces { stem, id: key.id, largest: entry.largest };
         let whole = buffer.get_mut(HEAD - stem.len - ETHERNET_LEN..).unwrap_or_default();
-        let mut fate = if is_foreign {
+        let mut outcome = if is_foreign {
             entry.state = State::Foreign;
             release(general, position, whole, &pieces, &entry.spans, arrival)
         } else if stem.join(rewrite::ip_of(whole), held, entry.congested)
@@ -256,13 +262,13 @@ impl Reassembly {
         } else {
             dropped(DropReason::Malformed)
         };
-        fate = Fate { len: entry.bytes as u32, ..fate.standing_for(entry.spans.len() as u8) };
+        outcome = Outcome { len: entry.bytes as u32, ..outcome.standing_for(entry.spans.len() as u8) };
         entry.spans.clear();
         entry.bytes = 0;
         if !is_foreign {
             self.close(at, counters);
         }
-        fate
+        outcome
     }
 }
 
@@ -302,11 +308,11 @@ fn release(
     pieces: &Pieces,
     spans: &[Span],
     arrival: Arrival,
-) -> Fate {
-    let mut courier = general.courier(position);
+) -> Outcome {
+    let mut delivery = general.delivery(position);
     let spans = spans.iter().map(|span| (span.start.into(), (span.end - span.start).into(), span.more));
-    let released = courier
+    let released = delivery
         .way_on(arrival)
-        .and_then(|exit| exit.map_or(Ok(()), |exit| courier.emit_fragments(whole, pieces, exit, spans)));
-    released.map_or_else(dropped, |()| Fate::unsent(Verdict::Passed))
+        .and_then(|exit| exit.map_or(Ok(()), |exit| delivery.emit_fragments(whole, pieces, exit, spans)));
+    released.map_or_else(dropped, |()| Outcome::unsent(Verdict::Passed))
 }

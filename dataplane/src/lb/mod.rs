@@ -5,7 +5,7 @@ mod maglev;
 pub(crate) use maglev::{Maglev, Maglevs, client_hash, flow_hash};
 
 use crate::address::Addr;
-use crate::conntrack::Meter;
+use crate::conntrack::CounterId;
 
 /// The two sets that a traffic policy chooses between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub(crate) struct Backend {
     pub port: u16,
     /// Whether it is in each `BackendSet`.
     pub sets: [bool; 2],
-    pub meter: Meter,
+    pub counter: CounterId,
 }
 
 impl Backend {

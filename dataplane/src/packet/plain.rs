@@ -125,8 +125,8 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
     pub(super) const PSEUDO_REST: u64 =
         checksum::pseudo_tail(Self::PROTOCOL.number(V6), 0xffff - (Self::IP_LEN - Self::UNCOUNTED));
     /// What tells this shape: neighbouring fields as little-endian words, each with its offset, mask and value.
-    pub(super) const MARKS: [(usize, (u32, u32)); 2] = {
-        const fn mark(at: usize, mask: [u8; 4], value: [u8; 4]) -> (usize, (u32, u32)) {
+    pub(super) const SIGNATURE: [(usize, (u32, u32)); 2] = {
+        const fn part_of(at: usize, mask: [u8; 4], value: [u8; 4]) -> (usize, (u32, u32)) {
             (at, (u32::from_le_bytes(mask), u32::from_le_bytes(value)))
         }
         let protocol = Self::PROTOCOL.number(V6);
@@ -134,13 +134,13 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
         let [c, d] = (v4::MORE_FRAGMENTS | v4::OFFSET_MASK).to_be_bytes();
         if V6 {
             [
-                mark(ETHER_TYPE, [0xff, 0xff, 0xf0, 0], [a, b, 6 << 4, 0]),
-                mark(IP + v6::NEXT_HEADER, [0xff, 0, 0, 0], [protocol, 0, 0, 0]),
+                part_of(ETHER_TYPE, [0xff, 0xff, 0xf0, 0], [a, b, 6 << 4, 0]),
+                part_of(IP + v6::NEXT_HEADER, [0xff, 0, 0, 0], [protocol, 0, 0, 0]),
             ]
         } else {
             [
-                mark(ETHER_TYPE, [0xff, 0xff, 0xff, 0], [a, b, v4::PLAIN, 0]),
-                mark(IP + v4::FRAGMENT, [c, d, 0, 0xff], [0, 0, 0, protocol]),
+                part_of(ETHER_TYPE, [0xff, 0xff, 0xff, 0], [a, b, v4::PLAIN, 0]),
+                part_of(IP + v4::FRAGMENT, [c, d, 0, 0xff], [0, 0, 0, protocol]),
             ]
         }
     };
@@ -164,7 +164,7 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
     #[inline(always)]
     fn fits(frame: &[u8]) -> bool {
         let has = |(at, (mask, value))| u32::from_le_bytes(get(Self::head(frame), at)) & mask == value;
-        has(Self::MARKS[0]) && has(Self::MARKS[1])
+        has(Self::SIGNATURE[0]) && has(Self::SIGNATURE[1])
     }
 
     /// The length that the IP header gives its packet.

@@ -42,7 +42,7 @@ impl<const V6: bool, const TCP: bool> Heads<'_, V6, TCP> {
         (self.field(at, 1) << 8) | self.field(at + 1, 1)
     }
 
-    /// Zero where the frame has the mark.
+    /// Zero where the frame has that part of the signature.
     #[inline(always)]
     fn lacks(self, (at, (mask, value)): (usize, (u32, u32))) -> Quad {
         let (word, shift) = self.place(at);
@@ -79,7 +79,7 @@ impl<const V6: bool, const TCP: bool> Plain<V6, TCP> {
             | (claimed - Self::TRANSPORT_LEN as u64)
             | (payload - claimed)
             | (lens - Self::TRANSPORT as u64 - payload);
-        let fits = (heads.lacks(Self::MARKS[0]) | heads.lacks(Self::MARKS[1])).equals(0);
+        let fits = (heads.lacks(Self::SIGNATURE[0]) | heads.lacks(Self::SIGNATURE[1])).equals(0);
 
         let [a, b, c, d] = addresses;
         let pseudo = halves(a) + halves(b) + halves(c) + halves(d) + heads.field(Self::LENGTH, 2) + Self::PSEUDO_REST;

@@ -9,10 +9,10 @@ use crate::packet::label::{self, Hook};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C, align(8))]
 pub struct Arrival {
-    pub(crate) ticket: ArrivalId,
+    pub(crate) id: ArrivalId,
     pub(crate) link: LinkId,
     /// After routing: the link that the kernel was sending it out of.
-    pub(crate) exit: LinkId,
+    pub(crate) out_link: LinkId,
     pub(crate) hook: Hook,
     /// Its checksum may be unfinished.
     pub(crate) is_virtual: bool,
@@ -38,22 +38,22 @@ impl Arrival {
     /// The link whose egress rules apply to the packet, once it has been routed.
     #[inline]
     pub(crate) fn routed_to(&self) -> Option<LinkId> {
-        (matches!(self.hook, Hook::Egress | Hook::Capture) && self.exit != LinkId::UNKNOWN).then_some(self.exit)
+        (matches!(self.hook, Hook::Egress | Hook::Capture) && self.out_link != LinkId::UNKNOWN).then_some(self.out_link)
     }
 
     #[inline]
-    pub(crate) fn ticket(&self) -> Option<ArrivalId> {
-        (self.ticket != ArrivalId::NONE).then_some(self.ticket)
+    pub(crate) fn id(&self) -> Option<ArrivalId> {
+        (self.id != ArrivalId::NONE).then_some(self.id)
     }
 }
 
 impl Network {
     #[inline]
-    pub fn arrival(&self, hook: Hook, link: LinkId, exit: LinkId) -> Arrival {
+    pub fn arrival(&self, hook: Hook, link: LinkId, out_link: LinkId) -> Arrival {
         let is_virtual = self.link(link).is_none_or(|link| link.is_virtual);
-        let mut arrival = Arrival { ticket: ArrivalId::NONE, link, exit, hook, is_virtual };
+        let mut arrival = Arrival { id: ArrivalId::NONE, link, out_link, hook, is_virtual };
         if !arrival.is_after_routing() && link != LinkId::UNKNOWN {
-            arrival.ticket = ArrivalId(link.0);
+            arrival.id = ArrivalId(link.0);
         }
         arrival
     }
@@ -64,8 +64,8 @@ impl Network {
             Some((Hook::Loopback, 0, _)) => self.arrival(Hook::Loopback, LinkId::HOST, LinkId::HOST),
             // A route into `lo` also takes packets that came from elsewhere.
             Some((Hook::Loopback, ingress, _)) => self.arrival(Hook::Egress, self.link_id(ingress), LinkId::HOST),
-            Some((Hook::Egress, 0, exit)) => self.arrival(Hook::Egress, LinkId::HOST, self.link_id(exit)),
-            Some((hook, ingress, exit)) => self.arrival(hook, self.link_id(ingress), self.link_id(exit)),
+            Some((Hook::Egress, 0, out_link)) => self.arrival(Hook::Egress, LinkId::HOST, self.link_id(out_link)),
+            Some((hook, ingress, out_link)) => self.arrival(hook, self.link_id(ingress), self.link_id(out_link)),
             None => self.arrival(Hook::Ingress, LinkId::UNKNOWN, LinkId::UNKNOWN),
         }
     }

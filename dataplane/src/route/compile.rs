@@ -101,10 +101,10 @@ impl Host<'_> {
             mac: spec.mac,
             mtu: capped(spec.mtu),
             is_virtual: spec.is_virtual,
-            reach: match () {
-                () if wiring.host_port.is_none() || wiring.direct.contains(&spec.index) => Reach::Direct,
-                () if wiring.hooked.contains(&spec.index) => Reach::HostPort,
-                () => Reach::Unhooked,
+            attachment: match () {
+                () if wiring.host_port.is_none() || wiring.direct.contains(&spec.index) => Attachment::Direct,
+                () if wiring.hooked.contains(&spec.index) => Attachment::HostPort,
+                () => Attachment::Unhooked,
             },
             addresses: spec.addresses.clone(),
             scheme: interface.map(|interface| interface.scheme),
@@ -142,7 +142,7 @@ impl Network {
             let id = *by_index.get(&next.link)?;
             let link = &links[usize::from(id.0)];
             let mtu = route.mtu.map_or(link.mtu, |mtu| capped(mtu).min(link.mtu));
-            let addressed = link.reach == Reach::Direct && !offline;
+            let addressed = link.attachment == Attachment::Direct && !offline;
             let gateway = next.gateway.map(Addr::from);
             let towards = next.gateway.unwrap_or(route.destination.addr());
             Some(NextHop {
@@ -176,16 +176,18 @@ impl Network {
             |neighbour: &NeighbourSpec| ((self.link_id(neighbour.link), neighbour.address.into()), neighbour.mac);
         self.neighbours = neighbours.iter().map(known).collect();
         for &(id, address) in self.neighbours.keys() {
-            if let Some(link) = self.topology.links.get(usize::from(id.0)).filter(|link| link.reach == Reach::Direct) {
+            if let Some(link) =
+                self.topology.links.get(usize::from(id.0)).filter(|link| link.attachment == Attachment::Direct)
+            {
                 intern(&mut self.hop_ids, (id, Some(address), link.mtu));
             }
         }
-        self.hops = vec![Hop { macs: [0; 12], outlet: Outlet::NOWHERE, mtu: 0 }; self.hop_ids.len()];
+        self.hops = vec![Hop { macs: [0; 12], out_port: OutPort::NOWHERE, mtu: 0 }; self.hop_ids.len()];
         for (&(id, neighbour, mtu), hop) in &self.hop_ids {
             let link = &self.topology.links[usize::from(id.0)];
             let mac = neighbour.and_then(|neighbour| self.neighbours.get(&(id, neighbour)).copied());
             self.hops[usize::from(hop.0)] = match mac.or(self.topology.offline.then_some(OFFLINE_MAC)) {
-                Some(mac) => Hop { macs: label::macs(mac, link.mac), outlet: Outlet(id.0), mtu },
+                Some(mac) => Hop { macs: label::macs(mac, link.mac), out_port: OutPort(id.0), mtu },
                 None => Hop { mtu, ..kernel_hop(Order::Out, id, link) },
             };
         }

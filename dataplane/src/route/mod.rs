@@ -34,9 +34,9 @@ impl LinkId {
 
 /// Where a frame is to be sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Outlet(u16);
+pub struct OutPort(u16);
 
-impl Outlet {
+impl OutPort {
     const HOST_PORT: u16 = 1 << 15;
     pub(crate) const NOWHERE: Self = Self(LinkId::UNKNOWN.0);
 
@@ -68,7 +68,7 @@ impl Outlet {
 #[repr(C, align(16))]
 pub(crate) struct Hop {
     pub macs: [u8; 12],
-    pub outlet: Outlet,
+    pub out_port: OutPort,
     pub mtu: u16,
 }
 
@@ -85,13 +85,13 @@ pub(crate) struct Exit {
 impl Exit {
     #[inline(always)]
     pub fn link(&self) -> LinkId {
-        self.hop.outlet.link()
+        self.hop.out_port.link()
     }
 }
 
 /// How the workers reach a link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Reach {
+pub(crate) enum Attachment {
     /// No hook of ours sees its traffic.
     #[default]
     Unhooked,
@@ -108,7 +108,7 @@ pub(crate) struct Link {
     pub mac: Mac,
     pub mtu: u16,
     pub is_virtual: bool,
-    pub reach: Reach,
+    pub attachment: Attachment,
     pub addresses: Vec<IpNet>,
     /// `None` if the link is not listed.
     pub scheme: Option<Scheme>,
@@ -281,8 +281,8 @@ impl Network {
         let link = self.link(id)?;
         let mac =
             if self.topology.offline { offline_mac(neighbour) } else { *self.neighbours.get(&(id, neighbour))? };
-        let hop = if link.reach == Reach::Direct {
-            Hop { macs: label::macs(mac, link.mac), outlet: Outlet(id.0), mtu: link.mtu }
+        let hop = if link.attachment == Attachment::Direct {
+            Hop { macs: label::macs(mac, link.mac), out_port: OutPort(id.0), mtu: link.mtu }
         } else {
             Hop { macs: label::order(Order::Send, link.index, mac), ..kernel_hop(Order::Send, id, link) }
         };
@@ -306,15 +306,19 @@ impl Network {
         if !arrival.is_after_routing() {
             return self.inject(arrival.link);
         }
-        let link = self.link(arrival.exit).filter(|_| !self.is_host_port(arrival.exit))?;
-        Some(Exit { hop: kernel_hop(Order::Out, arrival.exit, link), id: None, into_kernel: false })
+        let link = self.link(arrival.out_link).filter(|_| !self.is_host_port(arrival.out_link))?;
+        Some(Exit { hop: kernel_hop(Order::Out, arrival.out_link, link), id: None, into_kernel: false })
     }
 }
 
 fn kernel_hop(order: Order, id: LinkId, link: &Link) -> Hop {
     // The kernel refuses a multicast destination even where it is about to replace it, and tunnels have no MAC to give.
     let destination = if order == Order::Inject { link.mac } else { OFFLINE_MAC };
-    Hop { macs: label::order(order, link.index, destination), outlet: Outlet(id.0 | Outlet::HOST_PORT), mtu: link.mtu }
+    Hop {
+        macs: label::order(order, link.index, destination),
+        out_port: OutPort(id.0 | OutPort::HOST_PORT),
+        mtu: link.mtu,
+    }
 }
 
 /// Offline hops have this destination: whoever writes the frame out completes it from the packet's own.

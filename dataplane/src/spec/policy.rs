@@ -15,7 +15,7 @@ pub enum Scheme {
     InternetFacing,
 }
 
-/// Everything that decides a packet's fate apart from Services and the network.
+/// Everything that decides a packet's outcome apart from Services and the network.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PolicySpec {
     /// The listed interfaces that exist now, in the config's order.

@@ -9,7 +9,7 @@ use super::ledger::{BackendTotals, Ledger, ServiceTotals};
 use super::service::Common;
 use super::sharded::Sharded;
 use super::{Frontend, FrontendKey, Policy, Readiness, ServicePort, Tables};
-use crate::conntrack::Meter;
+use crate::conntrack::CounterId;
 use crate::counters::{Counters, Traffic};
 use crate::frame::ServiceId;
 use crate::lb::Backend;
@@ -25,13 +25,13 @@ struct Service {
     spec: Arc<ServiceSpec>,
     id: ServiceId,
     ports: Vec<Port>,
-    /// The counts of meters that have been closed.
+    /// The counts of counters that have been closed.
     past: Traffic,
 }
 
 struct Port {
     compiled: Arc<ServicePort>,
-    /// Backends that have left, the latest first. Their connections go on as they are, so they keep their meters until
+    /// Backends that have left, the latest first. Their connections go on as they are, so they keep their counters until
     /// later ones push them out, which spares them a second look.
     departed: Vec<Backend>,
 }
@@ -48,8 +48,13 @@ impl Service {
 }
 
 impl Port {
-    fn meters(&self) -> impl Iterator<Item = Meter> {
-        self.compiled.backends.iter().chain(&self.departed).map(|backend| backend.meter).chain([self.compiled.meter])
+    fn counter_ids(&self) -> impl Iterator<Item = CounterId> {
+        self.compiled
+            .backends
+            .iter()
+            .chain(&self.departed)
+            .map(|backend| backend.counter)
+            .chain([self.compiled.counter])
     }
 
     /// The backends, past and present, that `successor` lacks.
@@ -85,7 +90,7 @@ impl TablesBuilder {
             ports: Arc::new(PortPool::new(host.1.snat_ports.clone(), [].into_iter())),
             frontends: Sharded::new(),
             addresses: Sharded::new(),
-            stamps: Arc::new(vec![0; Meter::EGRESS.0 as usize + 1]),
+            stamps: Arc::new(vec![0; CounterId::EGRESS.0 as usize + 1]),
             readiness: Readiness::Starting,
             halted: false,
             has_lost_services: false,
@@ -177,8 +182,8 @@ impl TablesBuilder {
                 self.services.insert(name, new);
             }
         }
-        // Flows whose Service was gone may have one again, and so may those for which the meters ran out.
-        self.restamp(Meter::NONE);
+        // Flows whose Service was gone may have one again, and so may those for which the counters ran out.
+        self.restamp(CounterId::NONE);
         if snat_ports_changed {
             self.compile_ports();
         }
@@ -202,11 +207,11 @@ impl TablesBuilder {
         let mut totals =
             ServiceTotals { traffic: service.past, drops: self.ledger.drops(service.id), backends: Vec::new() };
         for (spec, port) in service.spec.ports.iter().zip(&service.ports) {
-            let unlisted = port.departed.iter().map(|backend| backend.meter).chain([port.compiled.meter]);
-            unlisted.for_each(|meter| totals.traffic += self.ledger.traffic(meter));
+            let unlisted = port.departed.iter().map(|backend| backend.counter).chain([port.compiled.counter]);
+            unlisted.for_each(|counter| totals.traffic += self.ledger.traffic(counter));
             for backend in &port.compiled.backends {
                 let (address, traffic) =
-                    ((backend.address.ip(), backend.port).into(), self.ledger.traffic(backend.meter));
+                    ((backend.address.ip(), backend.port).into(), self.ledger.traffic(backend.counter));
                 totals.traffic += traffic;
                 totals.backends.push(BackendTotals { port: spec.port, protocol: spec.protocol, address, traffic });
             }
@@ -214,7 +219,7 @@ impl TablesBuilder {
         Some(totals)
     }
 
-    /// Compiles a Service, giving its ports and backends the meters that they had in `old`.
+    /// Compiles a Service, giving its ports and backends the counters that they had in `old`.
     fn compile(&mut self, spec: Arc<ServiceSpec>, old: Option<&Service>) -> Service {
         let id = old.map_or_else(|| self.ledger.open_service(), |old| old.id);
         let identity = |port: &PortSpec| (port.port, port.protocol, port.ipv6);
@@ -227,14 +232,15 @@ impl TablesBuilder {
             let before = unclaimed.remove(&identity(port));
             let previous = before.map(|before| &*before.compiled);
             let departed = before.iter().flat_map(|before| &before.departed);
-            let mut departed: HashMap<_, _> = departed.map(|gone| ((gone.address, gone.port), gone.meter)).collect();
-            let meter = previous.map_or_else(|| self.open_meter(), |previous| previous.meter);
-            let meter_of = |address, port| {
-                let stayed = previous.and_then(|previous| previous.backend(address, port)).map(|backend| backend.meter);
-                let returned = departed.remove(&(address, port)).inspect(|&meter| past += self.ledger.reset(meter));
-                stayed.or(returned).unwrap_or_else(|| self.open_meter())
+            let mut departed: HashMap<_, _> = departed.map(|gone| ((gone.address, gone.port), gone.counter)).collect();
+            let counter = previous.map_or_else(|| self.open_counter(), |previous| previous.counter);
+            let counter_of = |address, port| {
+                let stayed =
+                    previous.and_then(|previous| previous.backend(address, port)).map(|backend| backend.counter);
+                let returned = departed.remove(&(address, port)).inspect(|&counter| past += self.ledger.reset(counter));
+                stayed.or(returned).unwrap_or_else(|| self.open_counter())
             };
-            let compiled = Arc::new(ServicePort::new(&mut common, position, meter, previous, meter_of));
+            let compiled = Arc::new(ServicePort::new(&mut common, position, counter, previous, counter_of));
             let departed =
                 before.filter(|_| port.protocol == Protocol::Tcp).map(|before| before.left_behind(&compiled));
             let new = Port { compiled, departed: departed.unwrap_or_default() };
@@ -243,22 +249,23 @@ impl TablesBuilder {
             });
             if same_rules {
                 // Flows whose backend had left may have it back.
-                self.restamp(meter);
+                self.restamp(counter);
             } else {
-                new.meters().for_each(|meter| self.restamp(meter));
+                new.counter_ids().for_each(|counter| self.restamp(counter));
             }
             ports.push(new);
         }
         Service { spec, id, ports, past }
     }
 
-    /// Closes the meters that `new` did not take over, and returns their counts.
+    /// Closes the counters that `new` did not take over, and returns their counts.
     fn retire(&mut self, old: &Service, new: Option<&Service>) -> Traffic {
-        let kept: ahash::HashSet<Meter> = new.iter().flat_map(|new| &new.ports).flat_map(Port::meters).collect();
+        let kept: ahash::HashSet<CounterId> =
+            new.iter().flat_map(|new| &new.ports).flat_map(Port::counter_ids).collect();
         let mut closed = Traffic::default();
-        for meter in old.ports.iter().flat_map(Port::meters).filter(|meter| !kept.contains(meter)) {
-            closed += self.ledger.close_meter(meter);
-            self.restamp(meter);
+        for counter in old.ports.iter().flat_map(Port::counter_ids).filter(|counter| !kept.contains(counter)) {
+            closed += self.ledger.close_counter(counter);
+            self.restamp(counter);
         }
         if new.is_none() {
             self.ledger.close_service(old.id);
@@ -317,15 +324,15 @@ impl TablesBuilder {
         self.tables.ports = Arc::new(PortPool::new(self.host.1.snat_ports.clone(), taken));
     }
 
-    fn open_meter(&mut self) -> Meter {
-        let meter = self.ledger.open_meter();
-        self.restamp(meter);
-        meter
+    fn open_counter(&mut self) -> CounterId {
+        let counter = self.ledger.open_counter();
+        self.restamp(counter);
+        counter
     }
 
-    /// Makes the flows on `meter` look again at their Service and their route.
-    fn restamp(&mut self, meter: Meter) {
-        let (stamps, at) = (Arc::make_mut(&mut self.tables.stamps), meter.0 as usize);
+    /// Makes the flows on `counter` look again at their Service and their route.
+    fn restamp(&mut self, counter: CounterId) {
+        let (stamps, at) = (Arc::make_mut(&mut self.tables.stamps), counter.0 as usize);
         stamps.resize(stamps.len().max(at + 1), 0);
         stamps[at] = stamps[at].wrapping_add(1);
     }

@@ -1,4 +1,4 @@
-//! Hands out meters and Service ids, and turns the workers' counts by number into counts by Service.
+//! Hands out counters and Service ids, and turns the workers' counts by number into counts by Service.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 
-use crate::conntrack::Meter;
+use crate::conntrack::CounterId;
 use crate::counters::{Counters, Traffic};
 use crate::frame::ServiceId;
 use crate::spec::Protocol;
@@ -51,9 +51,9 @@ impl Numbers {
 /// Workers never reset a count, so a number that is reused starts from what it showed then.
 pub(super) struct Ledger {
     workers: Vec<Arc<Counters>>,
-    meters: Numbers,
+    counter_ids: Numbers,
     services: Numbers,
-    traffic_before: HashMap<Meter, Traffic>,
+    traffic_before: HashMap<CounterId, Traffic>,
     drops_before: HashMap<ServiceId, Drops>,
 }
 
@@ -61,43 +61,43 @@ impl Ledger {
     pub fn new(workers: Vec<Arc<Counters>>) -> Self {
         Self {
             workers,
-            meters: Numbers { unused: Meter::EGRESS.0 + 1..Meter::COUNT as u32, freed: VecDeque::new() },
+            counter_ids: Numbers { unused: CounterId::EGRESS.0 + 1..CounterId::COUNT as u32, freed: VecDeque::new() },
             services: Numbers { unused: 1..1 << 16, freed: VecDeque::new() },
             traffic_before: HashMap::default(),
             drops_before: HashMap::default(),
         }
     }
 
-    /// `Meter::NONE` once all are in use: the traffic then flows, uncounted for its Service.
-    pub fn open_meter(&mut self) -> Meter {
-        let meter = self.meters.take().map_or(Meter::NONE, Meter);
-        self.reset(meter);
-        meter
+    /// `CounterId::NONE` once all are in use: the traffic then flows, uncounted for its Service.
+    pub fn open_counter(&mut self) -> CounterId {
+        let counter = self.counter_ids.take().map_or(CounterId::NONE, CounterId);
+        self.reset(counter);
+        counter
     }
 
-    /// Starts the meter's count from zero, and returns what it was.
-    pub fn reset(&mut self, meter: Meter) -> Traffic {
-        let traffic = self.traffic(meter);
+    /// Starts the counter's count from zero, and returns what it was.
+    pub fn reset(&mut self, counter: CounterId) -> Traffic {
+        let traffic = self.traffic(counter);
         if traffic != Traffic::default() {
-            *self.traffic_before.entry(meter).or_default() += traffic;
+            *self.traffic_before.entry(counter).or_default() += traffic;
         }
         traffic
     }
 
-    /// Returns the meter's final count.
-    pub fn close_meter(&mut self, meter: Meter) -> Traffic {
-        let traffic = self.traffic(meter);
-        if meter != Meter::NONE {
-            self.traffic_before.remove(&meter);
-            self.meters.freed.push_back(meter.0);
+    /// Returns the counter's final count.
+    pub fn close_counter(&mut self, counter: CounterId) -> Traffic {
+        let traffic = self.traffic(counter);
+        if counter != CounterId::NONE {
+            self.traffic_before.remove(&counter);
+            self.counter_ids.freed.push_back(counter.0);
         }
         traffic
     }
 
-    pub fn traffic(&self, meter: Meter) -> Traffic {
+    pub fn traffic(&self, counter: CounterId) -> Traffic {
         let mut sum = Traffic::default();
-        self.workers.iter().filter(|_| meter != Meter::NONE).for_each(|worker| sum += worker.traffic(meter));
-        sum - self.traffic_before.get(&meter).copied().unwrap_or_default()
+        self.workers.iter().filter(|_| counter != CounterId::NONE).for_each(|worker| sum += worker.traffic(counter));
+        sum - self.traffic_before.get(&counter).copied().unwrap_or_default()
     }
 
     pub fn open_service(&mut self) -> ServiceId {

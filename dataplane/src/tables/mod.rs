@@ -16,7 +16,7 @@ pub(crate) use service::{Frontend, FrontendAddress, FrontendKey, ServicePort};
 use sharded::Sharded;
 
 use crate::address::{Addr, Tuple};
-use crate::conntrack::{Lifetimes, Meter};
+use crate::conntrack::{CounterId, Lifetimes};
 use crate::hint::prefetch;
 use crate::nat::PortPool;
 use crate::packet::label::Hook;
@@ -50,7 +50,7 @@ pub struct Tables {
     pub(crate) ports: Arc<PortPool>,
     frontends: Sharded<FrontendKey, Frontend>,
     addresses: Sharded<Addr, FrontendAddress>,
-    /// By meter. A flow's shortcut holds while the stamp is what it was, so changing one makes those flows look again.
+    /// By counter. A flow's shortcut holds while the stamp is what it was, so changing one makes those flows look again.
     stamps: Arc<Vec<u16>>,
     pub(crate) readiness: Readiness,
     /// The host has a policy that forwarding would bypass, so all our traffic is dropped.
@@ -64,7 +64,7 @@ impl Tables {
     ///
     /// There is no kernel. Frames leave with the destination MAC `02:00:00:00:00:00`, for the caller to complete from
     /// their destination address; only direct server return, whose next hop is not that address, sets it in full.
-    /// A frame whose outlet is the host port is for the host, and its MACs mean nothing.
+    /// A frame whose way out is the host port is for the host, and its MACs mean nothing.
     pub fn offline(network: &NetworkSpec, policy: &PolicySpec, services: &[Arc<ServiceSpec>]) -> Self {
         let mut builder = TablesBuilder::new(Vec::new());
         builder.set_host(network, policy, &Wiring::default());
@@ -93,7 +93,7 @@ impl Tables {
     /// A captured packet's arrival once it has been routed to `destination`, so that egress rules apply to it.
     pub fn routed(&self, arrival: Arrival, destination: IpAddr) -> Arrival {
         let exit = self.network.exit_to(destination.into(), LinkId::UNKNOWN);
-        Arrival { exit: exit.map_or(LinkId::UNKNOWN, |exit| exit.link()), ..arrival }
+        Arrival { out_link: exit.map_or(LinkId::UNKNOWN, |exit| exit.link()), ..arrival }
     }
 
     /// Each link's id, name and interface index. The host's own stack is among them, as "host".
@@ -201,12 +201,12 @@ impl Tables {
     }
 
     #[inline(always)]
-    pub(crate) fn prefetch_stamp(&self, meter: Meter) {
-        prefetch(self.stamps.as_ptr().wrapping_add(meter.0 as usize));
+    pub(crate) fn prefetch_stamp(&self, counter: CounterId) {
+        prefetch(self.stamps.as_ptr().wrapping_add(counter.0 as usize));
     }
 
     #[inline]
-    pub(crate) fn stamp(&self, meter: Meter) -> Option<u16> {
-        self.stamps.get(meter.0 as usize).copied()
+    pub(crate) fn stamp(&self, counter: CounterId) -> Option<u16> {
+        self.stamps.get(counter.0 as usize).copied()
     }
 }

@@ -6,7 +6,7 @@ use super::sharded::Key;
 use crate::acl::Access;
 use crate::address::{Addr, Tuple, mix};
 use crate::clock::Tick;
-use crate::conntrack::Meter;
+use crate::conntrack::CounterId;
 use crate::frame::ServiceId;
 use crate::hint::prefetch;
 use crate::lb::{Backend, BackendSet, Maglev, Maglevs, client_hash, flow_hash};
@@ -77,7 +77,7 @@ pub(crate) struct ServicePort {
     pub backends: Box<[Backend]>,
     pub access: Access,
     pub stickiness: Option<Box<Stickiness>>,
-    pub meter: Meter,
+    pub counter: CounterId,
     pub id: ServiceId,
     pub internal_local: bool,
     pub external_local: bool,
@@ -102,20 +102,20 @@ impl Common {
 }
 
 impl ServicePort {
-    /// `meter_of` gives each backend its meter. What `previous` had and is still right is shared.
+    /// `counter_of` gives each backend its counter. What `previous` had and is still right is shared.
     pub(super) fn new(
         Common { service, id, access, maglevs }: &mut Common,
         position: usize,
-        meter: Meter,
+        counter: CounterId,
         previous: Option<&Self>,
-        mut meter_of: impl FnMut(Addr, u16) -> Meter,
+        mut counter_of: impl FnMut(Addr, u16) -> CounterId,
     ) -> Self {
         let spec = &service.ports[position];
         let mut backends: Vec<_> = (spec.backends.iter().take(u16::MAX.into()))
             .map(|backend| {
                 let (address, port) = (backend.address.ip().into(), backend.address.port());
                 let sets = [backend.in_cluster_set, backend.in_local_set];
-                Backend { address, port, sets, meter: meter_of(address, port) }
+                Backend { address, port, sets, counter: counter_of(address, port) }
             })
             .collect();
         backends.sort_unstable_by_key(|backend| (backend.address, backend.port));
@@ -137,7 +137,7 @@ impl ServicePort {
             stickiness: service.affinity.map(|seconds| Box::new(Stickiness::new(service, spec, seconds, &backends))),
             backends: backends.into(),
             access: access.clone(),
-            meter,
+            counter,
             id: *id,
             internal_local: service.internal_local,
             external_local: service.external_local,

@@ -38,15 +38,15 @@ pub enum Exit {
 
 /// What became of one frame.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Outcome {
+pub struct Effect {
     pub verdict: Verdict,
     /// What was sent because of it.
     pub frames: Vec<Vec<u8>>,
     /// For each of those: its link's index, and whether it goes there through the host port.
-    outlets: Vec<(u32, bool)>,
+    out_ports: Vec<(u32, bool)>,
 }
 
-impl Outcome {
+impl Effect {
     /// The one packet that was sent, put together again if it left in fragments.
     #[track_caller]
     fn message(&self, verdict: Verdict) -> Message {
@@ -86,7 +86,7 @@ impl Outcome {
 
     #[track_caller]
     pub fn exit(&self) -> Exit {
-        let ((link, by_host_port), frame) = (self.outlets[0], &self.frames[0]);
+        let ((link, by_host_port), frame) = (self.out_ports[0], &self.frames[0]);
         let (to, from): (Mac, Mac) = (frame[..6].try_into().unwrap(), frame[6..12].try_into().unwrap());
         assert!(self.frames.iter().all(|other| other[..12] == frame[..12]));
         if !by_host_port {
@@ -115,13 +115,13 @@ impl Worker {
         Self { pipeline: Pipeline::new(table.clone()), table, takes_shortcuts: true }
     }
 
-    pub fn run(&mut self, tables: &Tables, now: Tick, batch: &[(Way, Vec<u8>)]) -> Vec<Outcome> {
+    pub fn run(&mut self, tables: &Tables, now: Tick, batch: &[(Way, Vec<u8>)]) -> Vec<Effect> {
         let mut buffers = batch.to_vec();
         let mut frames: Vec<_> = (buffers.iter_mut())
             .map(|(way, bytes)| {
                 let mut arrival = arrive(tables, *way, bytes);
                 if !self.takes_shortcuts {
-                    arrival.ticket = ArrivalId::NONE;
+                    arrival.id = ArrivalId::NONE;
                 }
                 Frame::new(bytes, arrival)
             })
@@ -130,15 +130,15 @@ impl Worker {
         self.pipeline.counters().record(&frames);
 
         let new =
-            |frame: &Frame<'_>| Outcome { verdict: frame.fate.verdict(), frames: Vec::new(), outlets: Vec::new() };
+            |frame: &Frame<'_>| Effect { verdict: frame.outcome.verdict(), frames: Vec::new(), out_ports: Vec::new() };
         let mut outcomes: Vec<_> = frames.iter().map(new).collect();
         let in_place = frames
             .iter()
             .enumerate()
-            .filter_map(|(at, frame)| frame.outgoing().map(|(outlet, len)| (at, outlet, &frame.bytes[..len])));
-        for (at, outlet, bytes) in in_place.chain(self.pipeline.outbox().iter()) {
+            .filter_map(|(at, frame)| frame.outgoing().map(|(out_port, len)| (at, out_port, &frame.bytes[..len])));
+        for (at, out_port, bytes) in in_place.chain(self.pipeline.outbox().iter()) {
             outcomes[at].frames.push(bytes.to_vec());
-            outcomes[at].outlets.push((tables.link_index(outlet.link()).unwrap(), outlet.is_host_port()));
+            outcomes[at].out_ports.push((tables.link_index(out_port.link()).unwrap(), out_port.is_host_port()));
         }
         outcomes
     }
@@ -309,29 +309,29 @@ impl Gateway {
     }
 
     #[track_caller]
-    pub fn send(&mut self, message: &Message) -> Outcome {
+    pub fn send(&mut self, message: &Message) -> Effect {
         self.send_by(self.way_of(message), message)
     }
 
     #[track_caller]
-    pub fn send_by(&mut self, way: Way, message: &Message) -> Outcome {
+    pub fn send_by(&mut self, way: Way, message: &Message) -> Effect {
         self.send_frame(way, &message.frame(self.family))
     }
 
     #[track_caller]
-    pub fn send_frame(&mut self, way: Way, frame: &[u8]) -> Outcome {
+    pub fn send_frame(&mut self, way: Way, frame: &[u8]) -> Effect {
         self.batch(&[(way, frame.to_vec())]).remove(0)
     }
 
     /// Sends the messages as one batch.
     #[track_caller]
-    pub fn send_all(&mut self, messages: impl IntoIterator<Item = Message>) -> Vec<Outcome> {
+    pub fn send_all(&mut self, messages: impl IntoIterator<Item = Message>) -> Vec<Effect> {
         let batch: Vec<_> = messages.into_iter().map(|one| (self.way_of(&one), one.frame(self.family))).collect();
         self.batch(&batch)
     }
 
     #[track_caller]
-    pub fn batch(&mut self, batch: &[(Way, Vec<u8>)]) -> Vec<Outcome> {
+    pub fn batch(&mut self, batch: &[(Way, Vec<u8>)]) -> Vec<Effect> {
         let (tables, now) = (self.builder.tables(), self.now());
         let outcomes = self.worker.run(tables, now, batch);
         assert_eq!(outcomes, self.portable.run(tables, now, batch), "the portable build differs");

@@ -107,7 +107,7 @@ impl Gateway {
 
     /// Sends a packet from either end, which must reach the other translated and otherwise unchanged.
     #[track_caller]
-    pub fn relay(&mut self, talk: &Talk, message: &Message) -> Outcome {
+    pub fn relay(&mut self, talk: &Talk, message: &Message) -> Effect {
         let outcome = self.send_by(if talk.is_up(message) { talk.way } else { self.way_of(message) }, message);
         let out = outcome.forwarded();
         assert_eq!(out, talk.translated(message).ttl(out.ttl));

@@ -213,7 +213,7 @@ impl FlowFile {
     /// Maps the table and checks its records, which needs no index yet.
     pub fn check(self) -> Result<CheckedFlows, StateError> {
         let (table, places) = self.current.table(self.is_new && self.previous.is_none())?;
-        let checked = if self.is_new { Recovery::default() } else { table.check_all() };
+        let checked = if self.is_new { Recovery::default() } else { table.check_stored() };
         Ok(CheckedFlows { file: self, table, places, checked })
     }
 }
@@ -236,7 +236,7 @@ impl Adoption {
         let recovery = match self.previous {
             Some(previous) => self.table.adopt_from(&previous.table(false)?.0, now),
             None if self.draft.is_some() => Recovery::default(),
-            None => self.table.index_all(self.checked),
+            None => self.table.adopt_stored(self.checked),
         };
         if let Some(draft) = self.draft {
             fs::rename(&draft, self.final_path).map_err(|cause| StateError::Io(draft, cause))?;

@@ -44,7 +44,7 @@ pub struct Frontend {
 
 /// What an entry of `frontends` says. Each is a bit of its value.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Role {
+pub enum FrontendFlag {
     /// On an address: all of it is ours. On a node port: it is guarded on every address of the host.
     Exclusive = 0,
     /// On an address: some of its ports are frontends. On a port: it is one.
@@ -104,7 +104,7 @@ impl Range {
 }
 
 /// A BPF map with a copy of its content, so that only changes cost a system call. A change that fails is kept.
-pub struct Mirror<K, V> {
+pub struct CachedMap<K, V> {
     map: MapHandle,
     content: HashMap<K, V>,
     unwritten: HashMap<K, Option<V>>,
@@ -112,7 +112,7 @@ pub struct Mirror<K, V> {
     failure: Option<SteeringError>,
 }
 
-impl<K: Pod + Eq + Hash, V: Pod + PartialEq> Mirror<K, V> {
+impl<K: Pod + Eq + Hash, V: Pod + PartialEq> CachedMap<K, V> {
     pub fn new(map: MapHandle) -> Self {
         Self { map, content: HashMap::default(), unwritten: HashMap::default(), failure: None }
     }

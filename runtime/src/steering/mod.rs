@@ -25,7 +25,7 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, OpenObject};
 pub(crate) use self::allowance::Allowance;
 pub use self::handover::Predecessor;
 pub use self::index::IndexMap;
-use self::maps::{Frontend, Link, Mirror, QUEUES_PER_LINK, Range, Role, SOCKET_LINKS, Settings};
+use self::maps::{CachedMap, Frontend, FrontendFlag, Link, QUEUES_PER_LINK, Range, SOCKET_LINKS, Settings};
 pub use self::object::Program;
 pub(crate) use self::sockets::SocketPlace;
 pub use self::sockets::Sockets;
@@ -79,15 +79,15 @@ pub struct Hooked {
 pub struct Steering {
     pub programs: Programs,
     pub sockets: Sockets,
-    settings: (Mirror<u32, Settings>, Settings),
+    settings: (CachedMap<u32, Settings>, Settings),
     inbound: MapHandle,
-    links: Mirror<u32, Link>,
-    frontends: Mirror<Frontend, u32>,
-    ranges: Mirror<Range, u32>,
-    /// How many Services, and the host, want each role of an entry.
+    links: CachedMap<u32, Link>,
+    frontends: CachedMap<Frontend, u32>,
+    ranges: CachedMap<Range, u32>,
+    /// How many Services, and the host, want each flag of an entry.
     wanted: HashMap<Frontend, [u32; 4]>,
-    host_entries: Vec<(Frontend, Role)>,
-    inherited_entries: Vec<(Frontend, Role)>,
+    host_entries: Vec<(Frontend, FrontendFlag)>,
+    inherited_entries: Vec<(Frontend, FrontendFlag)>,
 }
 
 impl Steering {
@@ -122,13 +122,13 @@ impl Steering {
             programs,
             sockets,
             settings: (
-                Mirror::new(settings),
+                CachedMap::new(settings),
                 Settings { key: key.words(), buckets: index.layout.buckets as u32, host_port: 0, has_egress_rules: 0 },
             ),
             inbound,
-            links: Mirror::new(links),
-            frontends: Mirror::new(frontends),
-            ranges: Mirror::new(ranges),
+            links: CachedMap::new(links),
+            frontends: CachedMap::new(frontends),
+            ranges: CachedMap::new(ranges),
             wanted: HashMap::default(),
             host_entries: Vec::new(),
             inherited_entries: Vec::new(),
@@ -180,10 +180,10 @@ impl Steering {
         self.want(&rules::of_service(service), -1);
     }
 
-    fn want(&mut self, entries: &[(Frontend, Role)], change: i32) {
-        for &(key, role) in entries {
+    fn want(&mut self, entries: &[(Frontend, FrontendFlag)], change: i32) {
+        for &(key, flag) in entries {
             let counts = self.wanted.entry(key).or_default();
-            counts[role as usize] = counts[role as usize].saturating_add_signed(change);
+            counts[flag as usize] = counts[flag as usize].saturating_add_signed(change);
             let flags: u32 = counts.iter().zip(0..).map(|(&count, bit)| u32::from(count > 0) << bit).sum();
             if flags == 0 {
                 self.wanted.remove(&key);
@@ -199,11 +199,13 @@ impl Steering {
 
     /// Goes on taking all that the last run's programs took for a frontend, until `forget_inherited`.
     pub fn inherit_frontends(&mut self, predecessor: &Predecessor) -> io::Result<()> {
-        let roles = |(key, flags): (Frontend, u64)| {
-            let held = [Role::Exclusive, Role::Shared].into_iter().filter(move |&role| flags >> role as u32 & 1 != 0);
-            held.map(move |role| (key, role))
+        let flags_of = |(key, flags): (Frontend, u64)| {
+            let held = [FrontendFlag::Exclusive, FrontendFlag::Shared]
+                .into_iter()
+                .filter(move |&flag| flags >> flag as u32 & 1 != 0);
+            held.map(move |flag| (key, flag))
         };
-        let entries: Vec<_> = predecessor.frontends()?.into_iter().flat_map(roles).collect();
+        let entries: Vec<_> = predecessor.frontends()?.into_iter().flat_map(flags_of).collect();
         self.want(&entries, 1);
         self.inherited_entries.extend(entries);
         Ok(())

@@ -6,13 +6,13 @@ use ahash::{HashMap, HashSet};
 use causeway_dataplane::spec::{FrontendKind, NetworkSpec, PolicySpec, Scheme, ServiceSpec};
 use ipnet::IpNet;
 
-use super::maps::{Frontend, Range, Role};
+use super::maps::{Frontend, FrontendFlag, Range};
 
 /// Destinations that no egress rule may touch.
 const NEVER_MASQUERADED: [&str; 4] = ["224.0.0.0/4", "255.255.255.255/32", "ff00::/8", "fe80::/10"];
 
 /// The entries that bring a Service's traffic to us. Several Services may ask for the same one.
-pub fn of_service(service: &ServiceSpec) -> Vec<(Frontend, Role)> {
+pub fn of_service(service: &ServiceSpec) -> Vec<(Frontend, FrontendFlag)> {
     let mut entries = Vec::new();
     for port in &service.ports {
         for frontend in &port.frontends {
@@ -20,10 +20,12 @@ pub fn of_service(service: &ServiceSpec) -> Vec<(Frontend, Role)> {
             let (whole, one) =
                 (Frontend::address(address), Frontend::port(address, frontend.address.port(), port.protocol));
             match (frontend.kind, frontend.exclusive) {
-                (FrontendKind::NodePort, true) => entries.extend([(one, Role::Shared), (one, Role::Exclusive)]),
-                (FrontendKind::NodePort, false) => entries.push((one, Role::Shared)),
-                (_, true) => entries.push((whole, Role::Exclusive)),
-                (_, false) => entries.extend([(whole, Role::Shared), (one, Role::Shared)]),
+                (FrontendKind::NodePort, true) => {
+                    entries.extend([(one, FrontendFlag::Shared), (one, FrontendFlag::Exclusive)])
+                }
+                (FrontendKind::NodePort, false) => entries.push((one, FrontendFlag::Shared)),
+                (_, true) => entries.push((whole, FrontendFlag::Exclusive)),
+                (_, false) => entries.extend([(whole, FrontendFlag::Shared), (one, FrontendFlag::Shared)]),
             }
         }
     }
@@ -31,13 +33,15 @@ pub fn of_service(service: &ServiceSpec) -> Vec<(Frontend, Role)> {
 }
 
 /// The entries for the host's own addresses, and for SNAT addresses that are not among them.
-pub fn of_host(network: &NetworkSpec, policy: &PolicySpec) -> Vec<(Frontend, Role)> {
+pub fn of_host(network: &NetworkSpec, policy: &PolicySpec) -> Vec<(Frontend, FrontendFlag)> {
     let local: HashSet<IpAddr> = network.links.iter().flat_map(|link| &link.addresses).map(IpNet::addr).collect();
-    let foreign =
-        policy.snat_addresses().filter(|address| !local.contains(address)).map(|address| (address, Role::Exclusive));
-    let node_ports = policy.node_ports.addresses.iter().map(|&address| (address, Role::NodePorts));
-    let own = local.iter().map(|&address| (address, Role::Local));
-    own.chain(node_ports).chain(foreign).map(|(address, role)| (Frontend::address(address), role)).collect()
+    let foreign = policy
+        .snat_addresses()
+        .filter(|address| !local.contains(address))
+        .map(|address| (address, FrontendFlag::Exclusive));
+    let node_ports = policy.node_ports.addresses.iter().map(|&address| (address, FrontendFlag::NodePorts));
+    let own = local.iter().map(|&address| (address, FrontendFlag::Local));
+    own.chain(node_ports).chain(foreign).map(|(address, flag)| (Frontend::address(address), flag)).collect()
 }
 
 /// The links that are internet-facing, or have a default route.

@@ -282,7 +282,7 @@ impl Rig {
         let (mut bytes, tables) = (frame(&Kind::Udp, client, family.at(INGRESS), family), self.builder.tables());
         let mut frames = [Frame::new(&mut bytes, tables.wire_arrival(LINK))];
         self.pipeline.run(tables, Self::now(), &mut frames);
-        assert_eq!(frames[0].fate.verdict(), Verdict::Forwarded);
+        assert_eq!(frames[0].outcome.verdict(), Verdict::Forwarded);
     }
 
     /// Whether a tc program takes the frame, which it may change only by its label.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use causeway_dataplane::{Frame, Outlet, Pipeline, Tables, Tick, divert_to_host_port};
+use causeway_dataplane::{Frame, OutPort, Pipeline, Tables, Tick, divert_to_host_port};
 
 use super::tap::{Sampler, Tap};
 use crate::port::{BATCH, Buffer, FramePool, FrameSize, Holder, Intake, MAX_FRAME, Outgoing, Port};
@@ -86,12 +86,12 @@ impl Batch {
         let mut sender = Sender { ports, pool, tables, buffers, run, last: None, failed };
         let mut emitted = pipeline.outbox_mut().iter_mut().peekable();
         for (position, frame) in frames.iter_mut().enumerate() {
-            if let Some((outlet, len)) = frame.outgoing() {
+            if let Some((out_port, len)) = frame.outgoing() {
                 let buffer = sender.buffers.get_mut(position).map(std::mem::take).unwrap_or_default();
-                sender.add(position, outlet, frame.bytes.get_mut(..len).unwrap_or_default(), buffer);
+                sender.add(position, out_port, frame.bytes.get_mut(..len).unwrap_or_default(), buffer);
             }
-            while let Some((_, outlet, bytes)) = emitted.next_if(|&(cause, ..)| cause == position) {
-                sender.add(position, outlet, bytes, Buffer::Borrowed);
+            while let Some((_, out_port, bytes)) = emitted.next_if(|&(cause, ..)| cause == position) {
+                sender.add(position, out_port, bytes, Buffer::Borrowed);
             }
         }
         drop(emitted);
@@ -99,7 +99,7 @@ impl Batch {
         let (failed, mut run) = (sender.failed, sender.run);
         self.run = recycle(&mut run);
         drop(run);
-        frames.iter_mut().zip(failed).filter(|(_, failed)| *failed).for_each(|(frame, _)| frame.fate.fail_to_send());
+        frames.iter_mut().zip(failed).filter(|(_, failed)| *failed).for_each(|(frame, _)| frame.outcome.fail_to_send());
 
         pipeline.counters().record(&frames);
         if !taps.is_empty() {
@@ -113,10 +113,10 @@ impl Batch {
     }
 }
 
-/// How frames for an outlet leave.
+/// How frames for an `OutPort` leave.
 #[derive(Clone, Copy)]
 struct Way {
-    outlet: Outlet,
+    out_port: OutPort,
     /// `None` if this worker has no port that leads there.
     port: Option<usize>,
     /// Their link, if they go by the host port only because this worker has no port on it.
@@ -138,18 +138,18 @@ struct Sender<'s, 'f> {
 }
 
 impl<'f> Sender<'_, 'f> {
-    fn way(&self, outlet: Outlet) -> Way {
-        let link = self.tables.link_index(outlet.link()).filter(|_| !outlet.is_host_port());
+    fn way(&self, out_port: OutPort) -> Way {
+        let link = self.tables.link_index(out_port.link()).filter(|_| !out_port.is_host_port());
         match self.ports.iter().position(|port| Some(port.link) == link) {
             // A packet socket on the host port comes after the AF_XDP socket that it stands in for.
-            None => Way { outlet, port: self.ports.iter().rposition(|port| port.is_host_port), diverted: link },
-            port => Way { outlet, port, diverted: None },
+            None => Way { out_port, port: self.ports.iter().rposition(|port| port.is_host_port), diverted: link },
+            port => Way { out_port, port, diverted: None },
         }
     }
 
     #[inline]
-    fn add(&mut self, cause: usize, outlet: Outlet, bytes: &'f mut [u8], buffer: Buffer) {
-        let way = self.last.filter(|last| last.outlet == outlet).unwrap_or_else(|| self.way(outlet));
+    fn add(&mut self, cause: usize, out_port: OutPort, bytes: &'f mut [u8], buffer: Buffer) {
+        let way = self.last.filter(|last| last.out_port == out_port).unwrap_or_else(|| self.way(out_port));
         if self.run.len() == BATCH || self.last.is_some_and(|last| last.port != way.port) {
             self.transmit();
         }

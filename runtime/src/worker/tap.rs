@@ -144,17 +144,17 @@ impl Sampler {
         let (time, mut start) = (SystemTime::now(), 0);
         for (position, (frame, &end)) in frames.iter().zip(&self.ends).enumerate() {
             let before = self.bytes.get(std::mem::replace(&mut start, end)..end).unwrap_or_default();
-            let outlet = frame.fate.outlet();
+            let out_port = frame.outcome.out_port();
             let own = frame.outgoing().and_then(|(_, len)| frame.bytes.get(..len));
             let emitted =
-                || outbox.iter().find(|&(cause, ..)| cause == position && outlet.is_some()).map(|(.., bytes)| bytes);
+                || outbox.iter().find(|&(cause, ..)| cause == position && out_port.is_some()).map(|(.., bytes)| bytes);
             let after = own.or_else(emitted).unwrap_or_default();
             let seen = Seen {
                 time,
                 worker: self.worker,
                 link: frame.arrival.link(),
-                out_link: outlet.map(|outlet| outlet.link()),
-                verdict: frame.fate.verdict(),
+                out_link: out_port.map(|out_port| out_port.link()),
+                verdict: frame.outcome.verdict(),
                 before: (inspect(before), before.len()),
                 after: (inspect(after), after.len()),
             };

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use causeway_dataplane::spec::Mac;
 use causeway_dataplane::{
-    Arrival, DropReason, FlowInfo, FlowTable, Frame, MAX_BATCH, Outbox, Outlet, Pipeline, Tables, Tally, Tick, Verdict,
-    inspect,
+    Arrival, DropReason, FlowInfo, FlowTable, Frame, MAX_BATCH, OutPort, Outbox, Pipeline, Tables, Tally, Tick,
+    Verdict, inspect,
 };
 use hdrhistogram::Histogram;
 
@@ -175,7 +175,7 @@ impl<'s> Engine<'s> {
         // The histogram grows to fit any value, so this cannot fail.
         let _ = self.batch_times.record(took.as_nanos() as u64);
         for (frame, _) in frames.iter().zip(&self.queue).filter(|(_, queued)| queued.count != Count::Packet) {
-            match frame.fate.verdict() {
+            match frame.outcome.verdict() {
                 Verdict::Forwarded => self.uncounted.forwarded += 1,
                 Verdict::Passed => self.uncounted.passed += 1,
                 Verdict::Answered => self.uncounted.answered += 1,
@@ -227,13 +227,13 @@ fn save(sink: &mut Sink, tables: &Tables, frames: &[Frame], queue: &[Queued], ou
     let mut made = outbox.iter().peekable();
     let mut copy = Vec::new();
     for (position, (frame, queued)) in frames.iter().zip(queue).enumerate() {
-        let in_place = frame.outgoing().map(|(outlet, length)| (outlet, &frame.bytes[..length]));
+        let in_place = frame.outgoing().map(|(out_port, length)| (out_port, &frame.bytes[..length]));
         let caused = std::iter::from_fn(|| made.next_if(|(cause, ..)| *cause == position))
-            .map(|(_, outlet, bytes)| (outlet, bytes));
-        for (outlet, bytes) in caused.chain(in_place).filter(|_| queued.count != Count::MadeUp) {
+            .map(|(_, out_port, bytes)| (out_port, bytes));
+        for (out_port, bytes) in caused.chain(in_place).filter(|_| queued.count != Count::MadeUp) {
             bytes.clone_into(&mut copy);
-            resolve(&mut copy, outlet);
-            let annotation = Annotation { interface: tables.link_name(outlet.link()), ..Annotation::default() };
+            resolve(&mut copy, out_port);
+            let annotation = Annotation { interface: tables.link_name(out_port.link()), ..Annotation::default() };
             sink.write(queued.time_ns, &copy, annotation)?;
         }
     }
@@ -241,13 +241,13 @@ fn save(sink: &mut Sink, tables: &Tables, frames: &[Frame], queue: &[Queued], ou
 }
 
 /// Completes the destination MAC with the last four bytes of the destination address.
-fn resolve(frame: &mut [u8], outlet: Outlet) {
+fn resolve(frame: &mut [u8], out_port: OutPort) {
     let Some(summary) = inspect(frame) else { return };
     let [a, b, c, d] = match summary.destination.ip() {
         IpAddr::V4(address) => address.octets(),
         IpAddr::V6(address) => (address.to_bits() as u32).to_be_bytes(),
     };
-    if let Some(mac) = frame.first_chunk_mut().filter(|mac| **mac == UNRESOLVED || outlet.is_host_port()) {
+    if let Some(mac) = frame.first_chunk_mut().filter(|mac| **mac == UNRESOLVED || out_port.is_host_port()) {
         *mac = [2, 0, a, b, c, d];
     }
 }

@@ -63,11 +63,11 @@ fn a_killed_update_leaves_the_translation_whole() {
         let update = |table: &FlowTable| {
             let flow = stored(table, &old);
             assert!(
-                table.flows().advance(&flow, Progress { meta: flow.meta.with_phase(Phase::Closed), marks: [7, 8] })
+                table.flows().advance(&flow, Progress { meta: flow.meta.with_phase(Phase::Closed), sequences: [7, 8] })
             );
         };
         let closed = in_phase(old, Phase::Closed);
-        kill_at_every_step(Some(old), update, &[Some(old), Some(closed), Some(Flow { marks: [7, 8], ..closed })]);
+        kill_at_every_step(Some(old), update, &[Some(old), Some(closed), Some(Flow { sequences: [7, 8], ..closed })]);
     }
 }
 

@@ -124,7 +124,7 @@ impl Pair {
         Arc::new(Self { table, workers, tables: g.tables().clone() })
     }
 
-    fn send(&self, worker: usize, now: Tick, link: u32, message: &Message) -> Outcome {
+    fn send(&self, worker: usize, now: Tick, link: u32, message: &Message) -> Effect {
         let batch = [(Way::In(link), message.frame(Family::V4))];
         self.workers[worker].lock().unwrap().run(&self.tables, now, &batch).remove(0)
     }

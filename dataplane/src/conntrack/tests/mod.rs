@@ -63,7 +63,7 @@ fn flow(family: Family, client: u32, mapping: u32) -> Flow {
     let source = port(nth(OWN_PODS, mapping >> 14), 49152 + (mapping % 16384) as u16);
     let meta = Meta::new(family == Family::V6, Protocol::Tcp, Phase::Established, Flags::NONE, NOW);
     let tuples = [tuple(stranger(client), INGRESS_IP), tuple(A, source)];
-    Flow { id: 0, meta, tuples, marks: [client, mapping], created: Tick(client) }
+    Flow { id: 0, meta, tuples, sequences: [client, mapping], created: Tick(client) }
 }
 
 /// Flow number `n`, in either family.
@@ -95,7 +95,7 @@ fn essence(flow: Flow) -> Flow {
 fn add(table: &FlowTable, flow: &Flow) -> Result<(), Conflict> {
     let flows = table.flows();
     let id = flows.claim(flow.forward(), flow.meta, NOW, &lifetimes()).ok_or(Conflict::NoRoom)?;
-    flows.insert(id, flow.meta, &flows.keys(&flow.tuples), flow.marks, flow.created, Shortcut::NONE)
+    flows.insert(id, flow.meta, &flows.keys(&flow.tuples), flow.sequences, flow.created, Shortcut::NONE)
 }
 
 fn holder(table: &FlowTable, tuple: &Tuple) -> Option<Flow> {

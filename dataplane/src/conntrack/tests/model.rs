@@ -59,8 +59,8 @@ proptest! {
                 }
                 Operation::Close(n) if n < model.len() => {
                     let flow = stored(&model[n]);
-                    model[n] = Flow { marks: [n as u32; 2], ..in_phase(model[n], Phase::Closed) };
-                    let progress = Progress { meta: flow.meta.with_phase(Phase::Closed), marks: model[n].marks };
+                    model[n] = Flow { sequences: [n as u32; 2], ..in_phase(model[n], Phase::Closed) };
+                    let progress = Progress { meta: flow.meta.with_phase(Phase::Closed), sequences: model[n].sequences };
                     prop_assert!(table.flows().advance(&flow, progress));
                 }
                 Operation::Supersede(n) if n < model.len() && !model[n].meta.has(Flags::SUPERSEDED) => {

@@ -23,7 +23,7 @@ fn threads_that_add_and_remove_the_same_keys_never_share_one_or_hide_a_bystander
             let bystander = numbered(100 + random as u32 % 20);
             assert_eq!(holder(&table, bystander.reply()).map(essence), Some(bystander));
             if let Some(seen) = holder(&table, new.forward()) {
-                assert_eq!(essence(seen), flow(Family::V6, client, seen.marks[1]));
+                assert_eq!(essence(seen), flow(Family::V6, client, seen.sequences[1]));
             } else if add(&table, &new).is_ok() {
                 let owned = [client, KEYS + mapping].map(|key| &owners[key as usize]);
                 assert_eq!(owned.map(|owners| owners.fetch_add(1, Ordering::SeqCst)), [0, 0]);

@@ -1,7 +1,7 @@
 //! Counts by link, by Service and by backend.
 
 use super::*;
-use crate::{Frame, LinkId, Meter, ServiceTotals, Tally, Traffic};
+use crate::{CounterId, Frame, LinkId, ServiceTotals, Tally, Traffic};
 
 fn link(g: &Gateway, index: u32) -> Tally {
     let (id, ..) = g.tables().links().find(|link| link.2 == index).unwrap();
@@ -95,12 +95,12 @@ fn a_new_service_starts_from_zero_also_once_numbers_are_reused() {
 }
 
 #[test]
-fn masqueraded_traffic_has_a_meter_of_its_own() {
+fn masqueraded_traffic_has_a_counter_of_its_own() {
     in_both_families(|g| {
         g.configure(|host| _ = host.masquerade());
         let talk = g.open_by(Way::Routed(PODS, WAN), &udp(POD, REMOTE));
         g.carries(&talk);
-        let egress = g.worker.pipeline.counters().traffic(Meter::EGRESS);
+        let egress = g.worker.pipeline.counters().traffic(CounterId::EGRESS);
         assert_eq!((egress.packets, egress.flows_created, totals(g, 0).traffic), ([3, 2], 1, Traffic::default()));
     });
 }
@@ -111,7 +111,7 @@ fn a_frame_that_could_not_be_sent_counts_as_dropped_and_not_as_forwarded() {
         let (tables, now, mut bytes) = (g.tables().clone(), g.now(), syn(CLIENT, INGRESS_IP).frame(g.family));
         let mut frames = [Frame::new(&mut bytes, tables.wire_arrival(WAN))];
         g.worker.pipeline.run(&tables, now, &mut frames);
-        frames[0].fate.fail_to_send();
+        frames[0].outcome.fail_to_send();
         g.worker.pipeline.counters().record(&frames);
         let wan = link(g, WAN);
         assert_eq!((wan.drops[DropReason::RingFull as usize], wan.packets(), link(g, PODS).sent_packets), (1, 1, 0));

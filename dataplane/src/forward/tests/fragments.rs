@@ -13,7 +13,7 @@ fn big(g: &Gateway, message: Message) -> Message {
 
 /// Sends fragments one by one. All but the last must be held; returns what became of the last.
 #[track_caller]
-fn feed<'a>(g: &mut Gateway, way: Way, fragments: impl IntoIterator<Item = &'a Vec<u8>>) -> Outcome {
+fn feed<'a>(g: &mut Gateway, way: Way, fragments: impl IntoIterator<Item = &'a Vec<u8>>) -> Effect {
     let mut outcomes: Vec<_> = fragments.into_iter().map(|fragment| g.send_frame(way, fragment)).collect();
     let last = outcomes.pop().unwrap();
     assert!(outcomes.iter().all(|held| held.verdict == Verdict::Held && held.frames.is_empty()), "{outcomes:?}");
@@ -21,7 +21,7 @@ fn feed<'a>(g: &mut Gateway, way: Way, fragments: impl IntoIterator<Item = &'a V
 }
 
 #[track_caller]
-fn send_split(g: &mut Gateway, message: &Message, id: u32, size: usize) -> Outcome {
+fn send_split(g: &mut Gateway, message: &Message, id: u32, size: usize) -> Effect {
     feed(g, g.way_of(message), &split(&message.frame(g.family), id, size))
 }
 

@@ -4,7 +4,7 @@ use super::*;
 
 const MTU: usize = TUN_MTU as usize;
 
-fn mss_of(outcome: Outcome) -> u16 {
+fn mss_of(outcome: Effect) -> u16 {
     let Kind::Tcp { options, .. } = outcome.forwarded().kind else { panic!("not TCP") };
     u16::from_be_bytes([options[2], options[3]])
 }

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn flood(g: &mut Gateway, strangers: std::ops::Range<u32>, first: fn(At, At) -> Message) -> Vec<Outcome> {
+fn flood(g: &mut Gateway, strangers: std::ops::Range<u32>, first: fn(At, At) -> Message) -> Vec<Effect> {
     g.send_all(strangers.map(|n| first(stranger(n), INGRESS_IP)))
 }
 

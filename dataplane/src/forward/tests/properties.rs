@@ -7,7 +7,7 @@ use super::scenario::*;
 use super::*;
 use crate::{MAX_BATCH, inspect};
 
-fn check(g: &Gateway, way: Way, frame: &[u8], outcome: &Outcome) {
+fn check(g: &Gateway, way: Way, frame: &[u8], outcome: &Effect) {
     let is = |address: std::net::SocketAddr, at: At| address.ip() == g.family.ip(*at.ip());
     let sent = inspect(frame);
     match outcome.verdict {

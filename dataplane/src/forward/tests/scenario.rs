@@ -223,7 +223,7 @@ pub fn any_event() -> BoxedStrategy<Event> {
 
 impl Event {
     /// Returns each frame that was sent, with what became of it.
-    pub fn happen(&self, g: &mut Gateway) -> Vec<((Way, Vec<u8>), Outcome)> {
+    pub fn happen(&self, g: &mut Gateway) -> Vec<((Way, Vec<u8>), Effect)> {
         match self {
             Self::Batch(shots) => {
                 let flows = g.flows();
