@@ -7,7 +7,7 @@ use std::path::Path;
 /// A module's source, without its tests.
 fn code(path: &Path) -> String {
     match fs::read_dir(path) {
-        _ if path.file_stem().is_some_and(|name| name == "tests") => String::new(),
+        _ if path.file_stem().is_some_and(|name| name == "tests" || name == "fixtures") => String::new(),
         Ok(folder) => folder.map(|entry| code(&entry.unwrap().path())).collect(),
         Err(_) => fs::read_to_string(path).unwrap().split("#[cfg(test)]\nmod tests {").next().unwrap().to_owned(),
     }

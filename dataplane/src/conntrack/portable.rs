@@ -1,6 +1,6 @@
 //! A flow apart from any table, process or clock.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::meta::{Flags, Meta};
@@ -20,8 +20,8 @@ pub struct FlowInfo {
     /// The source that the backend sees.
     pub translated_client: SocketAddr,
     pub backend: SocketAddr,
-    /// With `Flags::DIRECT`: the neighbour that the packets are sent to.
-    pub neighbour: Option<IpAddr>,
+    /// With `Flags::DIRECT`: the neighbour that the packets are sent to, with the client's port.
+    pub neighbour: Option<SocketAddr>,
     pub phase: Phase,
     pub flags: Flags,
     /// The client's and the backend's recent TCP sequence number, or SCTP verification tag.
@@ -40,7 +40,7 @@ impl FlowInfo {
             frontend: forward.destination(),
             translated_client: if is_direct { forward.source() } else { reply.destination() },
             backend: reply.source(),
-            neighbour: is_direct.then(|| reply.dst.ip()),
+            neighbour: is_direct.then(|| reply.destination()),
             phase: flow.meta.phase(),
             flags: flow.meta.flags(),
             sequences: flow.sequences,
@@ -51,8 +51,7 @@ impl FlowInfo {
 
     /// The flow by this clock, and with no record yet; `None` if it contradicts itself, or has outlived every timeout.
     pub(super) fn to_flow(self, now: Tick) -> Option<Flow> {
-        let mut reply_to = self.translated_client;
-        self.neighbour.into_iter().for_each(|neighbour| reply_to.set_ip(neighbour));
+        let reply_to = self.neighbour.unwrap_or(self.translated_client);
         let tuples = [(self.client, self.frontend), (self.backend, reply_to)];
         let tuples = tuples.map(|(source, destination)| Tuple::new(self.protocol, source, destination));
         let v6 = tuples[0].src.is_v6();
