@@ -41,9 +41,9 @@ pub struct Rig {
 impl Rig {
     /// Also gives the builder of its tables, for changing them.
     pub fn new(workload: Workload, max_flows: u32) -> (Self, TablesBuilder) {
-        let layout = Layout::new(max_flows as usize);
-        let storage = Storage::allocate(layout, memory).expect("memory for the flow table");
-        let table = Arc::new(FlowTable::new(layout, HashKey::fixed(), storage));
+        let size = TableSize::new(max_flows as usize);
+        let storage = Storage::allocate(size, memory).expect("memory for the flow table");
+        let table = Arc::new(FlowTable::new(size, HashKey::fixed(), storage));
         let (network, policy) = workload.network();
         let mut builder = TablesBuilder::new(Vec::new());
         builder.set_host(&network, &policy, &Wiring::default());

@@ -48,8 +48,8 @@ mod verdict;
 
 pub use clock::Tick;
 pub use conntrack::{
-    Change, CounterId, Ending, Event, Events, Flags, FlowInfo, FlowTable, HashKey, Layout, Lifetimes, Memory,
-    NotAdopted, Phase, Recovery, Storage,
+    Change, CounterId, Ending, Event, Events, Flags, FlowTable, HashKey, Lifetimes, Memory, NotAdopted, Phase,
+    PortableFlow, Recovery, Storage, TableSize,
 };
 pub use counters::{Counters, Tally, Traffic};
 pub use decide::{Explanation, Question, Refuser, Step, end_refused, explain};

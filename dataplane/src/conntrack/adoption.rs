@@ -6,7 +6,7 @@
 use super::events::{Change, Ending};
 use super::index::Slot;
 use super::meta::{Direction, Life, Meta};
-use super::portable::FlowInfo;
+use super::portable::PortableFlow;
 use super::record::Flow;
 use super::room::share_of;
 use super::shortcut::Shortcut;
@@ -43,7 +43,7 @@ pub enum NotAdopted {
 
 impl FlowTable {
     /// Adds a flow, which any thread may do at any time. Its first packet each way meets this gateway's own rules.
-    pub fn adopt(&self, flow: &FlowInfo, now: Tick) -> Result<(), NotAdopted> {
+    pub fn adopt(&self, flow: &PortableFlow, now: Tick) -> Result<(), NotAdopted> {
         let (flows, flow) = (self.flows(), flow.to_flow(now).ok_or(NotAdopted::Unsound)?);
         let id =
             (flows.takes_ipv6 || !flow.meta.is_v6()).then(|| flows.take_any()).flatten().ok_or(NotAdopted::NoRoom)?;
@@ -111,7 +111,7 @@ impl FlowTable {
                 if proven == (phase.is_unproven() || phase.is_over()) {
                     continue;
                 }
-                let copied = self.adopt(&FlowInfo::new(&flow, now), now).is_ok();
+                let copied = self.adopt(&PortableFlow::new(&flow, now), now).is_ok();
                 *if copied { &mut report.adopted } else { &mut report.left_out } += 1;
             }
         }

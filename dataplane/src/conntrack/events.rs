@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam_queue::ArrayQueue;
 
-use super::portable::FlowInfo;
+use super::portable::PortableFlow;
 use super::record::Flow;
 use crate::clock::Tick;
 
@@ -40,7 +40,7 @@ pub struct Event {
     /// The number of the flow's record, by which more can be kept about it elsewhere.
     pub record: u32,
     /// As the change left it, with ages as of when the event is taken.
-    pub flow: FlowInfo,
+    pub flow: PortableFlow,
 }
 
 /// The events of one table. Each thread's come in order; two that race on one flow may tell of it in either order.
@@ -63,7 +63,7 @@ impl Events {
 
     /// Takes the oldest event.
     pub fn take(&self, now: Tick) -> Option<Event> {
-        self.queue.pop().map(|(change, flow)| Event { change, record: flow.id, flow: FlowInfo::new(&flow, now) })
+        self.queue.pop().map(|(change, flow)| Event { change, record: flow.id, flow: PortableFlow::new(&flow, now) })
     }
 
     /// How many found the queue full.

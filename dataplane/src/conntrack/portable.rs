@@ -12,7 +12,7 @@ use crate::spec::Protocol;
 
 /// All that a flow is. People are shown it, events carry it, and `FlowTable::adopt` makes the flow again from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FlowInfo {
+pub struct PortableFlow {
     pub protocol: Protocol,
     pub client: SocketAddr,
     /// What the client addressed: a frontend, or for an egress flow the remote peer.
@@ -31,7 +31,7 @@ pub struct FlowInfo {
     pub idle: Duration,
 }
 
-impl FlowInfo {
+impl PortableFlow {
     pub(super) fn new(flow: &Flow, now: Tick) -> Self {
         let (forward, reply, is_direct) = (flow.forward(), flow.reply(), flow.meta.has(Flags::DIRECT));
         Self {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI32, AtomicU64, Ordering};
 use super::events::Ending;
 use super::meta::{Direction, Flags, Life, Meta};
 use super::phase::Lifetimes;
-use super::storage::Layout;
+use super::storage::TableSize;
 use super::table::{Entry, Flows};
 use super::word::{Line, load, store, update};
 use crate::address::{Addr, Tuple, mix, spread};
@@ -83,10 +83,10 @@ fn share_of_entry(entry: &Entry, v6: bool) -> usize {
 }
 
 impl Room {
-    pub fn new(layout: Layout) -> Self {
+    pub fn new(size: TableSize) -> Self {
         Self {
-            ordinary: Pool::new(0..layout.max_flows),
-            reserve: Pool::new(layout.max_flows..layout.records),
+            ordinary: Pool::new(0..size.max_flows),
+            reserve: Pool::new(size.max_flows..size.records),
             shares: bytemuck::zeroed_slice_box(SHARES),
             hand: AtomicU64::new(0),
             evicted: AtomicU64::new(0),

@@ -26,7 +26,7 @@ impl Memory for Vec<AtomicU64> {
 
 /// The size of each part of a table, in 64-byte lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layout {
+pub struct TableSize {
     pub max_flows: usize,
     /// `max_flows` and a sixteenth more, which only Services with few flows may use.
     pub records: usize,
@@ -36,7 +36,7 @@ pub struct Layout {
     pub index: usize,
 }
 
-impl Layout {
+impl TableSize {
     /// The most flows that a slot can number.
     pub const MAX_FLOWS: usize = 1 << 27;
     pub const LINE_BYTES: usize = size_of::<Line>();
@@ -50,7 +50,7 @@ impl Layout {
     }
 }
 
-/// The memory of a table, sized by its `Layout`. The index must be all zeros; the rest may hold an earlier run's flows.
+/// The memory of a table, sized by its `TableSize`. The index must be all zeros; the rest may hold an earlier run's flows.
 pub struct Storage {
     pub records: Box<dyn Memory>,
     /// One more line per record, written only for IPv6 flows.
@@ -62,22 +62,22 @@ pub struct Storage {
 impl Storage {
     /// Storage whose parts come from `allocate`, which is given a size in bytes and returns zeros.
     pub fn allocate<M: Memory + 'static, E>(
-        layout: Layout,
+        size: TableSize,
         mut allocate: impl FnMut(usize) -> Result<M, E>,
     ) -> Result<Self, E> {
-        let mut part = |lines| allocate(lines * Layout::LINE_BYTES).map(Box::new);
+        let mut part = |lines| allocate(lines * TableSize::LINE_BYTES).map(Box::new);
         Ok(Self {
-            records: part(layout.records)?,
-            wide: part(layout.records)?,
-            affinity: part(layout.affinity)?,
-            index: part(layout.index)?,
+            records: part(size.records)?,
+            wide: part(size.records)?,
+            affinity: part(size.affinity)?,
+            index: part(size.index)?,
         })
     }
 }
 
 /// The flows and the affinity of one gateway.
 pub struct FlowTable {
-    layout: Layout,
+    size: TableSize,
     key: HashKey,
     storage: Storage,
     room: Room,
@@ -90,20 +90,20 @@ impl FlowTable {
     /// A table over `storage`. If that holds earlier flows, call `check_stored` and `adopt_stored` before anything else.
     ///
     /// # Panics
-    /// If a part of `storage` is smaller than `layout` says.
-    pub fn new(layout: Layout, key: HashKey, storage: Storage) -> Self {
+    /// If a part of `storage` is smaller than `size` says.
+    pub fn new(size: TableSize, key: HashKey, storage: Storage) -> Self {
         let parts = [
-            (&storage.records, layout.records),
-            (&storage.wide, layout.records),
-            (&storage.affinity, layout.affinity),
-            (&storage.index, layout.index),
+            (&storage.records, size.records),
+            (&storage.wide, size.records),
+            (&storage.affinity, size.affinity),
+            (&storage.index, size.index),
         ];
         assert!(parts.iter().all(|(memory, needed)| lines(memory.as_ref(), *needed).len() == *needed));
         Self {
-            layout,
+            size,
             key,
             storage,
-            room: Room::new(layout),
+            room: Room::new(size),
             cursors: Cursors::new(),
             events: OnceLock::new(),
             takes_ipv6: AtomicBool::new(true),
@@ -112,21 +112,21 @@ impl FlowTable {
 
     /// The table with other memory for its index, which must be as large and still all zeros.
     pub fn with_index(mut self, index: Box<dyn Memory>) -> Self {
-        assert_eq!(lines(index.as_ref(), self.layout.index).len(), self.layout.index);
+        assert_eq!(lines(index.as_ref(), self.size.index).len(), self.size.index);
         self.storage.index = index;
         self
     }
 
     /// An empty table on the heap with the fixed key, for tests and for explaining offline.
     pub fn on_heap(max_flows: usize) -> Self {
-        let layout = Layout::new(max_flows);
+        let size = TableSize::new(max_flows);
         let zeros = |bytes| Ok::<Vec<_>, std::convert::Infallible>(bytemuck::zeroed_vec(bytes / 8));
-        let Ok(storage) = Storage::allocate(layout, zeros);
-        Self::new(layout, HashKey::fixed(), storage)
+        let Ok(storage) = Storage::allocate(size, zeros);
+        Self::new(size, HashKey::fixed(), storage)
     }
 
-    pub fn layout(&self) -> Layout {
-        self.layout
+    pub fn size(&self) -> TableSize {
+        self.size
     }
 
     pub fn key(&self) -> HashKey {
@@ -145,14 +145,14 @@ impl FlowTable {
 
     #[inline]
     pub(crate) fn flows(&self) -> Flows<'_> {
-        let index = lines(self.storage.index.as_ref(), self.layout.index);
-        let (buckets, bitmap) = index.split_at_checked(self.layout.buckets).unwrap_or_default();
+        let index = lines(self.storage.index.as_ref(), self.size.index);
+        let (buckets, bitmap) = index.split_at_checked(self.size.buckets).unwrap_or_default();
         Flows {
             key: &self.key,
             index: Index { buckets },
-            records: lines(self.storage.records.as_ref(), self.layout.records),
-            wide: lines(self.storage.wide.as_ref(), self.layout.records),
-            affinity: Affinity::new(lines(self.storage.affinity.as_ref(), self.layout.affinity)),
+            records: lines(self.storage.records.as_ref(), self.size.records),
+            wide: lines(self.storage.wide.as_ref(), self.size.records),
+            affinity: Affinity::new(lines(self.storage.affinity.as_ref(), self.size.affinity)),
             direct_repliers: bitmap.as_flattened(),
             room: &self.room,
             cursors: &self.cursors,

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::events::Ending;
 use super::meta::{Direction, Life};
 use super::phase::{Lifetimes, Phase, Progress};
-use super::portable::FlowInfo;
+use super::portable::PortableFlow;
 use super::record::Flow;
 use super::shortcut::Shortcut;
 use super::storage::FlowTable;
@@ -58,9 +58,9 @@ impl FlowTable {
         records: Range<usize>,
         now: Tick,
         lifetimes: &Lifetimes,
-        mut visit: impl FnMut(&FlowInfo) -> bool,
+        mut visit: impl FnMut(&PortableFlow) -> bool,
     ) {
-        self.end_each(records, now, lifetimes, |flow| visit(&FlowInfo::new(flow, now)));
+        self.end_each(records, now, lifetimes, |flow| visit(&PortableFlow::new(flow, now)));
     }
 
     pub(crate) fn end_each(
@@ -83,8 +83,14 @@ impl FlowTable {
     }
 
     /// The flow, expired or not, that packets from `source` to `destination` belong to in either direction.
-    pub fn find(&self, protocol: Protocol, source: SocketAddr, destination: SocketAddr, now: Tick) -> Option<FlowInfo> {
-        self.flows().find(&Tuple::new(protocol, source, destination)).map(|(flow, _)| FlowInfo::new(&flow, now))
+    pub fn find(
+        &self,
+        protocol: Protocol,
+        source: SocketAddr,
+        destination: SocketAddr,
+        now: Tick,
+    ) -> Option<PortableFlow> {
+        self.flows().find(&Tuple::new(protocol, source, destination)).map(|(flow, _)| PortableFlow::new(&flow, now))
     }
 }
 

@@ -266,7 +266,7 @@ impl Gateway {
     }
 
     /// The flows that have not expired.
-    pub fn flows(&self) -> Vec<FlowInfo> {
+    pub fn flows(&self) -> Vec<PortableFlow> {
         let [flows, twins] = [&self.worker, &self.twin].map(|worker| {
             let mut flows = Vec::new();
             worker.table.visit(0..usize::MAX, self.now(), self.tables().lifetimes(), |flow| {

@@ -132,7 +132,7 @@ impl Gateway {
     /// The phase of the conversation's flow, unless that has ended or expired.
     pub fn phase(&self, talk: &Talk) -> Option<Phase> {
         let ends = [talk.client, talk.frontend, talk.source, talk.backend].map(|end| self.family.socket(end));
-        let is_it = |flow: &crate::FlowInfo| {
+        let is_it = |flow: &crate::PortableFlow| {
             flow.protocol == talk.protocol && [flow.client, flow.frontend, flow.translated_client, flow.backend] == ends
         };
         self.flows().into_iter().find(is_it).map(|flow| flow.phase)

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
-use causeway_dataplane::{FlowTable, HashKey, Layout, Recovery, Storage, Tick};
+use causeway_dataplane::{FlowTable, HashKey, Recovery, Storage, TableSize, Tick};
 use nix::errno::Errno;
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
@@ -31,14 +31,14 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    fn layout(&self) -> Layout {
-        Layout::new(self.max_flows as usize)
+    fn size(&self) -> TableSize {
+        TableSize::new(self.max_flows as usize)
     }
 
     /// Where the affinity, the records and the IPv6 addresses start, and where the file ends.
     fn bounds(&self) -> [u64; 4] {
-        let size = |lines: usize| ((lines * Layout::LINE_BYTES) as u64).next_multiple_of(ALIGNMENT);
-        let (affinity, records) = (size(self.layout().affinity), size(self.layout().records));
+        let size = |lines: usize| ((lines * TableSize::LINE_BYTES) as u64).next_multiple_of(ALIGNMENT);
+        let (affinity, records) = (size(self.size().affinity), size(self.size().records));
         [0, affinity, affinity + records, affinity + 2 * records].map(|offset| ALIGNMENT + offset)
     }
 }
@@ -83,7 +83,7 @@ impl Stored {
     /// Its index is a stand-in that takes no memory.
     fn table(&self, is_empty: bool) -> Result<(FlowTable, [Place; 3]), StateError> {
         let index =
-            Mapping::anonymous(self.shape.layout().index * Layout::LINE_BYTES).map_err(|cause| self.io(cause))?;
+            Mapping::anonymous(self.shape.size().index * TableSize::LINE_BYTES).map_err(|cause| self.io(cause))?;
         let bounds = self.shape.bounds();
         let part = |n: usize| {
             let mapping = Mapping::shared_in_step(self.file.as_fd(), bounds[n], (bounds[n + 1] - bounds[n]) as usize);
@@ -97,7 +97,7 @@ impl Stored {
         let (affinity, wide) = (part(0)?, part(2)?);
         let places = [affinity.place(bounds[0]), records.place(bounds[1]), wide.place(bounds[2])];
         let storage = Storage { affinity, records, wide, index: Box::new(index) };
-        let table = FlowTable::new(self.shape.layout(), HashKey::new(self.shape.key), storage);
+        let table = FlowTable::new(self.shape.size(), HashKey::new(self.shape.key), storage);
         table.set_takes_ipv6(self.has_ipv6());
         Ok((table, places))
     }
@@ -147,7 +147,7 @@ impl StateDir {
             Ok(found) => (found, None),
             Err(reason) => (None, Some(self.set_aside(NAME, reason))),
         };
-        let (max_flows, final_path) = (Layout::new(max_flows).max_flows as u64, self.path.join(NAME));
+        let (max_flows, final_path) = (TableSize::new(max_flows).max_flows as u64, self.path.join(NAME));
         // Before any record is migrated, so that an earlier release never misreads one.
         found.iter().try_for_each(|found| found.write_header(&self.boot_id))?;
         let file = match found {
@@ -202,8 +202,8 @@ fn random_key() -> Result<[u64; 8], StateError> {
 }
 
 impl FlowFile {
-    pub fn layout(&self) -> Layout {
-        self.current.shape.layout()
+    pub fn size(&self) -> TableSize {
+        self.current.shape.size()
     }
 
     pub fn key(&self) -> HashKey {

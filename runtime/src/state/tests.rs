@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::symlink;
 
-use causeway_dataplane::{Layout, Recovery, TablesBuilder, Tick};
+use causeway_dataplane::{Recovery, TableSize, TablesBuilder, Tick};
 use tempfile::TempDir;
 
 use super::*;
@@ -26,7 +26,7 @@ fn directory(flows: &[u8]) -> (TempDir, StateDir) {
 
 fn adopt(state: &StateDir, max_flows: usize) -> (FlowStore, Recovery, Option<SetAside>) {
     let (file, set_aside) = state.flows(max_flows).unwrap();
-    let index = Mapping::anonymous(file.layout().index * Layout::LINE_BYTES).unwrap();
+    let index = Mapping::anonymous(file.size().index * TableSize::LINE_BYTES).unwrap();
     let (store, adoption) = file.check().unwrap().open(index);
     (store, adoption.finish(Tick::default()).unwrap(), set_aside)
 }

@@ -123,7 +123,7 @@ impl Steering {
             sockets,
             settings: (
                 CachedMap::new(settings),
-                Settings { key: key.words(), buckets: index.layout.buckets as u32, host_port: 0, has_egress_rules: 0 },
+                Settings { key: key.words(), buckets: index.size.buckets as u32, host_port: 0, has_egress_rules: 0 },
             ),
             inbound,
             links: CachedMap::new(links),

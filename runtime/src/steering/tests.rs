@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use causeway_dataplane::spec::*;
 use causeway_dataplane::{
-    FlowTable, Frame, Layout, Memory, Pipeline, Readiness, Storage, TablesBuilder, Tick, Verdict, Wiring, inspect,
+    FlowTable, Frame, Memory, Pipeline, Readiness, Storage, TableSize, TablesBuilder, Tick, Verdict, Wiring, inspect,
 };
 use etherparse::{IpFragOffset, IpNumber, Ipv4Header, Ipv6FragmentHeader, Ipv6Header, TcpHeader};
 use libbpf_rs::libbpf_sys;
@@ -238,8 +238,8 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(layout: Layout, policy: &PolicySpec) -> Self {
-        let index = IndexMap::new(layout).expect("these tests need root");
+    fn new(size: TableSize, policy: &PolicySpec) -> Self {
+        let index = IndexMap::new(size).expect("these tests need root");
         let mut steering = Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap()).unwrap();
         steering.set_host(
             &network(),
@@ -252,10 +252,10 @@ impl Rig {
             .into_iter()
             .for_each(|link| steering.sockets.set(link, 0, socket.as_fd()).map(drop).unwrap());
 
-        let memory = |lines: usize| Box::new(Mapping::anonymous(lines * Layout::LINE_BYTES).unwrap());
-        let (records, wide, affinity) = (memory(layout.records), memory(layout.records), memory(layout.affinity));
+        let memory = |lines: usize| Box::new(Mapping::anonymous(lines * TableSize::LINE_BYTES).unwrap());
+        let (records, wide, affinity) = (memory(size.records), memory(size.records), memory(size.affinity));
         let storage = Storage { records, wide, affinity, index: Box::new(index.memory().unwrap()) };
-        let table = Arc::new(FlowTable::new(layout, HashKey::fixed(), storage));
+        let table = Arc::new(FlowTable::new(size, HashKey::fixed(), storage));
         table.set_takes_ipv6(true);
         let pipeline = Pipeline::new(table.clone());
         let mut builder = TablesBuilder::new(vec![pipeline.counters().clone()]);
@@ -268,7 +268,7 @@ impl Rig {
 
     /// With the Service steered, and a flow from the client to it in each family.
     fn serving(policy: &PolicySpec) -> Self {
-        let mut rig = Self::new(Layout::new(64), policy);
+        let mut rig = Self::new(TableSize::new(64), policy);
         rig.steering.add_services([&service().into()]);
         Family::BOTH.into_iter().for_each(|family| rig.open(family.at(CLIENT), family));
         rig
@@ -368,9 +368,9 @@ fn packets_are_taken_by_their_frontend_or_their_flow() {
 fn the_programs_find_exactly_the_dataplanes_flows_also_in_overflowed_buckets() {
     // 400 keys in 476 slots: far fuller than a real table ever is.
     const BUCKETS: usize = 68;
-    let usual = Layout::new(200);
-    let layout = Layout { buckets: BUCKETS, index: usual.index - usual.buckets + BUCKETS, ..usual };
-    let mut rig = Rig::new(layout, &policy(&[]));
+    let usual = TableSize::new(200);
+    let size = TableSize { buckets: BUCKETS, index: usual.index - usual.buckets + BUCKETS, ..usual };
+    let mut rig = Rig::new(size, &policy(&[]));
     let client = |n: u16| {
         let family = Family::BOTH[usize::from(n % 2)];
         (family.at(&format!("172.16.{}.{}:{}", n / 7, n % 250, 4000 + n)), family)
@@ -390,7 +390,7 @@ fn the_programs_find_exactly_the_dataplanes_flows_also_in_overflowed_buckets() {
         }
     };
     check(&|n| n < 200);
-    rig.table.visit(0..layout.records, Rig::now(), rig.builder.tables().lifetimes(), |flow| {
+    rig.table.visit(0..size.records, Rig::now(), rig.builder.tables().lifetimes(), |flow| {
         (flow.client.port() - 4000) % 3 != 0
     });
     check(&|n| n < 200 && n % 3 == 0);

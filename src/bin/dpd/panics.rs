@@ -24,7 +24,7 @@ mod tests {
     use std::thread;
     use std::time::Duration;
 
-    use causeway_dataplane::{FlowTable, HashKey, Layout, Memory, Storage, TablesBuilder};
+    use causeway_dataplane::{FlowTable, HashKey, Memory, Storage, TableSize, TablesBuilder};
     use causeway_runtime::worker::{self, Frames, Workers};
     use causeway_runtime::{Mapping, Publisher};
 
@@ -43,9 +43,9 @@ mod tests {
 
     fn run_trapped_worker() {
         super::end_the_process();
-        let layout = Layout::new(16);
-        let storage = Storage::allocate(layout, |bytes| Mapping::anonymous(bytes).map(Trapped)).unwrap();
-        let table = Arc::new(FlowTable::new(layout, HashKey::fixed(), storage));
+        let size = TableSize::new(16);
+        let storage = Storage::allocate(size, |bytes| Mapping::anonymous(bytes).map(Trapped)).unwrap();
+        let table = Arc::new(FlowTable::new(size, HashKey::fixed(), storage));
         let tables = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
         let _workers = Workers::start(
             Frames::near(&worker::allowed_cores()[..1], causeway_runtime::FrameSize::Small).unwrap(),

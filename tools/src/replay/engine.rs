@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use causeway_dataplane::spec::Mac;
 use causeway_dataplane::{
-    Arrival, DropReason, FlowInfo, FlowTable, Frame, MAX_BATCH, OutPort, Outbox, Pipeline, Tables, Tally, Tick,
+    Arrival, DropReason, FlowTable, Frame, MAX_BATCH, OutPort, Outbox, Pipeline, PortableFlow, Tables, Tally, Tick,
     Verdict, inspect,
 };
 use hdrhistogram::Histogram;
@@ -116,7 +116,7 @@ impl<'s> Engine<'s> {
         } else if ticks && self.table.len() > self.gateway.max_flows / 2 {
             let end = self.sweep_from + SWEEP_STEP;
             sweep(self.sweep_from..end);
-            self.sweep_from = if end < self.table.layout().records { end } else { 0 };
+            self.sweep_from = if end < self.table.size().records { end } else { 0 };
         }
         Ok(())
     }
@@ -140,7 +140,7 @@ impl<'s> Engine<'s> {
     }
 
     /// The flow of a conversation, as the batches run so far have left it.
-    pub fn flow(&self, conversation: &Conversation) -> Option<FlowInfo> {
+    pub fn flow(&self, conversation: &Conversation) -> Option<PortableFlow> {
         let Conversation { protocol, client, frontend } = *conversation;
         let flow = self.table.find(protocol, client, frontend, Tick::at(self.clock))?;
         ((flow.client, flow.frontend) == (client, frontend)).then_some(flow)

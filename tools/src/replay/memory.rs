@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use causeway_dataplane::{FlowTable, HashKey, Layout, Memory, Storage};
+use causeway_dataplane::{FlowTable, HashKey, Memory, Storage, TableSize};
 use causeway_runtime::Mapping;
 
 const PAGE: usize = 4096;
@@ -44,10 +44,10 @@ impl Pages {
 }
 
 pub(super) fn flow_table(max_flows: usize) -> io::Result<(FlowTable, Pages)> {
-    let layout = Layout::new(max_flows);
-    let map = |lines| Mapping::anonymous(lines * Layout::LINE_BYTES).map(|mapping| Region(Arc::new(mapping)));
-    let (records, wide) = (map(layout.records)?, map(layout.records)?);
-    let (affinity, index) = (map(layout.affinity)?, map(layout.index)?);
+    let size = TableSize::new(max_flows);
+    let map = |lines| Mapping::anonymous(lines * TableSize::LINE_BYTES).map(|mapping| Region(Arc::new(mapping)));
+    let (records, wide) = (map(size.records)?, map(size.records)?);
+    let (affinity, index) = (map(size.affinity)?, map(size.index)?);
     let pages = Pages { common: vec![records.clone(), affinity.clone(), index.clone()], wide: Some(wide.clone()) };
     let storage = Storage {
         records: Box::new(records),
@@ -55,5 +55,5 @@ pub(super) fn flow_table(max_flows: usize) -> io::Result<(FlowTable, Pages)> {
         affinity: Box::new(affinity),
         index: Box::new(index),
     };
-    Ok((FlowTable::new(layout, HashKey::fixed(), storage), pages))
+    Ok((FlowTable::new(size, HashKey::fixed(), storage), pages))
 }

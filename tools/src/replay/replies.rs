@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use ahash::AHashMap;
 use causeway_dataplane::spec::Protocol;
-use causeway_dataplane::{FlowInfo, Summary, inspect, readdress};
+use causeway_dataplane::{PortableFlow, Summary, inspect, readdress};
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use lru::LruCache;
 
@@ -165,7 +165,7 @@ impl Replies {
     }
 
     /// The conversation's flow. The batch is run early only if a packet in it could make or replace that flow.
-    fn settled_flow(&self, conversation: &Conversation, engine: &mut Engine) -> io::Result<Option<FlowInfo>> {
+    fn settled_flow(&self, conversation: &Conversation, engine: &mut Engine) -> io::Result<Option<PortableFlow>> {
         let flow = engine.flow(conversation);
         match self.queued.get(conversation).filter(|_| self.batch == engine.batches) {
             Some(&opens) if opens || flow.as_ref().is_none_or(|flow| flow.idle >= SHORTEST_TIMEOUT) => {
@@ -178,7 +178,7 @@ impl Replies {
 }
 
 /// With direct server return a reply does not come our way, so it stays as it is.
-fn reply(conversation: Conversation, flow: &FlowInfo) -> Turn {
+fn reply(conversation: Conversation, flow: &PortableFlow) -> Turn {
     if flow.is_direct() { Turn::Plain } else { Turn::Reply(conversation) }
 }
 

@@ -276,7 +276,7 @@ impl Datapath {
     /// Frees what has expired or is no longer read, and watches the workers. Call it four times a second.
     pub fn tick(&mut self, ticks: u64) {
         let (table, part) = (self.flows.table(), (ticks % SWEEP_TICKS) as usize);
-        let step = table.layout().records.div_ceil(SWEEP_TICKS as usize);
+        let step = table.size().records.div_ceil(SWEEP_TICKS as usize);
         table.sweep(
             part * step..(part + 1) * step,
             worker::now(),

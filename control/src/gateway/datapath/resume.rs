@@ -45,8 +45,8 @@ impl<'scope> Resuming<'scope> {
         let has_zero_copy = config.interfaces.iter().any(|interface| interface.attach == Attach::ZeroCopy);
         let frame_size = if has_zero_copy { FrameSize::Large } else { FrameSize::Small };
         let allocating = scope.spawn(move || Frames::near(cores, frame_size));
-        let (layout, checking) = (file.layout(), scope.spawn(|| file.check()));
-        let index = IndexMap::new(layout)?;
+        let (size, checking) = (file.size(), scope.spawn(|| file.check()));
+        let index = IndexMap::new(size)?;
         let memory = index.memory()?;
         let (flows, adoption) = joined(checking.join())?.open(memory);
         let indexing = Some(scope.spawn(|| adoption.finish(causeway_runtime::worker::now())));

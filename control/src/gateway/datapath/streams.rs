@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use ahash::HashMap;
 use causeway_dataplane::spec::ServiceName;
-use causeway_dataplane::{FlowInfo, FlowTable, LinkId, Summary, Tables, Verdict};
+use causeway_dataplane::{FlowTable, LinkId, PortableFlow, Summary, Tables, Verdict};
 use causeway_runtime::Publisher;
 use causeway_runtime::worker::{self, Sample, Seen, Tap, Workers};
 use tokio::task::spawn_local;
@@ -77,14 +77,14 @@ impl Taps {
 }
 
 fn steps(table: &FlowTable, size: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-    (0..table.layout().records).step_by(size).map(move |start| start..start + size)
+    (0..table.size().records).step_by(size).map(move |start| start..start + size)
 }
 
-fn service_of<'t>(flow: &FlowInfo, tables: &'t Tables) -> Option<&'t ServiceName> {
+fn service_of<'t>(flow: &PortableFlow, tables: &'t Tables) -> Option<&'t ServiceName> {
     tables.service_at(flow.protocol, flow.frontend).filter(|_| !flow.is_egress())
 }
 
-fn describe_flow(info: &FlowInfo, tables: &Tables) -> api::Flow {
+fn describe_flow(info: &PortableFlow, tables: &Tables) -> api::Flow {
     api::Flow {
         protocol: info.protocol,
         client: info.client,

@@ -271,7 +271,7 @@ fn a_restart_forgets_every_shortcut() {
     });
 }
 
-fn listed(table: &FlowTable, now: Tick) -> Vec<FlowInfo> {
+fn listed(table: &FlowTable, now: Tick) -> Vec<PortableFlow> {
     let mut flows = Vec::new();
     table.visit(0..usize::MAX, now, &lifetimes(), |flow| {
         flows.push(*flow);
@@ -360,9 +360,9 @@ fn adoption_refuses_what_is_unsound_taken_or_without_room() {
     let (table, flows) = (FlowTable::on_heap(2), listed(&assorted(), NOW));
     let (v4, v6) = (flows[0], flows[1]);
     let unsound = [
-        FlowInfo { backend: v6.backend, ..v4 },
-        FlowInfo { flags: Flags::DIRECT, ..v4 },
-        FlowInfo { idle: Duration::from_secs(199 * 86_400), ..v4 },
+        PortableFlow { backend: v6.backend, ..v4 },
+        PortableFlow { flags: Flags::DIRECT, ..v4 },
+        PortableFlow { idle: Duration::from_secs(199 * 86_400), ..v4 },
     ];
     assert_eq!(unsound.map(|flow| table.adopt(&flow, NOW)), [Err(NotAdopted::Unsound); 3]);
     let outcomes = [v4, v4, v6, flows[2]].map(|flow| table.adopt(&flow, NOW));

@@ -109,7 +109,7 @@ fn keys(flow: &Flow) -> impl Iterator<Item = (Direction, Tuple)> {
 /// The live flows, once it is checked that the index, the count and the free records all agree with them.
 #[track_caller]
 fn audit(table: &FlowTable) -> Vec<Flow> {
-    let (flows, records) = (table.flows(), table.layout().records);
+    let (flows, records) = (table.flows(), table.size().records);
     let live: Vec<_> = (0..records as u32).filter_map(|id| flows.get(id)).collect();
     for flow in &live {
         keys(flow).for_each(|(direction, tuple)| assert_eq!(flows.find(&tuple), Some((*flow, direction))));
@@ -132,7 +132,7 @@ fn sorted(flows: impl IntoIterator<Item = Flow>) -> Vec<Flow> {
 
 /// The table as the next process finds it: the stored parts, and nothing else.
 fn reopen(table: FlowTable) -> FlowTable {
-    let (layout, key) = (table.layout(), table.key());
-    let Ok(index) = zeros(layout.index * Layout::LINE_BYTES);
-    FlowTable::new(layout, key, Storage { index: Box::new(index), ..table.into_storage() })
+    let (size, key) = (table.size(), table.key());
+    let Ok(index) = zeros(size.index * TableSize::LINE_BYTES);
+    FlowTable::new(size, key, Storage { index: Box::new(index), ..table.into_storage() })
 }

@@ -123,8 +123,8 @@ fn exactly_max_flows_of_one_frontend_fit() {
 
 #[test]
 fn an_ipv4_flow_takes_at_most_128_bytes() {
-    let layout = Layout::new(1 << 20);
-    let shared = (layout.records + layout.index + layout.affinity) * Layout::LINE_BYTES;
+    let layout = TableSize::new(1 << 20);
+    let shared = (layout.records + layout.index + layout.affinity) * TableSize::LINE_BYTES;
     assert!(shared + layout.records * size_of::<u32>() <= 128 << 20);
 }
 

@@ -52,7 +52,7 @@ pub fn any_ends() -> BoxedStrategy<Ends> {
 
 impl Ends {
     /// An ordinary packet between them.
-    pub fn message(self, g: &Gateway, flows: &[crate::FlowInfo]) -> Message {
+    pub fn message(self, g: &Gateway, flows: &[crate::PortableFlow]) -> Message {
         let narrow = |address: std::net::SocketAddr| {
             let is_ours = address.is_ipv6() == (g.family == Family::V6);
             let ip = match address.ip() {
@@ -143,7 +143,7 @@ fn any_shot() -> BoxedStrategy<Shot> {
 }
 
 impl Shot {
-    fn frames(&self, g: &Gateway, flows: &[crate::FlowInfo]) -> Vec<(Way, Vec<u8>)> {
+    fn frames(&self, g: &Gateway, flows: &[crate::PortableFlow]) -> Vec<(Way, Vec<u8>)> {
         let (family, mut message) = (g.family, self.ends.message(g, flows));
         match &mut message.kind {
             Kind::Tcp { .. } => message = message.flags(self.flags).seq_plus(self.seq),

@@ -41,7 +41,7 @@ fn ports_follow_no_pattern_and_depend_on_the_secret() {
         let strides: BTreeSet<_> = ports.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
         assert!(strides.len() > 190, "{ports:?}");
 
-        let layout = crate::Layout::new(1024);
+        let layout = crate::TableSize::new(1024);
         let Ok(storage) = crate::Storage::allocate(layout, zeros);
         let table = crate::FlowTable::new(layout, crate::HashKey::new([0x1234_5678_9abc_def1; 8]), storage);
         let batch: Vec<_> = (0..200).map(|n| (Way::In(WAN), udp(stranger(n), INGRESS_IP).frame(g.family))).collect();
