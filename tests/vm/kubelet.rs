@@ -112,7 +112,7 @@ fn run_pod(cluster: &Cluster, name: &str, n: u8) {
     let echo = |to| format!("(echo echo; cat /tmp/sent) | socat -t 60 - TCP:{to} | cmp - /tmp/sent\n");
     let trips: String = [WEB.ports(80), plan::GATEWAY_LAN.ports(HOST_PORT)].concat().into_iter().map(echo).collect();
     let script = format!(
-        "head -c 2M /dev/urandom >/tmp/sent\n{trips}echo \"$0\" >/tmp/server
+        "head -c 2097152 /dev/urandom >/tmp/sent\n{trips}echo \"$0\" >/tmp/server
         exec socat -t 60 TCP6-LISTEN:8080,ipv6only=0,fork 'EXEC:sh /tmp/server'"
     );
     let limits = json!({"kubernetes.io/ingress-bandwidth": "1G", "kubernetes.io/egress-bandwidth": "1G"});
