@@ -4,14 +4,14 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`config`] | Reads and checks `causeway.yaml` |
-//! | [`kernel`] | Reads the host's network, and puts our programs, routes and rules into it |
-//! | [`cluster`] | Reads Kubernetes objects, from the API server and from manifests |
-//! | [`plan`] | Turns the config, the network and the objects into specs for the tables. No I/O and no clock |
-//! | [`fleet`] | Elections, address pools, ARP and NDP, and probes of backends |
-//! | [`api`] | The control socket's messages, and its server |
-//! | [`http`] | The health and metrics endpoints |
-//! | [`gateway`] | The running daemon: the control loop, and the owners that it moves events between |
+//! | `config` | Reads and checks `causeway.yaml` |
+//! | `kernel` | Reads the host's network, and puts our programs, routes and rules into it |
+//! | `cluster` | Reads Kubernetes objects, from the API server and from manifests |
+//! | `plan` | Turns the config, the network and the objects into specs for the tables. No I/O and no clock |
+//! | `fleet` | Elections, address pools, ARP and NDP, and probes of backends |
+//! | `api` | The control socket's messages, and its server |
+//! | `http` | The health and metrics endpoints |
+//! | `gateway` | The running daemon: the control loop, and the owners that it moves events between |
 
 pub mod api;
 pub mod cluster;
