@@ -163,8 +163,13 @@ fn replies_to_inbound_conversations_of_any_protocol_pass_an_egress_rule() {
         frames.extend([echo(client, pod, true), echo(pod, client, false), echo(pod, client, false)]);
         frames.extend([gre(client, pod), gre(pod, client), gre(pod, client)]);
     }
-    frames.extend(fragments(&udp("10.42.1.11:53", CLIENT, &[7; 2000])).into_iter().rev());
-    assert_eq!(folder.replay(&frames, CONFIG).counts(), [0, 26, 0, 0, 0]);
+    let long = fragments(&udp("10.42.1.11:53", CLIENT, &[7; 2000]));
+    let mut esp = gre("10.42.1.11:53", CLIENT);
+    esp[ETHERNET + 9] = 50;
+    frames.push(esp);
+    for pieces in [[0, 1], [1, 0]].map(|order| order.map(|at| long[at].clone())) {
+        assert_eq!(folder.replay(&[&frames[..], &pieces].concat(), CONFIG).counts(), [0, 26, 0, 1, 0]);
+    }
 }
 
 #[test]

@@ -121,10 +121,13 @@ fn seconds(text: &str, most: u32) -> Result<u32, String> {
 
 /// Bare seconds, or numbers with units as in `1h30m`.
 pub fn parse_time(text: &str) -> Option<Duration> {
+    // `humantime` panics on sums near 2^64 seconds, which take more digits than this.
+    const LONGEST: usize = 20;
     match text.parse() {
         Ok(seconds) if !text.starts_with('0') => Some(Duration::from_secs(seconds)),
-        // The zero is for `.5s`, which `humantime` refuses.
-        _ => humantime::parse_duration(&format!("0{text}")).ok(),
+        _ if text.len() > LONGEST => None,
+        _ if text.starts_with('.') => humantime::parse_duration(&format!("0{text}")).ok(),
+        _ => humantime::parse_duration(text).ok(),
     }
 }
 

@@ -433,3 +433,8 @@ fn the_data_directory_follows_a_state_directory_that_is_moved() {
 fn printable_text_keeps_its_letters_and_cannot_steer_a_terminal() {
     assert_eq!(error::printable("é\u{1b}\n\u{202e}\u{2067}\u{200f}"), r"é\u{1b}\n\u{202e}\u{2067}\u{200f}");
 }
+
+#[test]
+fn a_time_that_overflows_or_lacks_a_number_is_refused() {
+    assert_eq!(["18446744073709551615s1000ms", "h30m"].map(parse_time), [None; 2]);
+}

@@ -30,7 +30,7 @@ pub enum Ending {
     Replaced,
     /// Its backend is gone, and its next datagram gets another.
     BackendGone,
-    /// An operator or an access rule ended it.
+    /// An operator or an access rule ended it. An open connection only changes, to `Phase::Deleted`, and expires later.
     Deleted,
 }
 

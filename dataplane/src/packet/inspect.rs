@@ -12,6 +12,8 @@ use crate::spec::Protocol;
 pub struct Summary {
     /// `None` for ICMP other than echo, for other protocols, and for fragments after the first; the ports are then zero.
     pub protocol: Option<Protocol>,
+    /// The number that the IP header gives the protocol.
+    pub ip_protocol: u8,
     pub source: SocketAddr,
     pub destination: SocketAddr,
     pub is_syn: bool,
@@ -31,6 +33,7 @@ pub fn inspect(frame: &[u8]) -> Option<Summary> {
     let quoted = packet.quoted(ip).and_then(|quoted| quoted.tuple());
     Some(Summary {
         protocol: tuple.map(|tuple| tuple.protocol),
+        ip_protocol: packet.protocol,
         source: SocketAddr::new(packet.src.ip(), tuple.map_or(0, |tuple| tuple.src_port)),
         destination: SocketAddr::new(packet.dst.ip(), tuple.map_or(0, |tuple| tuple.dst_port)),
         is_syn: tcp.is_some_and(|tcp| tcp.is_syn()),

@@ -148,8 +148,6 @@ impl StateDir {
             Err(reason) => (None, Some(self.set_aside(NAME, reason))),
         };
         let (max_flows, final_path) = (TableSize::new(max_flows).max_flows as u64, self.path.join(NAME));
-        // Before any record is migrated, so that an earlier release never misreads one.
-        found.iter().try_for_each(|found| found.write_header(&self.boot_id))?;
         let file = match found {
             Some(current) if current.shape.max_flows == max_flows => {
                 // A copy of the file may have holes.
@@ -163,6 +161,8 @@ impl StateDir {
                 FlowFile { current, previous, is_new: true, final_path }
             }
         };
+        // Before any record is migrated, so that an earlier release never misreads one.
+        file.previous.as_ref().unwrap_or(&file.current).write_header(&self.boot_id)?;
         Ok((file, set_aside))
     }
 

@@ -168,15 +168,29 @@ impl<'f> Sender<'_, 'f> {
                 target.has_output = true;
                 target.port.transmit(self.pool, rest)
             });
-            // The frames behind one that is refused may still be taken.
+            // The frames behind one that is refused may still be taken, unless they are pieces of its datagram.
             let Some([refused, behind @ ..]) = rest.get_mut(taken..) else { break };
             self.failed[refused.cause % BATCH] = true;
-            rest = behind;
+            let pieces = behind.iter().take_while(|frame| frame.cause == refused.cause).count();
+            rest = behind.get_mut(pieces..).unwrap_or_default();
         }
         for Outgoing { buffer, cause, .. } in self.run.drain(..) {
             if let (Buffer::Pool(_), Some(place)) = (&buffer, self.buffers.get_mut(cause)) {
                 *place = buffer;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn recycling_keeps_the_allocation() {
+        let Batch { mut frames, mut run, .. } = Batch::new(0);
+        let starts = (frames.as_ptr(), run.as_ptr());
+        let (frames, run): (Vec<Frame<'_>>, Vec<Outgoing<'_>>) = (recycle(&mut frames), recycle(&mut run));
+        assert_eq!(((frames.as_ptr(), run.as_ptr()), frames.capacity(), run.capacity()), (starts, BATCH, BATCH));
     }
 }
