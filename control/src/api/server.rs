@@ -124,7 +124,7 @@ impl Drop for Server {
 
 /// The seats of each kind of request.
 #[derive(Default)]
-struct Hall(std::sync::Mutex<AHashMap<Discriminant<Request>, Arc<Seats>>>);
+struct Hall(parking_lot::Mutex<AHashMap<Discriminant<Request>, Arc<Seats>>>);
 
 struct Seats {
     free: Arc<Semaphore>,
@@ -141,7 +141,7 @@ impl Hall {
             _ => 16,
         };
         let new = || Arc::new(Seats { free: Arc::new(Semaphore::new(count)), waiting: Arc::default() });
-        let mut kinds = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let mut kinds = self.0.lock();
         kinds.entry(discriminant(request)).or_insert_with(new).clone()
     }
 }

@@ -135,7 +135,7 @@ impl<'a> Ledger<'a> {
                 },
                 None if current.is_some() || !understood => current,
                 None => self.next_free(scheme, ipv6).or_else(|| {
-                    let (family, scheme) = (if ipv6 { "IPv6" } else { "IPv4" }, word(scheme));
+                    let family = if ipv6 { "IPv6" } else { "IPv4" };
                     warn(
                         "PoolEmpty",
                         format!("no {scheme} pool has a free {family} address; add some to `fleet.pools`"),
@@ -154,7 +154,7 @@ impl<'a> Ledger<'a> {
     /// Why `service` cannot have `address`.
     fn obstacle(&self, service: &Service, scheme: Scheme, address: IpAddr) -> Option<String> {
         match self.holders.get(&address) {
-            _ if scheme_of(self.fleet, address) != Some(scheme) => Some(format!("it is in no {} pool", word(scheme))),
+            _ if scheme_of(self.fleet, address) != Some(scheme) => Some(format!("it is in no {scheme} pool")),
             Some(holder) if holder.name != service.name => Some(format!("Service {} has it", holder.name)),
             None if self.reserved.contains(&address) => Some("a machine or a manifest uses it".into()),
             _ => None,
@@ -167,13 +167,6 @@ impl<'a> Ledger<'a> {
         let unseen =
             self.free.entry((scheme == Scheme::Internal, ipv6)).or_insert_with(|| Box::new(spans.flat_map(usable)));
         unseen.find(|ip| !self.holders.contains_key(ip) && !self.spoken_for.contains(ip) && !self.reserved.contains(ip))
-    }
-}
-
-fn word(scheme: Scheme) -> &'static str {
-    match scheme {
-        Scheme::Internal => "internal",
-        Scheme::InternetFacing => "internet-facing",
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{StatusCode, header};
@@ -14,6 +14,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use nix::sys::socket::{setsockopt, sockopt};
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
@@ -63,7 +64,7 @@ impl Pool {
 
     /// Closes the oldest connection if there is no room for this one.
     fn admit(&self, connection: AbortHandle) {
-        let mut by_age = self.by_age.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut by_age = self.by_age.lock();
         by_age.retain(|connection| !connection.is_finished());
         by_age.push_back(connection);
         if by_age.len() > self.capacity

@@ -112,7 +112,7 @@ impl Kernel {
     /// Drops what goes to the frontends, until `reopen_frontends`.
     pub fn close_frontends(&self, frontends: &Frontends) -> Result<()> {
         let close = || -> Result<(), Refusal> {
-            let (mut nftables, mut table) = (self.nftables(), TABLE.renew());
+            let (mut nftables, mut table) = (self.nftables.lock(), TABLE.renew());
             table.extend(INBOUND.into_iter().chain([OUTBOUND]).map(|(name, hook)| TABLE.chain(name, hook)));
             nftables.commit(table)?;
             for [rules, keys] in [false, true].map(|ipv6| frontends.requests(ipv6)) {
@@ -126,7 +126,7 @@ impl Kernel {
     }
 
     pub fn reopen_frontends(&self) -> Result<()> {
-        let mut nftables = self.nftables();
+        let mut nftables = self.nftables.lock();
         // A change that fails waits for a grace period, and most starts find no table.
         if !nftables.has_rules(TABLE).unwrap_or(true) {
             return Ok(());

@@ -8,7 +8,6 @@ use std::fs::File;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
-use std::sync::PoisonError;
 
 use causeway_dataplane::spec::Scheme;
 use netlink_packet_route::link::LinkFlags;
@@ -41,7 +40,7 @@ impl Kernel {
         if matches!(u8::try_from(table), Ok(libc::RT_TABLE_UNSPEC | libc::RT_TABLE_DEFAULT..)) {
             return Err(KernelError::ReservedTable { table });
         }
-        let mut export = self.export.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut export = self.export.lock();
         let mut changed = export.take_if(|export| export.table != table).is_some();
         let link = match export.as_ref().map(|export| self.link(export.link)) {
             Some(Ok(link)) => link,
@@ -83,7 +82,7 @@ impl Kernel {
 
     /// Withdraws every exported route, in whichever table, by deleting their device.
     pub fn stop_exporting(&self) {
-        self.export.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.export.lock().take();
     }
 
     #[allow(unsafe_code)]

@@ -177,7 +177,7 @@ impl Kernel {
         let mut links = Vec::new();
         for (link, _) in self.hook_qdiscs()? {
             let filters = self.filters(link)?;
-            self.own().ids.extend(filters.iter().flat_map(Filters::named_xdp));
+            self.own.lock().ids.extend(filters.iter().flat_map(Filters::named_xdp));
             links.extend(filters.iter().any(|side| side.own.is_some()).then_some(link));
         }
         Ok(links)

@@ -51,7 +51,7 @@ impl Kernel {
         let name = &found.spec.name;
         // Filters may be all that says whose the XDP program is, so that is written down before they go.
         let filters = self.filters(link)?;
-        self.own().ids.extend(filters.iter().flat_map(|side| side.named_xdp()));
+        self.own.lock().ids.extend(filters.iter().flat_map(|side| side.named_xdp()));
         self.adopt([programs.xdp, programs.ingress, programs.egress].into_iter().flatten())?;
         if self.has_tcx {
             for (side, program) in Side::BOTH.into_iter().zip(programs.tc()) {

@@ -37,11 +37,11 @@ mod xdp_choice;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use causeway_dataplane::spec::{LinkSpec, NetworkSpec};
 use causeway_runtime::features;
 use netlink_sys::protocols::{NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_XFRM};
+use parking_lot::Mutex;
 
 pub use closed::Frontends;
 pub use error::{KernelError, Refusal};
@@ -117,10 +117,6 @@ impl Kernel {
     /// Attaches classic filters, as on a kernel without tcx.
     pub fn without_tcx(self) -> Self {
         Self { has_tcx: false, ..self }
-    }
-
-    fn own(&self) -> MutexGuard<'_, OwnPrograms> {
-        self.own.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Reads links, addresses, routes and neighbours. Open a [`Monitor`] first, so that no change is missed.

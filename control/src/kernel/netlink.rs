@@ -3,7 +3,6 @@
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::{Mutex, PoisonError};
 
 use netlink_packet_core::{
     Emitable, NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
@@ -11,6 +10,7 @@ use netlink_packet_core::{
 };
 use netlink_packet_route::AddressFamily;
 use netlink_sys::Socket;
+use parking_lot::Mutex;
 
 use super::error::Refusal;
 
@@ -110,7 +110,7 @@ impl Netlink {
 
     /// Reads to the end of every request's replies, and says whether they were consistent.
     fn converse(&self, requests: &[Request], flags: u16, reply: &mut dyn FnMut(&[u8])) -> Result<bool, Refusal> {
-        let mut sequence = self.sequence.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sequence = self.sequence.lock();
         *sequence = sequence.wrapping_add(1);
         let mut datagram = Vec::with_capacity(DATAGRAM_CAPACITY);
         for request in requests {

@@ -1,12 +1,10 @@
 //! Writes nftables tables of our own, all of the `inet` family. Kinds and their order are `linux/netfilter/nf_tables.h`'s.
 
 use std::io;
-use std::sync::{MutexGuard, PoisonError};
 
 use libc::NLM_F_CREATE;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use super::Kernel;
 use super::error::{Refusal, tolerate};
 use super::netlink::{Netlink, Request};
 
@@ -185,11 +183,5 @@ impl Nftables {
     pub fn remove(&mut self, table: Table) -> Result<(), Refusal> {
         let removed = self.commit(vec![request(libc::NFT_MSG_DELTABLE, 0, &[&string(table.0)])]);
         tolerate(removed, &[libc::ENOENT, libc::EOPNOTSUPP, libc::EPROTONOSUPPORT])
-    }
-}
-
-impl Kernel {
-    pub(super) fn nftables(&self) -> MutexGuard<'_, Nftables> {
-        self.nftables.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

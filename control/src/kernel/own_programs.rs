@@ -29,29 +29,29 @@ pub(super) struct OwnPrograms {
 impl Kernel {
     /// Pins programs in the bpffs folder of this state directory, and looks for those of earlier runs there.
     pub fn pin_programs_for(&self, state_dir: &Path) {
-        self.own().pins = Some(Pins::of(state_dir));
+        self.own.lock().pins = Some(Pins::of(state_dir));
     }
 
     pub(super) fn recall_programs(&self) -> Result<()> {
         let alias = self.link_named(KERNEL_END)?.and_then(|link| link.alias).unwrap_or_default();
         let ids = alias.strip_prefix(ALIAS_PREFIX).unwrap_or_default().split(' ');
-        self.own().ids.extend(ids.filter_map(|id| id.parse::<u32>().ok()));
+        self.own.lock().ids.extend(ids.filter_map(|id| id.parse::<u32>().ok()));
         Ok(())
     }
 
     pub(super) fn is_own_program(&self, id: u32) -> bool {
-        let is_known = self.own().ids.contains(&id);
-        is_known || self.reopen(id).is_some() && self.own().ids.insert(id)
+        let is_known = self.own.lock().ids.contains(&id);
+        is_known || self.reopen(id).is_some() && self.own.lock().ids.insert(id)
     }
 
     /// An earlier run's program, if this process is allowed to get at it.
     pub(super) fn reopen(&self, id: u32) -> Option<OwnedFd> {
-        self.own().pins.as_ref().and_then(|pins| pins.open(id)).or_else(|| tcx::open_steering_program(id))
+        self.own.lock().pins.as_ref().and_then(|pins| pins.open(id)).or_else(|| tcx::open_steering_program(id))
     }
 
     /// Writes down programs that are about to be attached.
     pub(super) fn adopt<'a>(&self, programs: impl Iterator<Item = Program<'a>>) -> Result<()> {
-        let mut own = self.own();
+        let mut own = self.own.lock();
         let new: Vec<_> = programs.filter(|(_, id)| !own.ids.contains(id)).collect();
         for &(program, id) in &new {
             own.ids.insert(id);
@@ -64,7 +64,7 @@ impl Kernel {
 
     /// Forgets all but these programs. A pin would keep an old program's maps in memory.
     pub(super) fn keep_programs(&self, ids: BTreeSet<u32>) -> Result<()> {
-        let mut own = self.own();
+        let mut own = self.own.lock();
         own.pins.iter().for_each(|pins| pins.retain(|id| ids.contains(&id)));
         own.ids = ids;
         drop(own);
@@ -73,7 +73,7 @@ impl Kernel {
 
     pub(super) fn record_programs(&self) -> Result<()> {
         let Some(link) = self.link_named(KERNEL_END)? else { return Ok(()) };
-        let ids: String = self.own().ids.iter().rev().take(MOST_IN_ALIAS).map(|id| format!(" {id}")).collect();
+        let ids: String = self.own.lock().ids.iter().rev().take(MOST_IN_ALIAS).map(|id| format!(" {id}")).collect();
         let alias = format!("{ALIAS_PREFIX}{ids}");
         if link.alias.as_ref() == Some(&alias) {
             return Ok(());

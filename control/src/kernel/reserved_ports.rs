@@ -5,7 +5,6 @@ use std::io::Write;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::PoisonError;
 use std::{fs, io};
 
 use rangemap::RangeInclusiveSet;
@@ -28,7 +27,7 @@ impl Kernel {
         let current = parse(&read(RESERVED)?);
         let recorded = read_record(state_dir)?;
         // The record may have been deleted since this process wrote it.
-        let mut remembered = self.reserved.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut remembered = self.reserved.lock();
         let others = without(&current, &(&recorded | &remembered));
         let ours = without(&more.iter().map(|&port| port..=port).chain([range.clone()]).collect(), &others);
         let wanted = &others | &ours;

@@ -8,7 +8,6 @@
 //! ```
 
 use std::ops::RangeInclusive;
-use std::sync::PoisonError;
 
 use super::Kernel;
 use super::error::{Context, Result, tolerate};
@@ -46,7 +45,7 @@ fn table(ports: &RangeInclusive<u16>, links: &[u32]) -> Vec<Request> {
 impl Kernel {
     /// Drops the host's resets of stray segments to `ports`, except where they leave by one of the `hooked` links.
     pub fn hold_back_resets(&self, ports: RangeInclusive<u16>, hooked: &[u32]) -> Result<()> {
-        let (mut given, mut nftables) = (self.resets.lock().unwrap_or_else(PoisonError::into_inner), self.nftables());
+        let (mut given, mut nftables) = (self.resets.lock(), self.nftables.lock());
         let wanted = (ports, hooked.to_vec());
         if given.as_ref() != Some(&wanted) || !nftables.has_rules(TABLE).unwrap_or(false) {
             tolerate(nftables.commit(table(&wanted.0, hooked)), &[libc::EPROTONOSUPPORT])
@@ -57,6 +56,6 @@ impl Kernel {
     }
 
     pub(super) fn allow_resets(&self) -> Result<()> {
-        self.nftables().remove(TABLE).context(|| "remove the nftables table `inet causeway`")
+        self.nftables.lock().remove(TABLE).context(|| "remove the nftables table `inet causeway`")
     }
 }

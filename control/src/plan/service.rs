@@ -67,15 +67,6 @@ impl Plan {
     }
 }
 
-fn noun(kind: FrontendKind) -> &'static str {
-    match kind {
-        FrontendKind::ClusterIp => "ClusterIP",
-        FrontendKind::NodePort => "node port",
-        FrontendKind::IngressIp => "ingress IP",
-        FrontendKind::ExternalIp => "external IP",
-    }
-}
-
 fn family(ipv6: bool) -> &'static str {
     if ipv6 { "IPv6" } else { "IPv4" }
 }
@@ -181,12 +172,12 @@ impl Context<'_> {
                 continue;
             }
             if let Some(cause) = self.refusal(kind, frontend, has_listener && beside_listener.is_none()) {
-                plan.warn(REFUSED, format!("{} {ip} is refused: {cause}", noun(kind)));
+                plan.warn(REFUSED, format!("{kind} {ip} is refused: {cause}"));
             } else if winner.owner == service.name {
                 frontends.push(FrontendSpec { kind, address, exclusive: self.is_exclusive(kind, frontend) });
             } else {
                 let place = if ip.is_unspecified() { number.to_string() } else { address.to_string() };
-                let (ours, theirs, owner) = (noun(kind), noun(winner.kind), quoted(&winner.owner.to_string()));
+                let (ours, theirs, owner) = (kind, winner.kind, quoted(&winner.owner.to_string()));
                 let message = format!(
                     "{ours} {place}/{protocol} is not served: Service {owner} has it as its {theirs}; change one"
                 );

@@ -117,11 +117,9 @@ impl Settings {
                 }
                 self.access.deny = ranges;
             }
-            FORWARDING => match value {
-                "snat" => self.forwarding = Some(Forwarding::Snat),
-                "nat" => self.forwarding = Some(Forwarding::Nat),
-                "dsr" => self.forwarding = Some(Forwarding::Dsr),
-                _ => self.ignore(key, value, "`snat`, `nat` or `dsr`"),
+            FORWARDING => match value.parse() {
+                Ok(forwarding) => self.forwarding = Some(forwarding),
+                Err(_) => self.ignore(key, value, "`snat`, `nat` or `dsr`"),
             },
             HEALTH_CHECK => match value.strip_prefix("http:") {
                 None if value == "tcp" => self.probe = Some(ProbeKind::Tcp),

@@ -7,8 +7,9 @@ use crate::clock::Tick;
 use crate::packet::{Sctp, Tcp};
 use crate::spec::{Protocol, Timeouts};
 
-/// Where a flow is in its life. The numbers are stored format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Where a flow is in its life. The numbers are stored format, and `dpctl flows` shows the names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Phase {
     /// TCP or SCTP: the client has asked to connect.
     Opening = 0,
@@ -34,40 +35,7 @@ pub enum Phase {
 impl Phase {
     #[inline(always)]
     pub(super) fn from_bits(bits: u64) -> Self {
-        match bits {
-            0 => Self::Opening,
-            1 => Self::Accepted,
-            2 => Self::MidStream,
-            3 => Self::Established,
-            4 => Self::ClientClosed,
-            5 => Self::BackendClosed,
-            7 => Self::ClientReset,
-            8 => Self::BackendReset,
-            9 => Self::OneWay,
-            10 => Self::Exchange,
-            11 => Self::Stream,
-            12 => Self::Deleted,
-            _ => Self::Closed,
-        }
-    }
-
-    /// The name that `dpctl flows` shows.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Opening => "opening",
-            Self::Accepted => "accepted",
-            Self::MidStream => "mid-stream",
-            Self::Established => "established",
-            Self::ClientClosed => "client-closed",
-            Self::BackendClosed => "backend-closed",
-            Self::Closed => "closed",
-            Self::ClientReset => "client-reset",
-            Self::BackendReset => "backend-reset",
-            Self::OneWay => "one-way",
-            Self::Exchange => "exchange",
-            Self::Stream => "stream",
-            Self::Deleted => "deleted",
-        }
+        Self::from_repr(bits as usize).unwrap_or(Self::Closed)
     }
 
     /// For each direction, whether a plain packet leaves the phase as it is.

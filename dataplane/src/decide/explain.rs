@@ -11,7 +11,7 @@ use crate::lb::BackendSet;
 use crate::packet::label::Hook;
 use crate::packet::{Packet, Sctp, Tcp};
 use crate::route::{Arrival, Exit, LinkId};
-use crate::spec::{FrontendKind, Protocol, Scheme, ServiceName};
+use crate::spec::{FrontendKind, Protocol, ServiceName};
 use crate::tables::{Frontend, Tables};
 use crate::verdict::{DropReason, Verdict};
 
@@ -104,8 +104,7 @@ impl Observer for Narrator<'_> {
             Note::Vetted(client) => self.vetted(client),
             Note::Matched(frontend, client) => self.matched(frontend, client),
             Note::Known(flow) => {
-                let text =
-                    format!("an open flow ({}) already leads to {}", flow.meta.phase().name(), flow.reply().source());
+                let text = format!("an open flow ({}) already leads to {}", flow.meta.phase(), flow.reply().source());
                 self.say("flow", text);
             }
             Note::UnlistedPort if self.tuple.protocol == Protocol::Icmp => {}
@@ -162,11 +161,10 @@ impl Narrator<'_> {
     }
 
     fn vetted(&mut self, client: &Client) {
-        let scheme = if client.scheme == Scheme::Internal { "internal" } else { "internet-facing" };
         let zones = self.tables.policy.gate.zones.iter().filter(|zone| zone.holds(client));
         let zones: Vec<_> = zones.map(|zone| zone.name.as_str()).collect();
         let zones = if zones.is_empty() { "no zone".to_owned() } else { format!("zone {}", zones.join(", ")) };
-        self.say("zone", format!("it counts as {scheme}, and is in {zones}"));
+        self.say("zone", format!("it counts as {}, and is in {zones}", client.scheme));
     }
 
     fn matched(&mut self, frontend: &Frontend, client: &Client) {

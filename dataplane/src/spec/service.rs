@@ -5,27 +5,18 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
 
 /// A transport that flows are kept for. `Icmp` stands for echo, in either family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 pub enum Protocol {
     Tcp = 0,
     Udp = 1,
     Sctp = 2,
     Icmp = 3,
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Sctp => "sctp",
-            Self::Icmp => "icmp",
-        })
-    }
 }
 
 /// A Service's namespace and name.
@@ -98,12 +89,16 @@ pub struct PortSpec {
 }
 
 /// The kinds of frontend, in the order in which they win a contested address and port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
 #[serde(rename_all = "kebab-case")]
 pub enum FrontendKind {
+    #[strum(to_string = "ClusterIP")]
     ClusterIp,
+    #[strum(to_string = "node port")]
     NodePort,
+    #[strum(to_string = "ingress IP")]
     IngressIp,
+    #[strum(to_string = "external IP")]
     ExternalIp,
 }
 
@@ -130,8 +125,9 @@ pub struct BackendSpec {
 }
 
 /// An override of the source-translation rules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Forwarding {
     Snat,
     Nat,

@@ -22,9 +22,9 @@ fn is_at(file: &File, path: &Path) -> bool {
 impl StateDir {
     /// Makes the directory and its lock again if they are gone, and says whether they were.
     pub fn relock(&self) -> Result<bool, StateError> {
-        let is_gone = !is_at(&self.held().lock, &self.path.join(LOCK));
+        let is_gone = !is_at(&self.held.lock().lock, &self.path.join(LOCK));
         if is_gone {
-            self.held().lock = lock(&self.path)?;
+            self.held.lock().lock = lock(&self.path)?;
         }
         Ok(is_gone)
     }
@@ -32,7 +32,7 @@ impl StateDir {
     /// The documents that are no longer as they were left.
     pub fn take_damaged(&self) -> Vec<Document> {
         let len = |document: &Document| fs::symlink_metadata(self.path.join(document.name())).ok().map(|it| it.len());
-        let mut held = self.held();
+        let mut held = self.held.lock();
         held.documents.extract_if(.., |document, left| len(document) != Some(*left)).map(|(it, _)| it).collect()
     }
 }

@@ -15,10 +15,11 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use self::flows::{Adoption, FlowFile, FlowStore};
+use parking_lot::Mutex;
+
 use self::header::Header;
 
 /// The format of every file but `flows`. What a document holds has a version of its own.
@@ -178,10 +179,6 @@ impl StateDir {
         Ok(Self { path: path.into(), boot_id: boot_id.into(), held: held.into() })
     }
 
-    fn held(&self) -> MutexGuard<'_, Held> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -201,7 +198,7 @@ impl StateDir {
             Ok(_) => {}
         }
         let content = Header::open(DOCUMENT_VERSION, &bytes, &self.boot_id)?;
-        self.held().documents.insert(document, bytes.len() as u64);
+        self.held.lock().documents.insert(document, bytes.len() as u64);
         Ok(Some(content.to_vec()))
     }
 
@@ -212,7 +209,7 @@ impl StateDir {
             let mut file = private().create(true).truncate(true).open(&draft)?;
             file.write_all(&Header::seal(DOCUMENT_VERSION, content, &self.boot_id))?;
             file.write_all(content)?;
-            let (len, mut held) = (file.metadata()?.len(), self.held());
+            let (len, mut held) = (file.metadata()?.len(), self.held.lock());
             fs::rename(&draft, &path).map(|()| _ = held.documents.insert(document, len))
         };
         write().map_err(|cause| {
@@ -231,19 +228,19 @@ impl StateDir {
     /// Leaves a document that `read` refuses. If there was one, this takes no space, inode or descriptor.
     pub fn spoil(&self, document: Document) -> Result<(), StateError> {
         let path = self.path.join(document.name());
-        self.held().documents.insert(document, 0);
+        self.held.lock().documents.insert(document, 0);
         let emptied = nix::unistd::truncate(&path, 0).or_else(|_| private().create(true).open(&path).map(drop));
         emptied.map_err(|cause| StateError::Io(path, cause))
     }
 
     pub fn delete(&self, document: Document) -> Result<(), StateError> {
-        self.held().documents.remove(&document);
+        self.held.lock().documents.remove(&document);
         remove(&self.path.join(document.name()))
     }
 
     /// Sets a document aside whose content its reader could not use.
     pub fn reject(&self, document: Document, reason: String) -> SetAside {
-        self.held().documents.remove(&document);
+        self.held.lock().documents.remove(&document);
         self.set_aside(document.name(), reason)
     }
 

@@ -2,9 +2,9 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
 
 use libbpf_rs::{MapCore, MapHandle, Object, ObjectBuilder, OpenObject, PrintLevel};
+use parking_lot::Mutex;
 
 use super::SteeringError;
 
@@ -50,7 +50,7 @@ pub(super) fn load<T>(
     take: impl FnOnce(&Loaded) -> libbpf_rs::Result<T>,
 ) -> Result<T, SteeringError> {
     fn collect(_: PrintLevel, message: String) {
-        COMPLAINTS.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).push_str(&message);
+        COMPLAINTS.lock().push_str(&message);
     }
     libbpf_rs::set_print(Some((PrintLevel::Warn, collect)));
     let attempt = || {
@@ -59,7 +59,7 @@ pub(super) fn load<T>(
         take(&Loaded(object.load()?))
     };
     attempt().map_err(|cause| {
-        let complaints = std::mem::take(&mut *COMPLAINTS.lock().unwrap_or_else(|poisoned| poisoned.into_inner()));
+        let complaints = std::mem::take(&mut *COMPLAINTS.lock());
         // The verifier gives its reason just before its statistics.
         let before_statistics = complaints.lines().take_while(|line| !line.starts_with("processed ")).last();
         let detail = if complaints.contains("\nprocessed ") { before_statistics } else { complaints.lines().next() };

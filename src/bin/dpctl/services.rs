@@ -4,12 +4,11 @@ use std::io;
 
 use anyhow::bail;
 use causeway_control::api::{Backend, Frontend, Service, parse_service_name};
-use causeway_dataplane::spec::{Forwarding, FrontendKind, Scheme, ServiceName};
+use causeway_dataplane::spec::{FrontendKind, Scheme, ServiceName};
 use causeway_tools::client::Client;
 
 use crate::WrongCall;
 use crate::output::{BAD, DOUBTFUL, Output, PLAIN, note};
-use crate::status::scheme_name;
 use crate::table;
 use crate::units::{age, counted, list};
 
@@ -50,7 +49,7 @@ fn show_all(services: &[Service], out: &mut Output) -> io::Result<()> {
             rows.extend(port.frontends.iter().map(|frontend| {
                 let address = format!("{}/{}", address(frontend), port.protocol);
                 let backends = format!("{usable}/{}", port.backends.len());
-                [String::new(), address, kind_name(frontend.kind).into(), backends, String::new()]
+                [String::new(), address, frontend.kind.to_string(), backends, String::new()]
             }));
         }
         if rows.len() == first {
@@ -79,7 +78,7 @@ fn access(service: &Service) -> String {
     let mut frontends = service.ports.iter().flat_map(|port| &port.frontends);
     let is_exposed = frontends.any(|frontend| frontend.kind != FrontendKind::ClusterIp);
     let parts = [
-        Some(scheme_name(if is_exposed { service.scheme } else { Scheme::Internal }).into()),
+        Some(if is_exposed { service.scheme } else { Scheme::Internal }.to_string()),
         service.zones.as_ref().map(|zones| format!("zones {}", zones.join("+"))),
         service.source_ranges.as_ref().map(|ranges| counted(ranges.len() as u64, "range")),
         (denied > 0).then(|| format!("{denied} denied")),
@@ -92,7 +91,7 @@ fn show_one(service: &Service, out: &mut Output) -> io::Result<()> {
     if service.closed {
         out.field("Access", BAD, "closed to everybody")?;
     }
-    out.field("Scheme", PLAIN, scheme_name(service.scheme))?;
+    out.field("Scheme", PLAIN, service.scheme.to_string())?;
     let sources = match service.source_ranges.as_deref() {
         None => "any".into(),
         Some([]) => "none".into(),
@@ -112,19 +111,14 @@ fn show_one(service: &Service, out: &mut Output) -> io::Result<()> {
         out.field("Affinity", PLAIN, format!("ClientIP, for {}", age(seconds.into())))?;
     }
     if let Some(forwarding) = service.forwarding {
-        let name = match forwarding {
-            Forwarding::Snat => "snat",
-            Forwarding::Nat => "nat",
-            Forwarding::Dsr => "dsr",
-        };
-        out.field("Forwarding", PLAIN, name)?;
+        out.field("Forwarding", PLAIN, forwarding.to_string())?;
     }
     service.warnings.iter().try_for_each(|warning| out.field("Warning", DOUBTFUL, warning))?;
     for port in &service.ports {
         out.line("")?;
         out.field("Port", PLAIN, format!("{}/{} {}", port.port, port.protocol, port.name).trim_end())?;
         for frontend in &port.frontends {
-            out.field("  frontend", PLAIN, format!("{} ({})", address(frontend), kind_name(frontend.kind)))?;
+            out.field("  frontend", PLAIN, format!("{} ({})", address(frontend), frontend.kind))?;
         }
         if port.backends.is_empty() {
             out.field("  backend", BAD, "none")?;
@@ -155,14 +149,5 @@ fn address(frontend: &Frontend) -> String {
         (true, false) => format!("*:{}", address.port()),
         (true, true) => format!("[*]:{}", address.port()),
         (false, _) => address.to_string(),
-    }
-}
-
-fn kind_name(kind: FrontendKind) -> &'static str {
-    match kind {
-        FrontendKind::ClusterIp => "ClusterIP",
-        FrontendKind::NodePort => "node port",
-        FrontendKind::IngressIp => "ingress IP",
-        FrontendKind::ExternalIp => "external IP",
     }
 }

@@ -1,7 +1,6 @@
 //! `dpctl status`, `drain` and `undrain`.
 
 use causeway_control::api::Status;
-use causeway_dataplane::spec::Scheme;
 
 use crate::output::{BAD, DOUBTFUL, GOOD, Output, PLAIN, note};
 use crate::table;
@@ -56,7 +55,7 @@ pub fn show(status: &Status, out: &mut Output) -> anyhow::Result<()> {
     let interfaces = status.interfaces.iter().map(|interface| {
         [
             interface.name.clone(),
-            interface.scheme.map_or("not listed", scheme_name).into(),
+            interface.scheme.map_or("not listed".into(), |scheme| scheme.to_string()),
             interface.attachment.to_string(),
             if interface.up { "up" } else { "down" }.into(),
             interface.queues.to_string(),
@@ -93,11 +92,4 @@ pub fn show_draining(status: &Status, out: &mut Output) -> anyhow::Result<()> {
         out.line(format!("{node} is not draining."))?;
     }
     Ok(())
-}
-
-pub fn scheme_name(scheme: Scheme) -> &'static str {
-    match scheme {
-        Scheme::Internal => "internal",
-        Scheme::InternetFacing => "internet-facing",
-    }
 }

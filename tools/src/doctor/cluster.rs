@@ -1,6 +1,5 @@
 //! Checks the API server and the manifests, and with `dpd` down plans the Services as it would.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use causeway_control::api::{Service, Status};
@@ -8,7 +7,7 @@ use causeway_control::cluster::{Sources, SourcesStatus, Update, manifests};
 use causeway_control::config::Config;
 use causeway_control::kernel::{HostNetwork, HostSocket};
 use causeway_control::plan::{HostFacts, Planner, ServiceInfo, policy};
-use causeway_dataplane::spec::{AccessSpec, ServiceSpec};
+use causeway_dataplane::spec::ServiceSpec;
 use tokio::sync::mpsc;
 
 use super::{CheckStatus, Report};
@@ -66,17 +65,7 @@ pub(super) fn check_alone(
 
 /// A Service of which nothing is served has only its warnings.
 fn as_service(info: ServiceInfo) -> Service {
-    let spec = info.spec.unwrap_or_else(|| {
-        Arc::new(ServiceSpec {
-            name: info.name,
-            access: AccessSpec::default(),
-            ports: Vec::new(),
-            internal_local: false,
-            external_local: false,
-            affinity: None,
-            forwarding: None,
-        })
-    });
+    let spec = info.spec.unwrap_or_else(|| ServiceSpec::without_ports(info.name).into());
     Service::new(&spec, info.warnings, |_| None)
 }
 

@@ -4,7 +4,7 @@
 //! reopens a watch with no pause, and never says that one is running.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -12,6 +12,7 @@ use http::{Method, Request, Response};
 use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::{Bytes, Frame};
 use kube::client::Body;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -63,28 +64,24 @@ impl Transport {
         Arc::new(Self { api, report: Box::new(report), state: Mutex::new(state) })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn report(&self, error: Option<&ApiError>) {
         (self.report)(error);
     }
 
     pub fn next_pause(&self) -> Duration {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         let pause = state.delay.mul_f64(0.5 + fastrand::f64() / 2.0);
         state.delay = LONGEST_DELAY.min(state.delay * 2);
         pause
     }
 
     pub fn explain(&self, error: &kube::runtime::watcher::Error) -> ApiError {
-        self.state().failure.take().unwrap_or_else(|| ApiError::Garbled(causes(error)))
+        self.state.lock().failure.take().unwrap_or_else(|| ApiError::Garbled(causes(error)))
     }
 
     /// Gives the watcher an error with no cause in it, since it ignores some causes.
     fn fail(&self, error: ApiError, was_quiet: bool) -> io::Error {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         state.failure = self.api.noting::<()>(Err(error)).err();
         state.loses_quiet_watches = was_quiet;
         io::ErrorKind::Other.into()
@@ -138,14 +135,14 @@ impl Watch {
         let outcome = self.event().await;
         let (transport, has_lasted) = (&self.transport, self.opened.elapsed() >= LASTING);
         if has_lasted {
-            transport.state().delay = FIRST_DELAY;
+            transport.state.lock().delay = FIRST_DELAY;
         }
         match outcome {
             Ok(Some(event)) => return Ok(Some(event)),
-            Ok(None) => transport.state().loses_quiet_watches = false,
+            Ok(None) => transport.state.lock().loses_quiet_watches = false,
             Err(error) => {
                 let was_quiet = matches!(error, ApiError::Unreachable(_)) && waiting_since.elapsed() >= QUIET;
-                if !(was_quiet && transport.state().loses_quiet_watches) {
+                if !(was_quiet && transport.state.lock().loses_quiet_watches) {
                     return Err(transport.fail(error, was_quiet));
                 }
             }

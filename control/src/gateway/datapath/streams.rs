@@ -92,7 +92,7 @@ fn describe_flow(info: &PortableFlow, tables: &Tables) -> api::Flow {
         source: info.translated_client,
         backend: info.backend,
         service: service_of(info, tables).cloned(),
-        state: info.phase.name().to_owned(),
+        state: info.phase.to_string(),
         age_seconds: info.age.as_secs(),
         idle_seconds: info.idle.as_secs(),
     }
