@@ -25,7 +25,8 @@ impl Snapshot {
             grep -rs '' /proc/sys/net | grep -v -e _count: -e fastopen_key: || true
         "#;
         let links = host.sh("ls /sys/class/net");
-        let tcx = links.lines().map(|link| format!("{link} tcx {:?}", tcx_lines(host, link).map(|line| line.programs)));
+        let links = links.lines().filter(|_| causeway_runtime::features::has_tcx());
+        let tcx = links.map(|link| format!("{link} tcx {:?}", tcx_lines(host, link).map(|line| line.programs)));
         Self(host.sh(script).lines().map(str::to_owned).chain(tcx).collect())
     }
 

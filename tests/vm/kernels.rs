@@ -6,9 +6,9 @@ use std::process::Command;
 use causeway_lab::{Guest, Linux, built_program, output_of};
 use serde_json::Value;
 
-/// Those whose outcome depends most on the kernel, and that need no API server.
-const LAB_TESTS: &str =
-    "boot:: cni:: forwarding:: host_traffic:: traffic::datagrams:: traffic::icmp:: traffic::path_mtu::";
+/// Those whose outcome depends most on the kernel, but for the few that need an API server or a program that guests lack.
+const LAB_TESTS: &str = "boot:: cni:: forwarding:: host_traffic:: traffic::datagrams:: traffic::icmp:: traffic::path_mtu:: \
+    --skip an_endpoint_change --skip the_hosts_firewall --skip cross_openvpn --skip cross_wireguard";
 
 fn lab_tests() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
