@@ -16,6 +16,8 @@ use libbpf_rs::{Program, libbpf_sys as sys};
 /// The kernel's `BPF_MPROG_MAX`.
 const MOST_PROGRAMS: usize = 64;
 const BPFFS: &str = "/sys/fs/bpf";
+/// Names another mount of it. A container runtime's AppArmor profile forbids writing under `/sys/fs`.
+const BPFFS_VARIABLE: &str = "CAUSEWAY_BPFFS";
 /// How the names of the functions in `bpf/steering.c` begin.
 const NAME_PREFIX: &[u8] = b"causeway_";
 
@@ -105,7 +107,8 @@ pub struct Pins(PathBuf);
 
 impl Pins {
     pub fn of(state_dir: &Path) -> Self {
-        Self(Path::new(BPFFS).join(format!("causeway-{:08x}", crc32c::crc32c(state_dir.as_os_str().as_bytes()))))
+        let bpffs = std::env::var_os(BPFFS_VARIABLE).unwrap_or(BPFFS.into());
+        Self(Path::new(&bpffs).join(format!("causeway-{:08x}", crc32c::crc32c(state_dir.as_os_str().as_bytes()))))
     }
 
     pub fn add(&self, program: BorrowedFd<'_>, id: u32) -> io::Result<()> {

@@ -135,7 +135,9 @@ fn a_bond_and_its_failover() {
     ["one", "two"].into_iter().for_each(|name| Veth::default().join((&rig.net.gateway, name), (&rig.far, name)));
     rig.make(
         "ip link add it type bond mode active-backup miimon 100
-        for port in one two; do ip link set $port down; ip link set $port master it; done",
+        for port in one two; do ip link set $port down; ip link set $port master it; done
+        # Or the two ends may each choose another port.
+        ip link set it type bond primary one",
     );
     rig.exercise();
     rig.assert_link_local_frames_are_dropped(&["one", "two"]);

@@ -36,7 +36,7 @@ volumes:
   # A container's own /proc/sys is read-only, and dpd must reserve its SNAT ports.
   - name: network-settings
     hostPath: {path: /proc/sys/net, type: Directory}
-  # dpd pins its programs here, so that the next pod can swap them in one step.
+  # dpd pins its programs here, so that the next pod can swap them in one step. AppArmor would forbid that at the usual path.
   - name: pins
     hostPath: {path: /sys/fs/bpf, type: Directory}
   {{- if .Values.config.fleet.bgp }}
@@ -57,6 +57,8 @@ containers:
         value: {{ .Values.apiServer.port | quote }}
       - name: CAUSEWAY_PROC_SYS_NET
         value: /host/proc/sys/net
+      - name: CAUSEWAY_BPFFS
+        value: /host/sys/fs/bpf
     securityContext:
       runAsUser: 0
       readOnlyRootFilesystem: true
@@ -70,7 +72,7 @@ containers:
       - {name: state, mountPath: {{ .Values.config.stateDir | quote }}}
       - {name: data, mountPath: {{ .Values.config.dataDir | quote }}}
       - {name: network-settings, mountPath: /host/proc/sys/net}
-      - {name: pins, mountPath: /sys/fs/bpf}
+      - {name: pins, mountPath: /host/sys/fs/bpf}
       {{- if .Values.config.fleet.bgp }}
       - {name: tun, mountPath: /dev/net/tun}
       {{- end }}
