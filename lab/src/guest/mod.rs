@@ -19,9 +19,10 @@ use crate::{Netns, Process, scratch_dir, wait_for};
 
 /// How long a boot or a script may take. Emulation is some thirty times slower than the machine.
 const PATIENCE: Duration = Duration::from_secs(400);
-/// The options only save time under emulation.
+/// The tick is periodic, since on a busy machine an emulated CPU can be left with no one-shot timer for good. The other
+/// options only save time under emulation.
 const COMMAND_LINE: &str = "console=ttyS0 loglevel=5 systemd.show_status=error mitigations=off tsc=reliable \
-                            cryptomgr.notests module_blacklist=cfg80211";
+                            cryptomgr.notests module_blacklist=cfg80211 nohz=off highres=off";
 const PANIC: &str = "Kernel panic";
 const KERNEL_COMPLAINTS: [&str; 5] = ["WARNING:", "BUG:", "Oops", PANIC, "NETDEV WATCHDOG"];
 
