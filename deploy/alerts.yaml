@@ -8,7 +8,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: dpd on {{ $labels.instance }} does not answer, and Service traffic is dropped while it is down.
+          summary: dpd on {{ $labels.instance }} does not answer, and new flows are dropped while it is down.
           description: Read its log, and run `dpctl doctor` there.
       - alert: CausewayUnhealthy
         expr: causeway_healthy == 0

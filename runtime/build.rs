@@ -23,6 +23,7 @@ fn main() {
         // Debian keeps <asm/types.h> here, and clang looks there only for its own machine.
         .arg(format!("-idirafter/usr/include/{}-linux-gnu", variable("CARGO_CFG_TARGET_ARCH")))
         .arg(format!("-I{}", out.display()))
+        .arg(format!("-DLOADS_MAY_PASS={}", u8::from(variable("CARGO_CFG_TARGET_ARCH") != "x86_64")))
         .args(["-c", "bpf/steering.c", "-o"])
         .arg(out.join("steering.o"))
         .status()

@@ -79,10 +79,97 @@ shared! {
     FLAG_SUPERSEDED: u64 = bits(20, 1);
     FLAG_SYN_AGAIN: u64 = bits(21, 1);
 
-    SHORTCUT_STAMP: u64 = bits(0, 16);
-    SHORTCUT_HOP: u64 = bits(16, 16);
-    SHORTCUT_ARRIVAL: u64 = bits(32, 12);
+    PROTOCOL_TCP: u64 = 0;
+    PROTOCOL_UDP: u64 = 1;
+
+    PHASE_OPENING: u8 = 0;
+    PHASE_ACCEPTED: u8 = 1;
+    PHASE_ESTABLISHED: u8 = 3;
+    PHASE_CLIENT_CLOSED: u8 = 4;
+    PHASE_BACKEND_CLOSED: u8 = 5;
+    PHASE_CLOSED: u8 = 6;
+    PHASE_ONE_WAY: u8 = 9;
+    PHASE_EXCHANGE: u8 = 10;
+    PHASE_STREAM: u8 = 11;
+
+    /// A side's sequence number is stored anew once it has moved this far.
+    SEQ_STEP: i32 = 1 << 14;
+    /// A larger jump may be a stray packet, and waits for the other side to acknowledge it.
+    SEQ_JUMP: i32 = 1 << 20;
+    /// How far from the stored number a FIN, a reset or a first acknowledgement is believed.
+    SEQ_WINDOW: i32 = 1 << 16;
+
+    TICK_MILLIS: u64 = 256;
+    /// How many ticks another thread's clock may be ahead of one's own reading: three days, for a frozen process.
+    CLOCK_LEAD: i32 = 1 << 20;
+    /// The bits of the first word that a flow's timeout depends on. They lie side by side.
+    TIMEOUT_CLASS: u64 = META_PROTOCOL | META_PHASE | FLAG_DNS;
+
+    SHORTCUT_STAMP: u64 = bits(0, 15);
+    SHORTCUT_HOP: u64 = bits(15, 16);
+    SHORTCUT_ARRIVAL: u64 = bits(31, 13);
     SHORTCUT_COUNTER: u64 = bits(44, 20);
+    STAMP_COUNT: u64 = bits(0, 13);
+    /// The bank that has the stamp, from one on. With zero only the workers know it.
+    STAMP_EPOCH: u64 = bits(13, 2);
+    ARRIVAL_LINK: u64 = bits(0, 12);
+    ARRIVAL_AFTER_ROUTING: u64 = bits(12, 1);
+
+    // Where the parts of a bank start, in words. The banks follow each other in one array.
+    BANKS: usize = 3;
+    /// The `HEAD_` fields.
+    BANK_HEAD: usize = 0;
+    /// Grows with each bank that is opened.
+    BANK_SERIAL: usize = 1;
+    /// A word of `LIFETIME_` fields for each timeout class.
+    BANK_LIFETIMES: usize = LINE_WORDS;
+    /// For each link a word of `LINK_` fields, and its MAC.
+    BANK_LINKS: usize = BANK_LIFETIMES + (1 << TIMEOUT_CLASS.count_ones());
+    /// For each hop a word of `HOP_` fields, its neighbour's MAC or zero, and two words of that neighbour's address.
+    BANK_HOPS: usize = BANK_LINKS + (2 << ARRIVAL_LINK.count_ones());
+    /// Four to a word, by counter.
+    BANK_STAMPS: usize = BANK_HOPS + (4 << SHORTCUT_HOP.count_ones());
+    BANK_WORDS: usize = BANK_STAMPS + (1 << SHORTCUT_COUNTER.count_ones()) / 4;
+
+    HEAD_OPEN: u64 = bits(0, 1);
+    HEAD_CLAMPS_MSS: u64 = bits(1, 1);
+    /// Names the run that wrote the bank. Only that run's programs know what its counters stand for.
+    HEAD_RUN: u64 = bits(32, 32);
+    LIFETIME_SLACK: u64 = bits(0, 32);
+    LIFETIME_LIMIT: u64 = bits(32, 32);
+    LINK_INDEX: u64 = bits(0, 32);
+    LINK_MTU: u64 = bits(32, 16);
+    /// All that comes in by it is left to the workers.
+    LINK_ZERO_COPY: u64 = bits(48, 1);
+    LINK_VIRTUAL: u64 = bits(49, 1);
+    LINK_TUNNEL: u64 = bits(50, 1);
+    LINK_SENDS_XDP: u64 = bits(51, 1);
+    HOP_LINK: u64 = bits(0, 12);
+    HOP_MTU: u64 = bits(16, 16);
+    /// Without it, the neighbour is the packet's own destination.
+    HOP_HAS_ADDRESS: u64 = bits(32, 1);
+    /// The kernel receives the packet on the link.
+    HOP_INJECTS: u64 = bits(33, 1);
+    /// The kernel then forwards it, and lowers its TTL.
+    HOP_FORWARDED: u64 = bits(34, 1);
+
+    // What the programs count. An entry is four words: packets and bytes, in and out of a link or in each direction.
+    /// A CPU's own stripe has an entry for each link, and then for each counter below `STRIPED_COUNTERS`.
+    STRIPE_COUNTERS: usize = 4 << ARRIVAL_LINK.count_ones();
+    STRIPED_COUNTERS: usize = 1 << 14;
+    STRIPE_WORDS: usize = STRIPE_COUNTERS + 4 * STRIPED_COUNTERS;
+    /// The later counters are shared by all CPUs, in arrays of this many that are made when they are needed.
+    CHUNK_COUNTERS: usize = 1 << 16;
+    CHUNKS: usize = (1 << SHORTCUT_COUNTER.count_ones()) / CHUNK_COUNTERS;
+
+    /// The words of `HOLD_` fields. The upper half of a tuple's hash chooses one.
+    HOLDS: usize = 1 << 14;
+    /// The lowest bits of the hash.
+    HOLD_TAG: u64 = bits(0, 16);
+    /// The packets that have gone to a worker, and that it has not sent on yet.
+    HOLD_PENDING: u64 = bits(16, 16);
+    /// In units of 1,024 ns.
+    HOLD_UNTIL: u64 = bits(32, 32);
 
     /// The slots of one bucket of the index. The word after them is its control word.
     BUCKET_SLOTS: usize = 7;
@@ -122,8 +209,13 @@ mod tests {
 
     #[test]
     fn the_fields_of_a_word_do_not_overlap() {
-        for (word, whole) in [("META_", u64::MAX), ("FLAG_", META_FLAGS), ("SHORTCUT_", u64::MAX), ("SLOT_", u64::MAX)]
-        {
+        let words = ["META_", "SHORTCUT_", "SLOT_", "HEAD_", "LIFETIME_", "LINK_", "HOP_", "HOLD_"];
+        let parts = [
+            ("FLAG_", META_FLAGS),
+            ("STAMP_", field(u64::MAX, SHORTCUT_STAMP)),
+            ("ARRIVAL_", field(u64::MAX, SHORTCUT_ARRIVAL)),
+        ];
+        for (word, whole) in words.map(|word| (word, u64::MAX)).into_iter().chain(parts) {
             let mut free = whole;
             for (name, mask) in ALL.iter().filter(|(name, _)| name.starts_with(word)) {
                 assert_eq!(free & mask, *mask, "{name}");

@@ -20,12 +20,16 @@
 //! | `lb` | which backend: Maglev |
 //! | `nat` | which source address and port |
 //! | `frame`, `counters` | what goes into the pipeline, and what became of it |
+//! | `carried` | what the programs tell of the packets that they forward themselves |
 //! | `tables` | the descriptions, compiled into one immutable snapshot |
+//! | `banks` | the part of that which the programs read |
 //! | `decide` | the order in which a packet meets all this, and the same walk in words for `explain` |
 //! | `forward` | the pipeline: batches, shortcuts, reassembly, and carrying decisions out |
 
 mod acl;
 mod address;
+mod banks;
+mod carried;
 mod clock;
 mod conntrack;
 mod counters;
@@ -46,13 +50,15 @@ mod tables;
 mod testing;
 mod verdict;
 
+pub use banks::Banks;
+pub use carried::{CarriedCounts, Holds};
 pub use clock::Tick;
 pub use conntrack::{
     Change, CounterId, Ending, Event, Events, Flags, FlowTable, HashKey, Lifetimes, Memory, NotAdopted, Phase,
     PortableFlow, Recovery, Storage, TableSize,
 };
 pub use counters::{Counters, Tally, Traffic};
-pub use decide::{Explanation, Question, Refuser, Step, end_refused, explain};
+pub use decide::{Explanation, Question, Refuser, Step, end_refused, explain, is_carried, renew_shortcuts};
 pub use forward::{Abandoned, Outbox, Pipeline};
 pub use frame::{Frame, MAX_BATCH, Outcome};
 pub use hint::prefetch;

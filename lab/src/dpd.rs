@@ -28,6 +28,11 @@ impl Dpd {
     /// The file that [`set_manifests`](Self::set_manifests) writes, in the folder `services/` beside the config.
     const MANIFESTS: &str = "services/objects.json";
 
+    /// Whether a JSON config that does not say gets the kernel path. `KERNEL_PATH=off` runs the tests without it.
+    pub fn has_kernel_path() -> bool {
+        std::env::var_os("KERNEL_PATH").is_none_or(|value| value != "off")
+    }
+
     /// Writes the config, and starts nothing.
     pub fn new(host: &Netns, config: &Value) -> Self {
         let mut dpd = Self::from_yaml(host, "");
@@ -89,6 +94,10 @@ impl Dpd {
 
     pub fn set_config(&mut self, config: &Value) {
         self.state_dir = config["stateDir"].as_str().map(|path| self.dir().join(path));
+        let mut config = config.clone();
+        if !Self::has_kernel_path() && config["kernelPath"].is_null() {
+            config["kernelPath"] = false.into();
+        }
         self.write("causeway.yaml", &format!("{config:#}"));
     }
 
@@ -171,6 +180,16 @@ impl Dpd {
     #[track_caller]
     pub fn restart(&mut self) {
         self.stop();
+        self.start();
+    }
+
+    /// For a test of what the workers do with packets that the programs would carry.
+    #[track_caller]
+    pub fn restart_without_kernel_path(&mut self) {
+        let mut config = self.config();
+        config["kernelPath"] = false.into();
+        self.stop();
+        self.set_config(&config);
         self.start();
     }
 

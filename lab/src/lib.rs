@@ -29,6 +29,7 @@
 //! ```
 
 mod address;
+mod bpffs;
 pub mod capabilities;
 mod dpd;
 mod fleet;

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::bpffs::Bpffs;
 use crate::process::checked;
 use crate::{Dual, Process, output_of, scratch_dir};
 
@@ -26,7 +27,7 @@ const THREAD_NETNS: &str = "/proc/thread-self/ns/net";
 /// One host of the lab. Clones share it.
 ///
 /// It is held by a descriptor and mounted nowhere, so the kernel removes it with its last handle, socket and process.
-/// Programs started in it see its own `/sys` and an empty `/run` of its own.
+/// Programs started in it see its own `/sys`, and have an empty `/run` and a bpffs of its own.
 #[derive(Clone)]
 pub struct Netns(Arc<Inner>);
 
@@ -35,6 +36,7 @@ struct Inner {
     handle: File,
     run: TempDir,
     data: TempDir,
+    bpffs: Bpffs,
 }
 
 /// Takes the thread back to the namespace that it was in, also on a panic.
@@ -64,8 +66,8 @@ impl Netns {
         drop(back);
 
         std::fs::create_dir_all(&*DATA_DIR.to_string_lossy()).expect("a place to mount on");
-        let host =
-            Self(Arc::new(Inner { name: name.to_owned(), handle, run: scratch_dir(name), data: scratch_dir(name) }));
+        let (run, data, bpffs) = (scratch_dir(name), scratch_dir(name), Bpffs::new().expect("the kernel has bpffs"));
+        let host = Self(Arc::new(Inner { name: name.to_owned(), handle, run, data, bpffs }));
         for scope in ["all", "default"] {
             host.sysctl(&format!("net/ipv6/conf/{scope}/accept_dad"), "0");
             // IPv4 settings are inherited from the machine.
@@ -98,6 +100,12 @@ impl Netns {
         self.0.data.path()
     }
 
+    /// All that they have pinned.
+    pub fn pins(&self) -> Vec<PathBuf> {
+        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        entries(self.0.bpffs.path()).flat_map(entries).collect()
+    }
+
     /// Runs `work` on this thread, inside the namespace. Sockets and threads made there stay there.
     ///
     /// `/proc/sys/net` and `/proc/thread-self/net` follow the thread; `/sys` and `/proc/net` do not.
@@ -113,9 +121,10 @@ impl Netns {
         let [run, data] = [self.run_dir(), self.data_dir()]
             .map(|path| CString::new(path.as_os_str().as_bytes()).expect("a path has no NUL"));
         let mut command = Command::new(program);
-        command.stdin(Stdio::null());
+        command.stdin(Stdio::null()).env("CAUSEWAY_BPFFS", self.0.bpffs.path());
         let setup = move || {
             set_pdeathsig(Signal::SIGKILL)?;
+            host.0.bpffs.keep_open()?;
             setns(&host, CloneFlags::CLONE_NEWNET)?;
             unshare(CloneFlags::CLONE_NEWNS)?;
             mount(c"none", c"/", c"none", libc::MS_REC | libc::MS_SLAVE)?;

@@ -1,7 +1,7 @@
 // Decides whether a packet is ours. It translates nothing, and needs no daemon: all it reads outlives the process.
 #pragma once
 
-#include "parse.h"
+#include "index.h"
 
 #define SECOND 1000000000ull
 // How long an inbound conversation other than TCP may be silent.
@@ -12,66 +12,10 @@
 #define ARRIVAL_TAG 0x7fff
 #define DATAGRAM_TIMEOUT (10 * SECOND)
 
-INLINE const struct settings *get_settings(void)
-{
-    u32 only = 0;
-    return bpf_map_lookup_elem(&settings, &only);
-}
-
 // The link that a packet came in on. At its own hook that is `ifindex` too, but not at a shaper's, which is an ifb device's.
 INLINE u32 arrived_by(const struct __sk_buff *skb)
 {
     return skb->ingress_ifindex ?: skb->ifindex;
-}
-
-INLINE u64 nh(u64 word, u64 key)
-{
-    return (u64)((u32)word + (u32)key) * ((u32)(word >> 32) + (u32)(key >> 32));
-}
-
-// The dataplane's `HashKey::hash_wire`.
-INLINE u64 hash(const struct settings *settings, const union address *src, const union address *dst, bool v6, u64 rest)
-{
-    const u64 *key = settings->key;
-    u64 x = v6 ? nh(src->halves[0], key[0]) + nh(src->halves[1], key[1]) + nh(dst->halves[0], key[2]) +
-                     nh(dst->halves[1], key[3])
-               : src->words[3] | (u64)dst->words[3] << 32;
-    x = (x ^ key[4]) * key[5];
-    x = ((x ^ x >> 32) + rest) * key[6];
-    return (x ^ x >> 32) * HASH_LAST_FACTOR;
-}
-
-INLINE u64 hash_flow(const struct settings *settings, const struct packet *packet)
-{
-    return hash(settings, &packet->src, &packet->dst, packet->v6, packet->ports | (u64)packet->protocol << 32);
-}
-
-enum { NO_FLOW, FLOW, FLOW_AFTER_ROUTING, LOOK_FURTHER };
-
-VERIFIED_ONCE int search_bucket(u32 at, u32 tag)
-{
-    const volatile struct bucket *bucket = bpf_map_lookup_elem(&flow_index, &at);
-    if (!bucket)
-        return NO_FLOW;
-#pragma unroll
-    for (int n = 0; n < BUCKET_SLOTS; n++) {
-        u64 slot = bucket->slots[n];
-        if (FIELD(slot, SLOT_TAG) == tag)
-            return slot & SLOT_AFTER_ROUTING ? FLOW_AFTER_ROUTING : FLOW;
-    }
-    return bucket->control & BUCKET_OVERFLOW ? LOOK_FURTHER : NO_FLOW;
-}
-
-// Only the 31-bit tag is compared. The rare packet that is taken by mistake is handed back.
-VERIFIED_ONCE int find_flow(u64 hash, u32 buckets)
-{
-    u32 at = (hash >> 32) * buckets >> 32;
-    for (int probe = 0; probe < MAX_PROBES; probe++) {
-        int found = search_bucket((at + probe) % buckets, (u32)hash | HASH_TAKEN);
-        if (found != LOOK_FURTHER)
-            return found;
-    }
-    return NO_FLOW;
 }
 
 INLINE u32 find_frontend(const union address *address, u16 port, u8 protocol)
@@ -126,8 +70,8 @@ INLINE bool is_ours(const struct settings *settings, const struct packet *packet
     u32 flags = find_frontend(&packet->dst, 0, 0);
     if (flags & ADDRESS_EXCLUSIVE)
         return true;
-    int flow = packet->body == BODY_PORTS ? find_flow(hash_flow(settings, packet), settings->buckets) : NO_FLOW;
-    return flow == FLOW || (flow == FLOW_AFTER_ROUTING && after_routing) ||
+    u64 slot = packet->body == BODY_PORTS ? find_slot(hash_flow(settings, packet), settings->buckets) : 0;
+    return (slot && (after_routing || !(slot & SLOT_AFTER_ROUTING))) ||
            is_to_port_or_range(packet, flags, after_routing);
 }
 
@@ -221,12 +165,6 @@ VERIFIED_ONCE int wants_head(struct __sk_buff *skb, const struct packet *packet,
     if (packet->protocol == IPPROTO_TCP)
         bpf_skb_load_bytes(skb, packet->transport + TCP_FLAGS_OFFSET, &tcp_flags, 1);
     return !answers_inbound(hash_flow(settings, &flow), flow.protocol, tcp_flags);
-}
-
-INLINE bool daemon_is_up(void)
-{
-    u32 host_port_queue = 0;
-    return bpf_map_lookup_elem(&sockets, &host_port_queue) != 0;
 }
 
 INLINE bool may_be_replier(const struct settings *settings, const struct packet *packet)

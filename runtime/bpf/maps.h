@@ -6,6 +6,7 @@
 #include "layout.h"
 
 #define FIELD(word, mask) (((word) & (mask)) >> __builtin_ctzll(mask))
+#define PLACED(value, mask) ((u64)(value) << __builtin_ctzll(mask) & (mask))
 
 // An IPv6 address, or an IPv4 one in its mapped form, in network order.
 union address {
@@ -18,6 +19,17 @@ struct settings {
     u32 buckets;
     u32 host_port;
     u64 has_egress_rules;
+    // What this run writes into its banks; zero if the workers carry everything.
+    u32 run;
+    // How many CPUs have a stripe of `counts` to themselves. All others share the one after those.
+    u32 stripes;
+    // The nanoseconds by which dpd's monotonic clock is ahead of the kernel's, in a time namespace.
+    u64 clock_offset;
+};
+
+// What memory that is shared with dpd is made of.
+struct line {
+    u64 words[LINE_WORDS];
 };
 
 // One line of the dataplane's flow index; see `conntrack/index.rs`. The bitmap of direct repliers follows the buckets.
@@ -88,8 +100,63 @@ MAP(ranges, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 65536, BPF_F_NO_PREALLOC);
 enum loss { LOSS_NO_SOCKET, LOSS_NOT_CARRIED };
 MAP(losses, BPF_MAP_TYPE_ARRAY, u32, u64, 2, 0);
 
+// For carrying open flows. dpd gives the first three their sizes, and `layout.h` says what they hold.
+#define LINES(name, count) MAP(name, BPF_MAP_TYPE_ARRAY, u32, struct line, count, BPF_F_MMAPABLE)
+LINES(records, 1);
+LINES(banks, 1);
+LINES(counts, 1);
+LINES(holds, HOLDS / LINE_WORDS);
+// Arrays that dpd makes only once they are needed: the records' IPv6 addresses, and then the chunks of counters.
+enum { LATE_ADDRESSES, LATE_CHUNKS };
+struct {
+    int (*type)[BPF_MAP_TYPE_ARRAY_OF_MAPS];
+    int (*max_entries)[LATE_CHUNKS + CHUNKS];
+    int (*key_size)[sizeof(u32)];
+    MAP_OF(BPF_MAP_TYPE_ARRAY, u32, struct line, 1, BPF_F_MMAPABLE | BPF_F_INNER_MAP) * values[];
+} late_arrays SECTION(".maps");
+
 // The programs' own memory, by hash: when each was last seen. An arrival becomes an inbound conversation once the
 // firewall has let it through. `arrivals` also leads from each tag to its hash.
 MAP(arrivals, BPF_MAP_TYPE_LRU_HASH, u64, u64, 16384, 0);
 MAP(inbound, BPF_MAP_TYPE_LRU_HASH, u64, u64, 65536, 0);
 MAP(datagrams, BPF_MAP_TYPE_LRU_HASH, u64, u64, 8192, 0);
+
+INLINE const struct settings *get_settings(void)
+{
+    u32 only = 0;
+    return bpf_map_lookup_elem(&settings, &only);
+}
+
+// A few milliseconds behind dpd's clock at most.
+INLINE u64 coarse_time(const struct settings *settings)
+{
+    return bpf_ktime_get_coarse_ns() + settings->clock_offset;
+}
+
+INLINE bool daemon_is_up(void)
+{
+    u32 host_port_queue = 0;
+    return bpf_map_lookup_elem(&sockets, &host_port_queue) != 0;
+}
+
+// The `count` words from word `at` on, in an array of lines. `count` is a power of two, and `at` a multiple of it.
+INLINE volatile u64 *words_at(void *array, u32 at, u32 count)
+{
+    u32 number = at / LINE_WORDS;
+    struct line *line = bpf_map_lookup_elem(array, &number);
+    return line ? &line->words[at & (LINE_WORDS - count)] : 0;
+}
+
+INLINE volatile u64 *late_words_at(u32 which, u32 at, u32 count)
+{
+    void *array = bpf_map_lookup_elem(&late_arrays, &which);
+    return array ? words_at(array, at, count) : 0;
+}
+
+INLINE int lose(u32 cause, int action)
+{
+    u64 *count = bpf_map_lookup_elem(&losses, &cause);
+    if (count)
+        __sync_fetch_and_add(count, 1);
+    return action;
+}

@@ -1,8 +1,10 @@
-// The steering programs: they send our traffic to the workers, and carry out the workers' orders on the host port.
+// The programs: they forward open flows, send the rest of our traffic to the workers, and carry out the workers' orders.
 //
-// XDP takes plain packets straight to an AF_XDP socket. The tc hooks take the rest through the host port, with a label
-// in place of the MACs (see the dataplane's `packet/label.rs`). With no socket behind the host port, ours is dropped.
+// What `carry/` cannot forward, XDP takes straight to an AF_XDP socket if it is plain. The tc hooks take the rest through
+// the host port, with a label in place of the MACs. With no socket behind the host port, that is dropped.
 
+#include "carry/tc.h"
+#include "carry/xdp.h"
 #include "classify.h"
 #include "handover.h"
 
@@ -12,39 +14,6 @@
 #define LONGEST_HEADERS 128
 #define MAX_VLAN_TAGS (65536 / VLAN_TAG_LENGTH)
 
-struct __attribute__((packed)) label {
-    u8 marker, kind;
-    u32 ifindex;
-};
-
-// Tells the next hook that a packet comes from us. A pod can set `tc_index` too, but not a mark, which its veth clears.
-#define GUARD_INGRESS 0xca51
-#define GUARD_EGRESS 0xca52
-#define GUARD_MARK 0x0005
-
-// Clears either guard, so that it lets a packet past one hook only.
-INLINE bool is_guarded(struct __sk_buff *skb, u32 guard)
-{
-    u32 found = skb->tc_index;
-    if (found != GUARD_INGRESS && found != GUARD_EGRESS)
-        return false;
-    skb->tc_index = 0;
-    if (found == GUARD_INGRESS) {
-        if (skb->mark != GUARD_MARK)
-            return false;
-        skb->mark = 0;
-    }
-    return found == guard;
-}
-
-INLINE int lose(u32 cause, int action)
-{
-    u64 *count = bpf_map_lookup_elem(&losses, &cause);
-    if (count)
-        __sync_fetch_and_add(count, 1);
-    return action;
-}
-
 INLINE bool is_ip(u32 protocol)
 {
     return protocol == BE16(ETH_P_IP) || protocol == BE16(ETH_P_IPV6);
@@ -53,15 +22,6 @@ INLINE bool is_ip(u32 protocol)
 INLINE bool is_vlan(u32 protocol)
 {
     return protocol == BE16(ETH_P_8021Q) || protocol == BE16(ETH_P_8021AD);
-}
-
-INLINE bool write_label(struct __sk_buff *skb, u8 hook, u32 link, u32 came_by)
-{
-    struct __attribute__((packed)) {
-        struct label exit, ingress;
-        u16 protocol;
-    } header = {{LABEL_MARKER, hook, link}, {LABEL_MARKER, 0, came_by}, skb->protocol};
-    return !bpf_skb_store_bytes(skb, 0, &header, sizeof header, 0);
 }
 
 // What a frame carries, and where. A tag with id zero is only a priority, and the kernel takes off any number of them.
@@ -110,6 +70,13 @@ INLINE bool has_mac(struct __sk_buff *skb, u32 at, const u8 *mac, u8 last_byte_m
     return !differences;
 }
 
+// Notes a plain datagram that goes to a worker, so that the next of its flow do not overtake it.
+INLINE void keep_order(const struct settings *settings, const struct packet *packet, u32 datagrams, enum fate fate)
+{
+    if (settings->run && packet->protocol == IPPROTO_UDP && packet->piece == WHOLE)
+        hold(hash_flow(settings, packet), datagrams ?: 1, fate == HELD_BACK);
+}
+
 INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook)
 {
     // A link that has been moved to another namespace takes its programs along, and is no longer among these.
@@ -135,22 +102,28 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook
     else if (hook == HOOK_INGRESS)
         payload.at = find_network_header(skb, payload.at);
     // An xfrm interface has no header of its own, and shows that of the link that the encrypted packet came by.
-    bool can_carry = link->owner && (is_vlan(skb->protocol) || payload.at == 0 || payload.at == ETH_HLEN);
+    bool is_framed = link->owner && (is_vlan(skb->protocol) || payload.at == 0 || payload.at == ETH_HLEN);
+    // A macvlan's frames cross its parent's hook on their way to the wire.
+    if (hook == HOOK_EGRESS && !skb->ingress_ifindex && link->header_length && !has_mac(skb, ETH_ALEN, link->mac, 0xff))
+        return TC_ACT_UNSPEC;
+    struct meeting meeting = {payload.at, hook == HOOK_INGRESS ? link->owner : skb->ingress_ifindex, hook, place == BEFORE_BRIDGING};
+    bool is_untagged = !skb->vlan_present && is_ip(skb->protocol);
+    enum fate fate = settings->run && is_framed && is_untagged ? carry_skb(skb, &meeting) : FOR_WORKER;
+    if (fate == CARRIED)
+        return meeting.action;
+
     struct packet packet = {.v6 = payload.protocol == BE16(ETH_P_IPV6)};
     if (!is_ip(payload.protocol) || !parse(skb, payload.at, &packet))
         return TC_ACT_UNSPEC;
     if (!(packet.piece == WHOLE ? wants_head(skb, &packet, place) : wants_fragment(skb, &packet, place)))
         return TC_ACT_UNSPEC;
-    // A macvlan's frames cross its parent's hook on their way to the wire.
-    if (hook == HOOK_EGRESS && !skb->ingress_ifindex && link->header_length && !has_mac(skb, ETH_ALEN, link->mac, 0xff))
-        return TC_ACT_UNSPEC;
-    if (!can_carry)
+    if (!is_framed)
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
-
+    keep_order(settings, &packet, skb->gso_segs, fate);
     if (skb->vlan_present || is_vlan(skb->protocol))
         bpf_loop(MAX_VLAN_TAGS, pop_tag, &payload, 0);
     if (skb->vlan_present || !is_ip(skb->protocol) || (!payload.at && bpf_skb_change_head(skb, ETH_HLEN, 0)) ||
-        !write_label(skb, hook, ifindex, hook == HOOK_INGRESS ? link->owner : skb->ingress_ifindex))
+        !write_label(skb, hook, ifindex, meeting.came_by))
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     // Forget the queue that it came by, so that the packet's hash chooses the worker.
     skb->queue_mapping = 0;
@@ -166,21 +139,31 @@ SECTION("tc") int causeway_in(struct __sk_buff *skb)
     return steer(skb, settings, HOOK_INGRESS);
 }
 
+// Whatever the kernel routes into the host port is for the service range; its multicast chatter is not.
+INLINE int enter_host_port(struct __sk_buff *skb, const struct settings *settings)
+{
+    struct meeting meeting = {ETH_HLEN, skb->ingress_ifindex, HOOK_EGRESS};
+    enum fate fate = settings->run ? carry_skb(skb, &meeting) : FOR_WORKER;
+    if (fate == CARRIED)
+        return meeting.action;
+    struct packet packet = {.v6 = skb->protocol == BE16(ETH_P_IPV6)};
+    if (!parse(skb, ETH_HLEN, &packet) || !is_to_frontend(&packet))
+        return TC_ACT_SHOT;
+    keep_order(settings, &packet, skb->gso_segs, fate);
+    return write_label(skb, HOOK_EGRESS, skb->ifindex, meeting.came_by) ? TC_ACT_OK : TC_ACT_SHOT;
+}
+
 SECTION("tc") int causeway_out(struct __sk_buff *skb)
 {
     const struct settings *settings = get_settings();
     if (is_guarded(skb, GUARD_EGRESS) || !settings)
         return TC_ACT_UNSPEC;
-    // Whatever the kernel routes into the host port is for the service range; its multicast chatter is not.
-    if (skb->ifindex == settings->host_port) {
-        struct packet packet = {.v6 = skb->protocol == BE16(ETH_P_IPV6)};
-        bool routed = is_ip(skb->protocol) && parse(skb, ETH_HLEN, &packet) && is_to_frontend(&packet);
-        return routed && write_label(skb, HOOK_EGRESS, skb->ifindex, skb->ingress_ifindex) ? TC_ACT_OK : TC_ACT_SHOT;
-    }
+    if (skb->ifindex == settings->host_port)
+        return is_ip(skb->protocol) ? enter_host_port(skb, settings) : TC_ACT_SHOT;
     return steer(skb, settings, skb->ifindex == LOOPBACK_INDEX ? HOOK_LOOPBACK : HOOK_EGRESS);
 }
 
-// On the kernel's end of the host port, where only dpd can send.
+// On the kernel's end of the host port, where only dpd and these programs can send.
 SECTION("tc") int causeway_order(struct __sk_buff *skb)
 {
     struct label order;
@@ -215,8 +198,13 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
 SECTION("xdp.frags") int causeway_xdp(struct xdp_md *context)
 {
     const struct settings *settings = get_settings();
+    if (!settings)
+        return XDP_PASS;
+    enum fate fate = settings->run ? carry_frame(context) : FOR_WORKER;
+    if (fate == CARRIED)
+        return XDP_REDIRECT;
     struct packet packet = {};
-    if (!settings || !parse_plain(context, &packet) || !is_ours(settings, &packet, false))
+    if (fate == FOR_TC || !parse_plain(context, &packet) || !is_ours(settings, &packet, false))
         return XDP_PASS;
     u32 ifindex = context->ingress_ifindex, queue = context->rx_queue_index;
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
@@ -228,15 +216,16 @@ SECTION("xdp.frags") int causeway_xdp(struct xdp_md *context)
         return XDP_PASS;
     u32 place = link->first_socket + queue;
     struct allowance *allowance = bpf_map_lookup_elem(&allowances, &place);
-    if (!allowance || !allowance->applies)
-        return bpf_redirect_map(&sockets, place, XDP_PASS);
-    if (!bpf_map_lookup_elem(&sockets, &place))
+    if (!allowance || !bpf_map_lookup_elem(&sockets, &place))
         return XDP_PASS;
-    if (allowance->taken == allowance->until) {
+    if (allowance->applies && allowance->taken == allowance->until) {
         allowance->refused++;
         return XDP_DROP;
     }
-    allowance->taken++;
+    if (allowance->applies)
+        allowance->taken++;
+    else
+        keep_order(settings, &packet, 1, fate);
     return bpf_redirect_map(&sockets, place, XDP_PASS);
 }
 

@@ -7,15 +7,19 @@
 //! | `mapping`, `raw_socket`, `rcu` | memory from `mmap`, socket calls that `nix` lacks, and publishing to the workers |
 //! | `heap` | keeps the process's memory from growing |
 //! | `tcx` | the hooks that the programs hang on |
-//! | `steering` | loads the programs in `bpf/`, which bring our traffic to the workers, and tells them what is ours |
+//! | `pins`, `lines`, `flow_maps` | what is kept in bpffs, arrays shared with the programs, and the flows in those |
+//! | `steering` | loads the programs in `bpf/`, and tells them what is ours and how to forward open flows |
 //! | `port` | the trait by which a worker receives and sends, over AF_XDP and packet sockets |
 //! | `features` | what the kernel has of all this |
 //! | `worker` | the pinned threads that take frames from the ports, through the pipeline, and back |
 //! | `state` | the state directory: what outlives the process |
 
 pub mod features;
+mod flow_maps;
 pub mod heap;
+mod lines;
 mod mapping;
+pub mod pins;
 mod port;
 mod raw_socket;
 mod rcu;
@@ -24,6 +28,7 @@ pub mod steering;
 pub mod tcx;
 pub mod worker;
 
+pub use flow_maps::FlowMaps;
 pub use mapping::Mapping;
 pub use port::FrameSize;
 pub use port::xsk::SocketDrops;

@@ -57,6 +57,11 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Addresses for something to be mapped at later. Until then they read as zeros.
+    pub(crate) fn vacant(len: usize) -> io::Result<Self> {
+        Self::map(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0)
+    }
+
     /// `len` bytes of `fd` from `offset` on, shared with everyone else who maps them.
     pub(crate) fn shared(fd: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
         Self::map(len, libc::MAP_SHARED, fd.as_raw_fd(), offset)
@@ -64,8 +69,7 @@ impl Mapping {
 
     /// As `shared`, at an address at which the file's huge pages can be mapped whole.
     pub(crate) fn shared_in_step(fd: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
-        let mut room =
-            Self::map(len + HUGE_PAGE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1, 0)?;
+        let mut room = Self::vacant(len + HUGE_PAGE)?;
         (room.skipped, room.len) = ((offset as usize).wrapping_sub(room.start().addr()) % HUGE_PAGE, len);
         // SAFETY: the range lies within `room`, of which there is no borrow.
         unsafe { room.place(offset).map(fd) }.map(|()| room)

@@ -3,21 +3,13 @@
 //! Programs are attached without a link, so they stay when the process ends.
 #![allow(unsafe_code)]
 
-use std::ffi::CString;
-use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
 
 use libbpf_rs::{Program, libbpf_sys as sys};
 
 /// The kernel's `BPF_MPROG_MAX`.
 const MOST_PROGRAMS: usize = 64;
-const BPFFS: &str = "/sys/fs/bpf";
-/// Names another mount of it. A container runtime's AppArmor profile forbids writing under `/sys/fs`.
-const BPFFS_VARIABLE: &str = "CAUSEWAY_BPFFS";
 /// How the names of the functions in `bpf/steering.c` begin.
 const NAME_PREFIX: &[u8] = b"causeway_";
 
@@ -33,7 +25,7 @@ impl Side {
 }
 
 /// libbpf returns an error number negated.
-fn checked(status: i32) -> io::Result<()> {
+pub(crate) fn checked(status: i32) -> io::Result<()> {
     if status < 0 { Err(io::Error::from_raw_os_error(-status)) } else { Ok(()) }
 }
 
@@ -100,35 +92,4 @@ pub fn open_steering_program(id: u32) -> Option<OwnedFd> {
     // SAFETY: `len` is the size of `info`, whose pointers are all null.
     checked(unsafe { sys::bpf_prog_get_info_by_fd(program.as_fd().as_raw_fd(), &mut info, &mut len) }).ok()?;
     info.name.map(|letter| letter.to_ne_bytes()[0]).starts_with(NAME_PREFIX).then_some(program)
-}
-
-/// A gateway's folder in bpffs, where the next process finds its programs by their ids.
-pub struct Pins(PathBuf);
-
-impl Pins {
-    pub fn of(state_dir: &Path) -> Self {
-        let bpffs = std::env::var_os(BPFFS_VARIABLE).unwrap_or(BPFFS.into());
-        Self(Path::new(&bpffs).join(format!("causeway-{:08x}", crc32c::crc32c(state_dir.as_os_str().as_bytes()))))
-    }
-
-    pub fn add(&self, program: BorrowedFd<'_>, id: u32) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        let path = CString::new(self.0.join(id.to_string()).as_os_str().as_bytes())?;
-        // SAFETY: the string ends in NUL, and outlives the call.
-        checked(unsafe { sys::bpf_obj_pin(program.as_raw_fd(), path.as_ptr()) })
-    }
-
-    pub fn open(&self, id: u32) -> Option<OwnedFd> {
-        Program::fd_from_pinned_path(self.0.join(id.to_string())).ok()
-    }
-
-    /// Lets the other programs go, and with the last of them the folder.
-    pub fn retain(&self, is_wanted: impl Fn(u32) -> bool) {
-        for pin in fs::read_dir(&self.0).into_iter().flatten().flatten() {
-            if pin.file_name().to_str().and_then(|name| name.parse().ok()).is_some_and(|id| !is_wanted(id)) {
-                fs::remove_file(pin.path()).ok();
-            }
-        }
-        fs::remove_dir(&self.0).ok();
-    }
 }

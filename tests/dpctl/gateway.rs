@@ -89,7 +89,8 @@ fn services() -> Value {
 fn flows(ports: std::ops::Range<u16>) -> Value {
     let flow = |port| {
         json!({"protocol": "tcp", "client": format!("10.8.0.2:{port}"), "frontend": "10.43.0.8:80", "source": "10.42.0.1:50000",
-            "backend": "10.42.0.5:8080", "service": web(), "state": "established", "ageSeconds": 75, "idleSeconds": 2})
+            "backend": "10.42.0.5:8080", "service": web(), "state": "established", "path": "kernel",
+            "ageSeconds": 75, "idleSeconds": 2})
     };
     json!({"flows": ports.map(flow).collect::<Vec<_>>()})
 }

@@ -114,7 +114,7 @@ fn flows_that_come_in_parts_make_one_table_or_one_array() {
     assert_eq!(text.lines().count(), 3001);
     assert_lines(
         &text,
-        &["tcp 10.8.0.2:2999 10.43.0.8:80 10.42.0.1:50000 10.42.0.5:8080 established 1m15s 2s shop/web"],
+        &["tcp 10.8.0.2:2999 10.43.0.8:80 10.42.0.1:50000 10.42.0.5:8080 established 1m15s 2s shop/web kernel"],
     );
     assert_eq!(daemon.json("flows").as_array().unwrap().len(), 3000);
     assert_eq!(daemon.json("flows --port 1"), json!([]));

@@ -113,7 +113,8 @@ fn an_endpoint_change_is_followed_while_an_open_connection_stays_put(queues: u32
 
 #[test]
 fn a_reply_may_land_on_the_other_worker() {
-    let lab = lab(2, &web());
+    let mut lab = lab(2, &web());
+    lab.dpd.restart_without_kernel_path();
     let forwarded = || {
         let stats = lab.dpd.ctl("stats");
         [0, 1].map(|worker| stats["workers"][worker]["forwarded"].as_u64().unwrap())

@@ -20,6 +20,7 @@ mod fleet;
 mod forwarding;
 mod host_traffic;
 mod isolation;
+mod kernel_path;
 mod networks;
 mod reloads;
 mod restarts;

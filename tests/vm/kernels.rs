@@ -7,8 +7,9 @@ use causeway_lab::{Guest, Linux, built_program, output_of};
 use serde_json::Value;
 
 /// Those whose outcome depends most on the kernel, but for the few that need an API server or a program that guests lack.
-const LAB_TESTS: &str = "boot:: cni:: forwarding:: host_traffic:: traffic::datagrams:: traffic::icmp:: traffic::path_mtu:: \
-    --skip an_endpoint_change --skip the_hosts_firewall --skip cross_openvpn --skip cross_wireguard";
+const LAB_TESTS: &str = "boot:: cni:: forwarding:: host_traffic:: kernel_path:: traffic::datagrams:: traffic::icmp:: traffic::path_mtu:: \
+    --skip an_endpoint_change --skip the_hosts_firewall --skip cross_openvpn --skip cross_wireguard \
+    --skip fifty_kills --skip of_a_tunnel_and --skip a_capture_has";
 
 fn lab_tests() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
@@ -51,6 +52,11 @@ fn devices_on_the_newest_linux() {
 #[test]
 fn the_lab_on_linux_6_1() {
     run_inside(Linux::V6_1, &lab_tests(), LAB_TESTS);
+}
+
+#[test]
+fn the_lab_on_linux_6_12() {
+    run_inside(Linux::V6_12, &lab_tests(), LAB_TESTS);
 }
 
 #[test]

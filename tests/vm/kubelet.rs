@@ -151,8 +151,8 @@ fn the_chart_serves(linux: Linux) {
     let first = await_gateway(&cluster, &Value::Null);
     exercise_service(&cluster.lan, "a", WEB.ports(80));
     move_bulk(&cluster.lan, "host", plan::GATEWAY_LAN.ports(HOST_PORT));
-    // The runtime's AppArmor profile must let it pin. Classic filters are replaced by their handle, and need no pin.
-    assert_eq!(gateway.sh("ls /sys/fs/bpf").contains("causeway-"), !matches!(linux, Linux::V6_1));
+    // The runtime's AppArmor profile must let it pin.
+    assert!(gateway.sh("ls /sys/fs/bpf/causeway-*").contains("map-"));
 
     run_pod(&cluster, "bridged", 1);
     use_plugin(&cluster, "ptp", 2);

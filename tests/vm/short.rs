@@ -16,4 +16,7 @@ fn the_package_serves_on_linux_6_1_with_the_defaults_and_survives_a_kill() {
     site.gateway.signal("KILL");
     assert_alive(&mut open);
     site.gateway.assert_no_complaints();
+    assert_eq!(site.gateway.ctl("status")["kernelPath"], true);
+    site.gateway.sh("systemctl stop causeway");
+    assert_alive(&mut open);
 }

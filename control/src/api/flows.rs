@@ -32,10 +32,22 @@ pub struct Flow {
     pub service: Option<ServiceName>,
     /// Such as `opening`, `established` or `closed`.
     pub state: String,
+    /// Who forwards its ordinary packets.
+    pub path: Carrier,
     /// Since its first packet.
     pub age_seconds: u64,
     /// Since its latest packet, in the table's coarse steps.
     pub idle_seconds: u64,
+}
+
+/// Who forwards a packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Carrier {
+    Kernel,
+    #[default]
+    Workers,
 }
 
 impl Flow {

@@ -27,11 +27,13 @@ use serde::{Deserialize, Serialize};
 pub use answer::{ExplainError, listed};
 pub use explain::{ExplainRequest, Explanation, Step, Target};
 pub use filter::{Filter, parse_service_name};
-pub use flows::{Flow, FlowQuery};
+pub use flows::{Carrier, Flow, FlowQuery};
 pub use samples::{Outcome, Sample, SampleQuery, Samples, VerdictKind};
 pub use server::{BindError, Call, Server};
 pub use services::{Backend, Frontend, Probe, Service, ServicePort};
-pub use stats::{BackendStats, Counters, InterfaceStats, KernelDrops, Latency, ServiceStats, Stats, WorkerStats};
+pub use stats::{
+    BackendStats, Carried, Counters, InterfaceStats, KernelDrops, Latency, ServiceStats, Stats, WorkerStats,
+};
 pub use status::{Attachment, InterfaceStatus, Repair, SourceStatus, Status, Warning};
 
 /// The socket's name within the state directory.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::As;
 use serde_with::hex::Hex;
 
-use super::Filter;
+use super::{Carrier, Filter};
 
 /// Which packets to sample.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -36,7 +36,11 @@ pub struct Samples {
 pub struct Sample {
     /// Since the Unix epoch.
     pub time_ns: u64,
+    pub path: Carrier,
+    /// Zero on the kernel path.
     pub worker: usize,
+    /// How many packets it is on the wire, and counts as. Only the kernel path meets more than one.
+    pub segments: u32,
     /// Where it came in; `lo` for the host's own.
     pub interface: String,
     pub out_interface: Option<String>,

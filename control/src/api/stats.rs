@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 pub struct Stats {
     /// When the sample was taken, by a monotonic clock.
     pub uptime_seconds: f64,
-    /// The sum over all workers.
+    /// The sum over all workers and the kernel path.
     #[serde(flatten)]
     pub total: Counters,
+    pub kernel: Carried,
     /// Packets dropped, by the reason's name. A reason that never occurred may be left out.
     pub drops: BTreeMap<String, u64>,
     pub flows: u64,
@@ -32,6 +33,14 @@ pub struct Stats {
     pub interfaces: Vec<InterfaceStats>,
     /// A Service or backend with no traffic and no probe may be left out.
     pub services: Vec<ServiceStats>,
+}
+
+/// What the programs have forwarded without a worker, with GSO counted in segments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Carried {
+    pub packets: u64,
+    pub bytes: u64,
 }
 
 /// Packets by verdict. `packets` is the sum of the four verdicts.

@@ -30,6 +30,8 @@ pub struct Status {
     pub sources: Vec<SourceStatus>,
     pub interfaces: Vec<InterfaceStatus>,
     pub workers: usize,
+    /// The programs forward open flows.
+    pub kernel_path: bool,
     pub services: usize,
     pub backends: usize,
     pub flows: u64,

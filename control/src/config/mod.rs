@@ -71,6 +71,9 @@ pub struct Config {
     pub conntrack: ConntrackConfig,
     #[default(true)]
     pub mss_clamp: bool,
+    /// The programs forward open flows.
+    #[default(true)]
+    pub kernel_path: bool,
     pub routing: RoutingConfig,
     pub workers: WorkersConfig,
     #[serde(with = "As::<spelling::Path>")]

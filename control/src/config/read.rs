@@ -86,6 +86,7 @@ impl Config {
             ("nodeName", held(&mut self.node_name, &running.node_name)),
             ("kubeconfig", held(&mut self.api, &running.api)),
             ("conntrack.maxFlows", held(&mut self.conntrack.max_flows, &running.conntrack.max_flows)),
+            ("kernelPath", held(&mut self.kernel_path, &running.kernel_path)),
             ("workers", held(&mut self.workers, &running.workers)),
             ("stateDir", state_dir_moved),
             ("dataDir", held(&mut self.data_dir, &running.data_dir) && !state_dir_moved),

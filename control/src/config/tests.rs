@@ -51,6 +51,7 @@ conntrack:
   timeouts: {tcpOpening: 1, tcpEstablished: 2h, tcpHalfClosed: 1m30s, tcpClosed: 4s, tcpReset: "5", udp: 6,
              udpExchange: 7, udpDns: 8, sctp: 1d, icmp: 0.5m}
 mssClamp: false
+kernelPath: false
 routing: {ignoreRules: [0, 5210]}
 workers: {cores: [3, 1], busyPoll: true}
 stateDir: state
@@ -120,6 +121,7 @@ offline: {tun0: {addresses: [10.8.0.1/24], routes: [0.0.0.0/0], mtu: 1400}}
         snat: SnatConfig { ports: 2000..=2999, always: true },
         conntrack: ConntrackConfig { max_flows: 1024, timeouts },
         mss_clamp: false,
+        kernel_path: false,
         routing: RoutingConfig { ignore_rules: vec![0, 5210] },
         workers: WorkersConfig { cores: vec![3, 1], busy_poll: true },
         state_dir: "/etc/cw/state".into(),

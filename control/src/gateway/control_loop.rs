@@ -121,7 +121,9 @@ impl Gateway {
         self.catalogue.stop(self.host.policy()).await;
         self.fleet.stop().await;
         self.servers.stop().await;
-        tracing::info!("stopped; Service traffic is dropped until the next start, or until `dpd --cleanup`");
+        self.datapath.stop();
+        let dropped = if self.datapath.has_kernel_path() { "open flows go on, and other " } else { "" };
+        tracing::info!("stopped; {dropped}Service traffic is dropped until the next start, or until `dpd --cleanup`");
     }
 
     /// Takes what the catalogue has decided into the datapath.

@@ -26,6 +26,8 @@ pub(super) enum Topic {
     Drain,
     Leading,
     Ipv6,
+    Counts,
+    KernelPath,
     Links,
     Policy,
     SetAside,
@@ -51,7 +53,7 @@ impl Topic {
 
     /// Something could not be done, and is tried again until it can.
     fn is_unapplied(self) -> bool {
-        self == Self::Hooks || (Self::Steering..=Self::Ipv6).contains(&self)
+        self == Self::Hooks || (Self::Steering..=Self::Counts).contains(&self)
     }
 
     fn log(self, line: &str) {

@@ -56,6 +56,7 @@ impl Report<'_> {
             sources: self.catalogue.source_statuses(config),
             interfaces: self.host.interfaces(self.datapath).statuses(),
             workers: self.datapath.worker_count(),
+            kernel_path: self.datapath.has_kernel_path(),
             services: builder.services().count(),
             backends: builder.services().flat_map(|service| &service.ports).map(|port| port.backends.len()).sum(),
             flows: self.datapath.flow_count() as u64,

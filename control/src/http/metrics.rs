@@ -117,6 +117,7 @@ fn condition(out: &mut Families, status: &Status) -> fmt::Result {
     out.gauge("healthy", "Whether the dataplane has no fault.", status.faults.is_empty().into())?;
     out.gauge("ready", "Whether state is restored and the Services are loaded.", status.ready.into())?;
     out.gauge("draining", "Whether the gateway is draining.", status.draining.into())?;
+    out.gauge("kernel_path", "Whether the programs forward open flows.", status.kernel_path.into())?;
     out.gauge("config_reload_failed", "Whether the config file is refused.", status.reload_error.is_some().into())?;
     out.gauge("config_restart_needed", "Changed keys that wait for a restart.", status.restart_needed.len() as u64)?;
     out.gauge("services", "Services in force.", status.services as u64)?;
@@ -138,7 +139,9 @@ fn totals(out: &mut Families, stats: &Stats) -> fmt::Result {
     let total = &stats.total;
     let verdicts = total.by_verdict().map(|(verdict, count)| (label("verdict", verdict), count));
     out.counters("packets", "Packets by verdict.", verdicts)?;
-    out.counter("bytes", "Bytes that the workers received.", total.bytes)?;
+    out.counter("bytes", "Bytes received.", total.bytes)?;
+    out.counter("kernel_path_packets", "Packets forwarded without a worker.", stats.kernel.packets)?;
+    out.counter("kernel_path_bytes", "Bytes forwarded without a worker.", stats.kernel.bytes)?;
     // Every reason is there from the start, so that its first drop shows as an increase.
     let drops = DropReason::ALL.iter().map(|reason| reason.name());
     let drops = drops.map(|reason| (label("reason", reason), stats.drops.get(reason).copied().unwrap_or(0)));
@@ -185,10 +188,10 @@ fn interfaces(out: &mut Families, all: &[InterfaceStats]) -> Result<usize, fmt::
     let mut top: Vec<_> = all.iter().collect();
     let omitted = keep_top(&mut top, MAX_INTERFACES, |interface| interface.rx_packets + interface.tx_packets);
     let each = |value: fn(&InterfaceStats) -> u64| top.iter().map(move |it| (label("interface", &it.name), value(it)));
-    out.counters("interface_receive_packets", "Packets that workers received.", each(|it| it.rx_packets))?;
-    out.counters("interface_receive_bytes", "Bytes that workers received.", each(|it| it.rx_bytes))?;
-    out.counters("interface_transmit_packets", "Packets that workers sent.", each(|it| it.tx_packets))?;
-    out.counters("interface_transmit_bytes", "Bytes that workers sent.", each(|it| it.tx_bytes))?;
+    out.counters("interface_receive_packets", "Packets received.", each(|it| it.rx_packets))?;
+    out.counters("interface_receive_bytes", "Bytes received.", each(|it| it.rx_bytes))?;
+    out.counters("interface_transmit_packets", "Packets sent.", each(|it| it.tx_packets))?;
+    out.counters("interface_transmit_bytes", "Bytes sent.", each(|it| it.tx_bytes))?;
     out.counters("interface_drops", "Received packets that the pipeline dropped.", each(|it| it.dropped))?;
     let kernel = top.iter().flat_map(|interface| {
         let labels = |reason| [label("interface", &interface.name), label("reason", reason)].concat();

@@ -38,6 +38,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
+use causeway_runtime::pins::{Pinned, Pins};
+
 use causeway_dataplane::spec::{LinkSpec, NetworkSpec};
 use causeway_runtime::features;
 use netlink_sys::protocols::{NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_XFRM};
@@ -156,6 +158,7 @@ impl Kernel {
             Err(error) => vec![Err(error)],
         };
         steps.push(self.keep_programs(BTreeSet::new()));
+        Pins::of(state_dir).retain(Pinned::Map, |_| false);
         self.stop_exporting();
         steps.push(self.allow_resets());
         steps.push(self.remove_host_port());

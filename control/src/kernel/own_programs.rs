@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use causeway_runtime::tcx::{self, Pins};
+use causeway_runtime::pins::{Pinned, Pins};
+use causeway_runtime::tcx;
 use netlink_packet_route::link::LinkAttribute;
 
 use super::error::{Context, Result};
@@ -46,7 +47,7 @@ impl Kernel {
 
     /// An earlier run's program, if this process is allowed to get at it.
     pub(super) fn reopen(&self, id: u32) -> Option<OwnedFd> {
-        self.own.lock().pins.as_ref().and_then(|pins| pins.open(id)).or_else(|| tcx::open_steering_program(id))
+        self.own.lock().pins.as_ref().and_then(|pins| pins.open_program(id)).or_else(|| tcx::open_steering_program(id))
     }
 
     /// Writes down programs that are about to be attached.
@@ -56,7 +57,7 @@ impl Kernel {
         for &(program, id) in &new {
             own.ids.insert(id);
             // Without a pin the next start is only slower.
-            own.pins.iter().for_each(|pins| _ = pins.add(program, id));
+            own.pins.iter().for_each(|pins| _ = pins.add(Pinned::Program, program, id));
         }
         drop(own);
         if new.is_empty() { Ok(()) } else { self.record_programs() }
@@ -65,7 +66,7 @@ impl Kernel {
     /// Forgets all but these programs. A pin would keep an old program's maps in memory.
     pub(super) fn keep_programs(&self, ids: BTreeSet<u32>) -> Result<()> {
         let mut own = self.own.lock();
-        own.pins.iter().for_each(|pins| pins.retain(|id| ids.contains(&id)));
+        own.pins.iter().for_each(|pins| pins.retain(Pinned::Program, |id| ids.contains(&id)));
         own.ids = ids;
         drop(own);
         self.record_programs()

@@ -15,6 +15,7 @@ use super::table::{Conflict, Flows};
 use crate::clock::Tick;
 use crate::cpu::Cpu;
 use crate::hint::{expect, usually};
+use crate::layout::BANKS;
 
 /// Flows whose buckets are fetched together. Many more fetches at once, and the processor drops some.
 const GROUP: usize = 8;
@@ -47,7 +48,8 @@ impl FlowTable {
         let (flows, flow) = (self.flows(), flow.to_flow(now).ok_or(NotAdopted::Unsound)?);
         let id =
             (flows.takes_ipv6 || !flow.meta.is_v6()).then(|| flows.take_any()).flatten().ok_or(NotAdopted::NoRoom)?;
-        match flows.insert(id, flow.meta, &flows.keys(&flow.tuples), flow.sequences, flow.created, Shortcut::NONE) {
+        let keys = flows.keys(&flow.tuples);
+        match flows.insert(id, flow.meta, &keys, flow.sequences, flow.created, [Shortcut::NONE; 2]) {
             Ok(()) => flows.report(Change::Adopted, || Some(Flow { id, ..flow })),
             Err(Conflict::Taken) => return Err(NotAdopted::Taken),
             Err(Conflict::NoRoom) => return Err(NotAdopted::NoRoom),
@@ -57,12 +59,18 @@ impl FlowTable {
 
     /// Keeps the intact records that an earlier run left, in today's format, and frees all others. It does not touch the index.
     ///
-    /// Nothing else may use the table from now until `adopt_stored` has returned.
-    pub fn check_stored(&self) -> Recovery {
+    /// Their shortcuts stay only where the epoch `is_open`, since that run's programs are still carrying those flows.
+    /// Nothing but they may use the table from now until `adopt_stored` has returned.
+    pub fn check_stored(&self, is_open: [bool; BANKS + 1]) -> Recovery {
         let (flows, mut report) = (self.flows(), Recovery::default());
         for id in 0..flows.records.len() as u32 {
             flows.prefetch_record(id + 2 * GROUP as u32, false);
-            if let Some(share) = flows.check(id, &mut report) {
+            if let Some((share, record)) = flows.check(id, &mut report).zip(flows.record(id)) {
+                for direction in Direction::BOTH {
+                    if !is_open[record.shortcut(direction).epoch()] {
+                        record.clear_shortcut(direction);
+                    }
+                }
                 flows.keep(id, share);
                 report.adopted += 1;
             }
@@ -97,7 +105,7 @@ impl FlowTable {
 
     #[cfg(test)]
     pub(crate) fn recover(&self) -> Recovery {
-        self.adopt_stored(self.check_stored())
+        self.adopt_stored(self.check_stored([false; _]))
     }
 
     /// Adopts the stored flows and affinity of a table of another size with the same key, the proven flows first.
@@ -139,9 +147,7 @@ impl Flows<'_> {
             Some(()) if self.takes_ipv6 => record.intact_tuple(meta, true).map(|tuple| share_of(&tuple, meta)),
             _ => None,
         };
-        if usually(share).is_some() {
-            Direction::BOTH.into_iter().for_each(|direction| record.clear_shortcut(direction));
-        } else {
+        if usually(share).is_none() {
             *if meta.is(Life::Pending) { &mut report.unfinished } else { &mut report.corrupt } += 1;
             record.set_meta(meta.with_life(Life::Free));
         }

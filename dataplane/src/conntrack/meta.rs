@@ -82,15 +82,13 @@ impl std::ops::BitOr for Flags {
     }
 }
 
+const _: () = assert!(Protocol::Tcp as u64 == PROTOCOL_TCP && Protocol::Udp as u64 == PROTOCOL_UDP);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Meta(pub(super) u64);
 
 impl Meta {
-    /// All that the timeout depends on.
-    const CLASS: u64 = META_PROTOCOL | META_PHASE | FLAG_DNS;
-    pub const CLASSES: usize = 1 << Self::CLASS.count_ones();
-    /// How far another thread's clock may be ahead of one's own reading: three days, for a process that was frozen.
-    const CLOCK_LEAD: i32 = 1 << 20;
+    pub const CLASSES: usize = 1 << TIMEOUT_CLASS.count_ones();
 
     #[inline(always)]
     pub fn new(v6: bool, protocol: Protocol, phase: Phase, flags: Flags, now: Tick) -> Self {
@@ -142,11 +140,14 @@ impl Meta {
         (self.0 ^ later.0) & (META_GENERATION | META_LIFE) == 0
     }
 
-    /// Whether this is a live flow of this kind, in which a plain packet in `direction` changes nothing.
+    /// Whether this is a live, translated flow of this kind, in which a plain packet in `direction` changes nothing.
     #[inline(always)]
     pub fn is_steady(self, v6: bool, protocol: Protocol, direction: Direction) -> bool {
-        let steady = placed(1 << direction as u32, META_STEADY);
-        self.0 & (META_LIFE | META_V6 | META_PROTOCOL | steady) == LIFE_LIVE | Self::kind(v6, protocol) | steady
+        // A reply may have its shortcut before the first has come, which must be noted.
+        let replied = if direction == Direction::Reply { FLAG_REPLIED } else { 0 };
+        let steady = placed(1 << direction as u32, META_STEADY) | replied;
+        let asked = META_LIFE | META_V6 | META_PROTOCOL | FLAG_DIRECT | steady;
+        self.0 & asked == LIFE_LIVE | Self::kind(v6, protocol) | steady
     }
 
     #[inline(always)]
@@ -176,11 +177,11 @@ impl Meta {
     /// A number that is the same for flows with the same timeout.
     #[inline(always)]
     pub fn class(self) -> usize {
-        field(self.0, Self::CLASS) as usize
+        field(self.0, TIMEOUT_CLASS) as usize
     }
 
     pub(super) fn of_class(class: usize) -> Self {
-        Self(placed(class as u64, Self::CLASS))
+        Self(placed(class as u64, TIMEOUT_CLASS))
     }
 
     #[inline(always)]
@@ -205,16 +206,16 @@ impl Meta {
 
     /// Whether packets in `direction` find this flow.
     #[inline(always)]
-    pub(super) fn is_indexed(self, direction: Direction) -> bool {
+    pub fn is_indexed(self, direction: Direction) -> bool {
         !self.has(if direction == Direction::Forward { Flags::SUPERSEDED } else { Flags::DIRECT })
     }
 
     /// The ticks since the last packet. It is negative if that was seen by a later reading of the clock.
     #[inline(always)]
     pub fn idle(self, now: Tick) -> i32 {
-        let latest = now.0.wrapping_add_signed(Self::CLOCK_LEAD);
+        let latest = now.0.wrapping_add_signed(CLOCK_LEAD);
         let behind = latest.wrapping_sub(field(self.0, META_LAST_SEEN) as u32) & field(u64::MAX, META_LAST_SEEN) as u32;
-        behind.cast_signed() - Self::CLOCK_LEAD
+        behind.cast_signed() - CLOCK_LEAD
     }
 
     #[inline(always)]

@@ -1,33 +1,36 @@
 //! A connection's life, followed just closely enough to choose its timeout and to ignore stray packets.
 //!
-//! Nothing here drops a packet: the endpoints judge what is valid, and this only decides what to believe.
+//! Nothing here drops a packet: the endpoints judge what is valid, and this only decides what to believe. The programs
+//! follow the ordinary steps of it in `runtime/bpf/phase.h`.
 
 use super::meta::{Direction, Flags, Meta};
 use crate::clock::Tick;
+use crate::layout::*;
 use crate::packet::{Sctp, Tcp};
 use crate::spec::{Protocol, Timeouts};
 
 /// Where a flow is in its life. The numbers are stored format, and `dpctl flows` shows the names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
+#[repr(u8)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Phase {
     /// TCP or SCTP: the client has asked to connect.
-    Opening = 0,
+    Opening = PHASE_OPENING,
     /// The backend has agreed, and the client has not yet confirmed.
-    Accepted = 1,
+    Accepted = PHASE_ACCEPTED,
     /// Picked up in mid-stream, with no word from the backend so far.
     MidStream = 2,
-    Established = 3,
-    ClientClosed = 4,
-    BackendClosed = 5,
-    Closed = 6,
+    Established = PHASE_ESTABLISHED,
+    ClientClosed = PHASE_CLIENT_CLOSED,
+    BackendClosed = PHASE_BACKEND_CLOSED,
+    Closed = PHASE_CLOSED,
     ClientReset = 7,
     BackendReset = 8,
     /// UDP or echo with no reply so far.
-    OneWay = 9,
+    OneWay = PHASE_ONE_WAY,
     /// Replied to, and the client has said nothing since.
-    Exchange = 10,
-    Stream = 11,
+    Exchange = PHASE_EXCHANGE,
+    Stream = PHASE_STREAM,
     /// An operator has ended the connection. It is remembered so that its next packet does not pick it up again.
     Deleted = 12,
 }
@@ -35,7 +38,7 @@ pub enum Phase {
 impl Phase {
     #[inline(always)]
     pub(super) fn from_bits(bits: u64) -> Self {
-        Self::from_repr(bits as usize).unwrap_or(Self::Closed)
+        Self::from_repr(bits as u8).unwrap_or(Self::Closed)
     }
 
     /// For each direction, whether a plain packet leaves the phase as it is.
@@ -82,6 +85,11 @@ impl Lifetimes {
         }))
     }
 
+    /// By class, as a bank has them.
+    pub(crate) fn words(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().map(|it| placed(it.slack as u64, LIFETIME_SLACK) | placed(it.limit as u64, LIFETIME_LIMIT))
+    }
+
     #[inline(always)]
     pub(crate) fn is_fresh(&self, meta: Meta, now: Tick) -> bool {
         meta.idle(now) <= self.0[meta.class()].slack
@@ -107,13 +115,6 @@ fn seconds(meta: Meta, timeouts: &Timeouts) -> u32 {
         (Phase::OneWay | Phase::Stream, _) => timeouts.udp,
     }
 }
-
-/// A side's sequence number is stored anew once it has moved this far.
-const SEQ_STEP: i32 = 1 << 14;
-/// A larger jump may be a stray packet, and waits for the other side to acknowledge it.
-const SEQ_JUMP: i32 = 1 << 20;
-/// How far from the stored number a FIN, a reset or a first acknowledgement is believed.
-const SEQ_WINDOW: i32 = 1 << 16;
 
 /// The number to store for a side that was at `stored` and has sent `seq`, if it should change.
 #[inline(always)]

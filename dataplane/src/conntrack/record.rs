@@ -142,11 +142,14 @@ impl Record<'_> {
     }
 
     /// Sets a shortcut for the flow that `meta` was read from, and for no later tenant of the record.
+    ///
+    /// One that the programs may be using does not give way to one that they cannot use, as a start makes at first.
     #[inline]
     pub fn set_shortcut(self, meta: Meta, direction: Direction, shortcut: Shortcut) {
         let word = &self.line[RECORD_SHORTCUTS + direction as usize];
         let old = load(word);
         if old != shortcut.0
+            && (shortcut.epoch() != 0 || Shortcut(old).epoch() == 0)
             && meta.continues_as(self.meta())
             && replace(word, old, shortcut.0)
             && !meta.continues_as(self.meta())
@@ -168,7 +171,7 @@ impl Record<'_> {
         wires: &[WireTuple; 2],
         sequences: [u32; 2],
         created: Tick,
-        shortcut: Shortcut,
+        shortcuts: [Shortcut; 2],
     ) {
         for (at, wire) in wires.iter().enumerate() {
             store(&self.line[RECORD_ADDRESSES + at], wire.addresses[0]);
@@ -180,8 +183,8 @@ impl Record<'_> {
         store(&self.line[RECORD_PORTS], pack([wires[0].ports, wires[1].ports]));
         store(&self.line[RECORD_DELTAS], pack([u32::from(deltas.ip) | u32::from(deltas.transport) << 16, created.0]));
         store(&self.line[RECORD_SEQUENCES], pack(sequences));
-        store(&self.line[RECORD_SHORTCUTS], shortcut.0);
-        store(&self.line[RECORD_SHORTCUTS + 1], Shortcut::NONE.0);
+        store(&self.line[RECORD_SHORTCUTS], shortcuts[0].0);
+        store(&self.line[RECORD_SHORTCUTS + 1], shortcuts[1].0);
     }
 
     /// Copies the record if it is live or pending.

@@ -8,7 +8,6 @@ use crate::layout::*;
 pub(crate) struct ArrivalId(pub u16);
 
 impl ArrivalId {
-    pub const BITS: u32 = SHORTCUT_ARRIVAL.count_ones();
     /// Too wide for a shortcut to hold, so it matches none.
     pub const NONE: Self = Self(u16::MAX);
 }
@@ -42,7 +41,7 @@ pub(crate) struct HopId(pub u16);
 pub(crate) struct Shortcut(pub(super) u64);
 
 impl Shortcut {
-    /// Its arrival is the host's, whose packets never have that id.
+    /// Its arrival is the host's before routing, which no packet has.
     pub const NONE: Self = Self(0);
 
     #[inline]
@@ -64,6 +63,12 @@ impl Shortcut {
     #[inline(always)]
     pub fn counter(self) -> CounterId {
         CounterId(field(self.0, SHORTCUT_COUNTER) as u32)
+    }
+
+    /// The bank that the programs check it against, or zero if they cannot.
+    #[inline(always)]
+    pub fn epoch(self) -> usize {
+        field(field(self.0, SHORTCUT_STAMP), STAMP_EPOCH) as usize
     }
 
     /// Whether nothing that it rests on has changed. `stamps` are by counter.

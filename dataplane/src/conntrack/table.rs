@@ -149,12 +149,12 @@ impl<'t> Flows<'t> {
         &Keys { wires, hashes, vacancies }: &Keys<'t>,
         sequences: [u32; 2],
         created: Tick,
-        shortcut: Shortcut,
+        shortcuts: [Shortcut; 2],
     ) -> Result<(), Conflict> {
         let (entry, v6) = (&Entry { id, meta, wires, hashes }, meta.is_v6());
         let record = self.record(entry.id).ok_or(Conflict::NoRoom)?;
         let pending = entry.meta.succeeding(record.meta()).with_life(Life::Pending);
-        record.write(v6, &entry.wires, sequences, created, shortcut);
+        record.write(v6, &entry.wires, sequences, created, shortcuts);
         record.set_meta(pending);
         self.note_replier(entry, v6);
 

@@ -95,6 +95,27 @@ impl FlowTable {
 }
 
 impl Flows<'_> {
+    /// Has `renew` replace each shortcut among `records` that is missing or stale. It is given the old one.
+    pub fn renew_stale(
+        &self,
+        records: Range<usize>,
+        stamps: &[u16],
+        mut renew: impl FnMut(&Flow, Direction, Shortcut) -> Option<Shortcut>,
+    ) {
+        for id in self.used(records) {
+            let Some(record) = self.record(id).filter(|record| record.meta().is(Life::Live)) else { continue };
+            for direction in Direction::BOTH {
+                let old = record.shortcut(direction);
+                let Some(flow) = (!old.is_current(stamps)).then(|| self.get(id)).flatten() else { continue };
+                match renew(&flow, direction, old) {
+                    Some(new) => record.set_shortcut(flow.meta, direction, new),
+                    None if old != Shortcut::NONE => record.clear_shortcut(direction),
+                    None => {}
+                }
+            }
+        }
+    }
+
     /// `false` if the flow changed since it was read.
     fn delete(&self, flow: &Flow, now: Tick) -> bool {
         if matches!(flow.meta.protocol(), Protocol::Udp | Protocol::Icmp) || flow.meta.phase().is_over() {

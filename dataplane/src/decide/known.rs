@@ -4,7 +4,7 @@ use super::{Action, Decider, Forward, Note, Observer, Query, Stop};
 use crate::acl::Client;
 use crate::address::Addr;
 use crate::conntrack::{CounterId, Direction, Ending, Flags, Flow, Phase};
-use crate::route::{Exit, LinkId};
+use crate::route::{Arrival, Exit, LinkId};
 use crate::spec::{Protocol, Scheme};
 use crate::tables::Readiness;
 use crate::verdict::DropReason;
@@ -13,7 +13,7 @@ use crate::verdict::DropReason;
 pub(super) struct Standing {
     pub counter: CounterId,
     /// Its backend, or its whole Service, is no longer there.
-    orphaned: bool,
+    pub orphaned: bool,
 }
 
 fn scheme(internal: bool) -> Scheme {
@@ -55,7 +55,7 @@ impl<O: Observer> Decider<'_, '_, O> {
         }
         self.observer.note(Note::Known(flow));
 
-        let exit = match self.exit_of(query, flow, direction) {
+        let exit = match self.exit_of(query.arrival, flow, direction) {
             Err(reason) if direction == Direction::Forward => return Ok(Some(self.without_route(reason))),
             exit => exit?,
         };
@@ -72,8 +72,8 @@ impl<O: Observer> Decider<'_, '_, O> {
         let mut progress = flow.progress();
         progress.observe(direction, query.signal);
         if direction == Direction::Reply && !meta.has(Flags::REPLIED) {
-            progress.meta =
-                progress.meta.with(Flags::REPLIED | Flags::REPLY_INTERNAL.when(sender.scheme == Scheme::Internal));
+            let scheme = Flags::REPLY_INTERNAL.when(sender.scheme == Scheme::Internal);
+            progress.meta = progress.meta.without(Flags::REPLY_INTERNAL).with(Flags::REPLIED | scheme);
         }
         if progress.meta != meta || !self.context.tables.lifetimes().is_fresh(meta, now) {
             progress.meta = progress.meta.seen_at(now);
@@ -161,7 +161,7 @@ impl<O: Observer> Decider<'_, '_, O> {
     }
 
     #[inline]
-    pub(super) fn exit_of(&self, query: &Query<'_>, flow: &Flow, direction: Direction) -> Result<Exit, DropReason> {
+    pub(super) fn exit_of(&self, arrival: Arrival, flow: &Flow, direction: Direction) -> Result<Exit, DropReason> {
         let network = &self.context.tables.network;
         let (forward, reply) = (flow.forward(), flow.reply());
         match direction {
@@ -170,13 +170,13 @@ impl<O: Observer> Decider<'_, '_, O> {
             }
             Direction::Forward if network.is_local(reply.src) => {
                 let translated = network.is_local(reply.dst);
-                network.inject(if translated { LinkId::HOST } else { query.arrival.link })
+                network.inject(if translated { LinkId::HOST } else { arrival.link })
             }
             Direction::Forward => {
-                let routed = if flow.meta.has(Flags::EGRESS) { query.arrival.out_link } else { LinkId::UNKNOWN };
+                let routed = if flow.meta.has(Flags::EGRESS) { arrival.out_link } else { LinkId::UNKNOWN };
                 network.exit_to(reply.src, routed)
             }
-            Direction::Reply if flow.meta.has(Flags::VIA_KERNEL) => network.inject_from(forward.dst),
+            Direction::Reply if flow.meta.has(Flags::VIA_KERNEL) => network.inject_from(forward.dst, forward.src),
             Direction::Reply => network.exit_to(forward.src, LinkId::UNKNOWN),
         }
         .ok_or(DropReason::NoRoute)

@@ -2,9 +2,10 @@
 //!
 //! This file finds out whether the packet is ours, and vets its source. `new_flow` has the steps for one that has no
 //! flow, which `staged` also runs over a batch. `known` decides about one that has a flow, and `relay` about an ICMP error
-//! that quotes one. `explain` and `review` ask without a packet.
+//! that quotes one. `explain`, `review` and `foresight` ask without a packet.
 
 mod explain;
+mod foresight;
 mod known;
 mod new_flow;
 mod observer;
@@ -14,6 +15,7 @@ mod review;
 mod staged;
 
 pub use self::explain::{Explanation, Question, Step, explain};
+pub use self::foresight::{is_carried, renew_shortcuts};
 pub(crate) use self::observer::Counting;
 use self::observer::{Note, Observer};
 pub(crate) use self::query::{Action, Forward, Query};
@@ -45,7 +47,7 @@ impl Context<'_> {
     /// What lets the next packet that arrives the same way skip the decision.
     #[inline(always)]
     fn shortcut(&self, arrival: Arrival, exit: Exit, counter: CounterId) -> Option<Shortcut> {
-        Some(Shortcut::new(arrival.id()?, counter, self.tables.stamp(counter)?, exit.id?))
+        Some(Shortcut::new(arrival.remembered()?, counter, self.tables.stamp(counter)?, exit.id?))
     }
 
     /// The MTU to clamp a SYN's MSS to. On `lo` the host assumes 64 KiB, so its connections there are always clamped.

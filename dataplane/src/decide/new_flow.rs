@@ -288,10 +288,12 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         let Context { tables, flows, now } = self.context;
         let tuple = |wire| Tuple::from_wire(wire, meta.is_v6(), meta.protocol());
         let id = flows.claim(&tuple(&keys.wires[0]), meta, *now, tables.lifetimes()).ok_or(Conflict::NoRoom)?;
-        flows.insert(id, meta, keys, sequences, *now, shortcut)?;
-        flows.report(Change::Opened, || {
-            Some(Flow { id, meta, tuples: keys.wires.each_ref().map(tuple), sequences, created: *now })
-        });
+        let flow = |meta| Flow { id, meta, tuples: keys.wires.each_ref().map(tuple), sequences, created: *now };
+        // With the reply's shortcut made now, a whole connection may need no other trip to a worker.
+        let foreseen = (tables.epoch != 0).then(|| self.foresee(&flow(meta), Direction::Reply, None)).flatten();
+        let (meta, reply) = foreseen.map_or((meta, Shortcut::NONE), |(reply, flag)| (meta.with(flag), reply));
+        flows.insert(id, meta, keys, sequences, *now, [shortcut, reply])?;
+        flows.report(Change::Opened, || Some(flow(meta)));
         self.observer.flow_created(link, counter);
         Ok(())
     }

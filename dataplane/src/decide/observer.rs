@@ -29,6 +29,13 @@ pub(crate) trait Observer {
     fn flow_created(&mut self, _link: LinkId, _counter: CounterId) {}
 }
 
+/// The observer of a decision that has no packet.
+pub(super) struct Nobody;
+
+impl Observer for Nobody {
+    const DRY_RUN: bool = true;
+}
+
 /// The observer of real packets.
 pub(crate) struct Counting<'a>(pub &'a Counters);
 

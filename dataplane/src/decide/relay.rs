@@ -22,10 +22,10 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         let standing = self.standing(flow, direction, &self.client_of(flow))?;
         let (came, network) = (flow.tuples[direction as usize], &self.context.tables.network);
         let to = if flow.meta.has(Flags::DIRECT) { came } else { flow.translated(direction) };
-        let mut exit = self.exit_of(query, flow, direction)?;
+        let mut exit = self.exit_of(query.arrival, flow, direction)?;
         if exit.into_kernel && to.src == came.src {
             // The error keeps the router's address, so that is the source that the kernel will check.
-            exit = network.inject_from(router.address).ok_or(DropReason::NoRoute)?;
+            exit = network.inject_from(router.address, flow.forward().src).ok_or(DropReason::NoRoute)?;
         }
         self.pass_on(query, to, exit, standing.counter.directed(direction))
     }

@@ -2,18 +2,13 @@
 
 use std::net::SocketAddr;
 
-use super::{Context, Decider, Observer};
+use super::observer::Nobody;
+use super::{Context, Decider};
 use crate::clock::Tick;
 use crate::conntrack::{Flags, FlowTable};
 use crate::spec::{FrontendKind, Protocol, ServiceName};
 use crate::tables::Tables;
 use crate::verdict::DropReason;
-
-struct Nobody;
-
-impl Observer for Nobody {
-    const DRY_RUN: bool = true;
-}
 
 /// Who refuses a flow.
 pub struct Refuser<'a> {

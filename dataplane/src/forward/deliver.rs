@@ -110,7 +110,7 @@ impl Delivery<'_> {
     fn way_back(&self, datagram: &Datagram<'_>, source: Addr) -> Result<Exit, DropReason> {
         let (network, arrival) = (&self.context.tables.network, datagram.arrival);
         if arrival.is_after_routing() {
-            network.inject_from(source)
+            network.inject_from(source, datagram.packet.src)
         } else {
             network.exit_to(datagram.packet.src, arrival.link)
         }

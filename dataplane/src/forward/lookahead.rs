@@ -93,6 +93,13 @@ impl Lookahead {
         (self.unknown[position % MAX_BATCH], self.hashes[position % MAX_BATCH])
     }
 
+    /// The hash of each plain UDP frame.
+    pub fn datagram_hashes(&self) -> impl Iterator<Item = u64> {
+        let is_udp = |shape| matches!(shape, Shape::Udp4 | Shape::Udp6);
+        let frames = (0..self.len).map(|position| (self.known(position).0, self.unknown(position)));
+        frames.filter_map(move |(known, (unknown, hash))| (is_udp(known) || is_udp(unknown)).then_some(hash))
+    }
+
     fn sight(&mut self, cpu: Cpu, flows: &Flows<'_>, frames: &mut [Frame<'_>], range: Range<usize>) {
         let (mut at, end) = (range.start, range.end.min(frames.len()));
         while let Some(rest @ [_, ..]) = frames.get_mut(at..end) {

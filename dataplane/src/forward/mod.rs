@@ -25,6 +25,7 @@ use self::limiter::Limiter;
 use self::lookahead::Lookahead;
 use self::opening::Openings;
 use self::reassembly::Reassembly;
+use crate::carried::Holds;
 use crate::clock::Tick;
 use crate::conntrack::FlowTable;
 use crate::counters::Counters;
@@ -95,6 +96,11 @@ impl Pipeline {
                 at = fast.forward_from(*cpu, lookahead, frames, opened.max(at + 1));
             }
         }
+    }
+
+    /// Lets the programs carry the UDP flows of the last `MAX_BATCH` frames again. Call it once those have been sent.
+    pub fn release(&self, holds: &Holds) {
+        self.lookahead.datagram_hashes().for_each(|hash| holds.release(hash));
     }
 
     /// The frames that the last batch gave rise to: answers and fragments.

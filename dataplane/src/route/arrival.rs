@@ -3,6 +3,7 @@
 use super::{LinkId, Network, Route};
 use crate::address::Addr;
 use crate::conntrack::ArrivalId;
+use crate::layout::ARRIVAL_AFTER_ROUTING;
 use crate::packet::label::{self, Hook};
 
 /// Where a frame came from. It is only good with the `Tables` that made it.
@@ -44,6 +45,13 @@ impl Arrival {
     #[inline]
     pub(crate) fn id(&self) -> Option<ArrivalId> {
         (self.id != ArrivalId::NONE).then_some(self.id)
+    }
+
+    /// What a shortcut remembers of it. After routing, only the programs can use that.
+    #[inline]
+    pub(crate) fn remembered(&self) -> Option<ArrivalId> {
+        let is_known = self.is_after_routing() && self.link != LinkId::UNKNOWN;
+        self.id().or(is_known.then_some(ArrivalId(self.link.0 | ARRIVAL_AFTER_ROUTING as u16)))
     }
 }
 

@@ -15,6 +15,8 @@ use crate::spec::{InterfaceSpec, LinkSpec, NeighbourSpec, NetworkSpec, NextHopSp
 pub struct Wiring {
     /// Links on which the workers have AF_XDP sockets.
     pub direct: Vec<u32>,
+    /// Those of them that were asked to be in zero-copy.
+    pub zero_copy: Vec<u32>,
     /// Links that have the tc hooks.
     pub hooked: Vec<u32>,
     /// The kernel's end of the host port. With none there is no kernel, and every link is direct.
@@ -106,6 +108,8 @@ impl Host<'_> {
                 () if wiring.hooked.contains(&spec.index) => Attachment::HostPort,
                 () => Attachment::Unhooked,
             },
+            is_zero_copy: wiring.zero_copy.contains(&spec.index),
+            injections: [None; 2],
             addresses: spec.addresses.clone(),
             scheme: interface.map(|interface| interface.scheme),
             internal_sources: PrefixSet::new(inside.map_or(&[], Vec::as_slice)),
@@ -138,6 +142,10 @@ impl Network {
 
         let offline = wiring.host_port.is_none();
         let mut hop_ids = HashMap::default();
+        for (id, link) in (0..).map(LinkId).zip(&mut links).filter(|(_, link)| link.index != 0) {
+            link.injections =
+                [false, true].map(|is_forwarded| intern(&mut hop_ids, HopKey::Inject { link: id, is_forwarded }));
+        }
         let mut next_hop = |route: &RouteSpec, next: &NextHopSpec| {
             let id = *by_index.get(&next.link)?;
             let link = &links[usize::from(id.0)];
@@ -148,7 +156,7 @@ impl Network {
             Some(NextHop {
                 link: id,
                 gateway,
-                hop: intern(&mut hop_ids, (id, gateway.filter(|_| addressed), mtu))?,
+                hop: intern(&mut hop_ids, HopKey::Out(id, gateway, mtu))?,
                 by_neighbour: addressed && gateway.is_none() && mtu == link.mtu,
                 snat: host.snat_addresses(link, towards, route.destination.addr().is_ipv6()),
             })
@@ -164,7 +172,9 @@ impl Network {
 
         let host_port = wiring.host_port.and_then(|index| by_index.get(&index)).copied();
         let asymmetric = links.iter().any(|link| link.loose);
-        let topology = Arc::new(Topology { links, by_index, routes, local_ranges, host_port, asymmetric, offline });
+        let fixed_hops = hop_ids.len();
+        let topology =
+            Arc::new(Topology { links, by_index, routes, local_ranges, host_port, asymmetric, offline, fixed_hops });
         let mut network = Self { topology, hops: Vec::new(), hop_ids, neighbours: HashMap::default() };
         network.set_neighbours(&spec.neighbours);
         network
@@ -176,16 +186,16 @@ impl Network {
             |neighbour: &NeighbourSpec| ((self.link_id(neighbour.link), neighbour.address.into()), neighbour.mac);
         self.neighbours = neighbours.iter().map(known).collect();
         for &(id, address) in self.neighbours.keys() {
-            if let Some(link) =
-                self.topology.links.get(usize::from(id.0)).filter(|link| link.attachment == Attachment::Direct)
-            {
-                intern(&mut self.hop_ids, (id, Some(address), link.mtu));
+            if let Some(link) = self.topology.links.get(usize::from(id.0)).filter(|link| link.index != 0) {
+                intern(&mut self.hop_ids, HopKey::Out(id, Some(address), link.mtu));
             }
         }
         self.hops = vec![Hop { macs: [0; 12], out_port: OutPort::NOWHERE, mtu: 0 }; self.hop_ids.len()];
-        for (&(id, neighbour, mtu), hop) in &self.hop_ids {
+        for (&key, hop) in &self.hop_ids {
+            let HopKey::Out(id, neighbour, mtu) = key else { continue };
             let link = &self.topology.links[usize::from(id.0)];
-            let mac = neighbour.and_then(|neighbour| self.neighbours.get(&(id, neighbour)).copied());
+            let addressed = neighbour.filter(|_| link.attachment == Attachment::Direct && !self.topology.offline);
+            let mac = addressed.and_then(|neighbour| self.neighbours.get(&(id, neighbour)).copied());
             self.hops[usize::from(hop.0)] = match mac.or(self.topology.offline.then_some(OFFLINE_MAC)) {
                 Some(mac) => Hop { macs: label::macs(mac, link.mac), out_port: OutPort(id.0), mtu },
                 None => Hop { mtu, ..kernel_hop(Order::Out, id, link) },
@@ -195,7 +205,7 @@ impl Network {
 
     /// Whether so many hops belong to neighbours long gone that it is time to number them afresh.
     pub fn is_cluttered(&self) -> bool {
-        self.hop_ids.len() > 2 * self.neighbours.len() + 4096
+        self.hop_ids.len() > self.topology.fixed_hops + 2 * self.neighbours.len() + 4096
     }
 }
 

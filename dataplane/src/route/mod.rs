@@ -12,7 +12,8 @@ pub use compile::Wiring;
 use ipnet::IpNet;
 
 use crate::address::{Addr, spread};
-use crate::conntrack::{ArrivalId, HopId};
+use crate::conntrack::HopId;
+use crate::layout::ARRIVAL_LINK;
 use crate::packet::label::{self, Order};
 use crate::prefix::{PrefixMap, PrefixSet};
 use crate::spec::{LinkKind, Mac, Scheme};
@@ -29,7 +30,12 @@ impl LinkId {
     pub const HOST: Self = Self(0);
     /// A link that the tables do not have yet.
     pub const UNKNOWN: Self = Self(1);
-    pub(crate) const COUNT: usize = 1 << ArrivalId::BITS;
+    pub(crate) const COUNT: usize = 1 << ARRIVAL_LINK.count_ones();
+
+    /// The link that the programs mean by this number.
+    pub fn from_bits(bits: u16) -> Self {
+        Self(bits)
+    }
 }
 
 /// Where a frame is to be sent.
@@ -109,6 +115,9 @@ pub(crate) struct Link {
     pub mtu: u16,
     pub is_virtual: bool,
     pub attachment: Attachment,
+    pub is_zero_copy: bool,
+    /// The hops on which the kernel receives a packet here: to deliver it, and to forward it.
+    injections: [Option<HopId>; 2],
     pub addresses: Vec<IpNet>,
     /// `None` if the link is not listed.
     pub scheme: Option<Scheme>,
@@ -172,17 +181,26 @@ struct Topology {
     asymmetric: bool,
     /// There is no kernel: every neighbour counts as known.
     offline: bool,
+    /// How many hops the links and the routes have. The others are the neighbours'.
+    fixed_hops: usize,
 }
 
-/// What a hop leads to: a link, a neighbour on it if the workers address it themselves, and an MTU.
-type HopKey = (LinkId, Option<Addr>, u16);
+/// What a hop leads to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum HopKey {
+    /// Out of a link, with this MTU. With no neighbour, to the packet's own destination.
+    Out(LinkId, Option<Addr>, u16),
+    /// Into the kernel on a link.
+    Inject { link: LinkId, is_forwarded: bool },
+}
 
 /// The host's network, compiled.
 #[derive(Clone)]
 pub(crate) struct Network {
     topology: Arc<Topology>,
+    /// By id, for the workers' fast ways. Those do not inject, so such a hop has no MTU here.
     pub hops: Vec<Hop>,
-    hop_ids: HashMap<HopKey, HopId>,
+    pub hop_ids: HashMap<HopKey, HopId>,
     neighbours: HashMap<(LinkId, Addr), Mac>,
 }
 
@@ -250,7 +268,7 @@ impl Network {
         }
         let fallback = *self.hops.get(usize::from(next.hop.0))?;
         let id = if next.by_neighbour {
-            self.hop_ids.get(&(next.link, Some(destination), fallback.mtu)).copied()
+            self.hop_ids.get(&HopKey::Out(next.link, Some(destination), fallback.mtu)).copied()
         } else {
             Some(next.hop)
         };
@@ -286,19 +304,29 @@ impl Network {
         } else {
             Hop { macs: label::order(Order::Send, link.index, mac), ..kernel_hop(Order::Send, id, link) }
         };
-        Some(Exit { hop, id: None, into_kernel: false })
+        // A tunnel would choose its neighbour by the packet's destination.
+        let key = (link.kind != Some(LinkKind::Tunnel)).then_some(HopKey::Out(id, Some(neighbour), link.mtu));
+        Some(Exit { hop, id: key.and_then(|key| self.hop_ids.get(&key)).copied(), into_kernel: false })
     }
 
     /// Has the kernel receive the packet on `id`. On the host's own "link" it is delivered with no check of its source.
     pub fn inject(&self, id: LinkId) -> Option<Exit> {
-        let order = if id == LinkId::HOST { Order::Out } else { Order::Inject };
-        Some(Exit { hop: kernel_hop(order, id, self.link(id)?), id: None, into_kernel: true })
+        self.inject_to(id, false)
+    }
+
+    fn inject_to(&self, id: LinkId, is_forwarded: bool) -> Option<Exit> {
+        let (order, link) = (if id == LinkId::HOST { Order::Out } else { Order::Inject }, self.link(id)?);
+        Some(Exit {
+            hop: kernel_hop(order, id, link),
+            id: link.injections[usize::from(is_forwarded)],
+            into_kernel: true,
+        })
     }
 
     /// Has the kernel receive a packet from `source` where its reverse-path filter and its firewall expect one.
-    pub fn inject_from(&self, source: Addr) -> Option<Exit> {
+    pub fn inject_from(&self, source: Addr, destination: Addr) -> Option<Exit> {
         let next = self.route(source).and_then(|route| route.next_hop(source, LinkId::UNKNOWN));
-        self.inject(next.map_or(LinkId::HOST, |next| next.link))
+        self.inject_to(next.map_or(LinkId::HOST, |next| next.link), !self.is_local(destination))
     }
 
     /// Lets a packet go on from the hook that caught it.

@@ -9,9 +9,11 @@ use super::ledger::{BackendTotals, Ledger, ServiceTotals};
 use super::service::Common;
 use super::sharded::Sharded;
 use super::{Frontend, FrontendKey, Policy, Readiness, ServicePort, Tables};
+use crate::carried::CarriedCounts;
 use crate::conntrack::CounterId;
 use crate::counters::{Counters, Traffic};
 use crate::frame::ServiceId;
+use crate::layout::{STAMP_COUNT, STAMP_EPOCH, placed};
 use crate::lb::Backend;
 use crate::nat::PortPool;
 use crate::route::{LinkIds, Network, Wiring};
@@ -91,6 +93,7 @@ impl TablesBuilder {
             frontends: Sharded::new(),
             addresses: Sharded::new(),
             stamps: Arc::new(vec![0; CounterId::EGRESS.0 as usize + 1]),
+            epoch: 0,
             readiness: Readiness::Starting,
             halted: false,
             has_lost_services: false,
@@ -109,6 +112,11 @@ impl TablesBuilder {
 
     pub fn tables(&self) -> &Tables {
         &self.tables
+    }
+
+    /// Has `service_totals` add what the programs carry.
+    pub fn count_carried(&mut self, counts: Arc<CarriedCounts>) {
+        self.ledger.carried = Some(counts);
     }
 
     /// Sets the network and the policy. If only neighbours changed, no flow has to look again.
@@ -165,9 +173,12 @@ impl TablesBuilder {
     /// Adds, replaces or (for `None`) removes Services. One may take over a frontend that another gives up in the same call.
     pub fn set_services(&mut self, changes: impl IntoIterator<Item = (ServiceName, Option<Arc<ServiceSpec>>)>) {
         let mut snat_ports_changed = false;
-        let mut withdrawn = Vec::new();
+        let (mut withdrawn, mut has_new_frontends) = (Vec::new(), false);
         for (name, spec) in changes {
             let old = self.services.remove(&name);
+            let frontends = |spec| ServiceSpec::frontends(spec).map(|(port, it)| (port.protocol, it.address));
+            let known = old.iter().flat_map(|old| frontends(&old.spec));
+            has_new_frontends |= spec.as_ref().is_some_and(|new| !frontends(new).eq(known));
             if let Some(old) = &old {
                 snat_ports_changed |= self.withdraw(old);
             }
@@ -184,6 +195,10 @@ impl TablesBuilder {
         }
         // Flows whose Service was gone may have one again, and so may those for which the counters ran out.
         self.restamp(CounterId::NONE);
+        // A frontend ends the masqueraded flows that go to its address.
+        if has_new_frontends {
+            self.restamp(CounterId::EGRESS);
+        }
         if snat_ports_changed {
             self.compile_ports();
         }
@@ -334,10 +349,21 @@ impl TablesBuilder {
     fn restamp(&mut self, counter: CounterId) {
         let (stamps, at) = (Arc::make_mut(&mut self.tables.stamps), counter.0 as usize);
         stamps.resize(stamps.len().max(at + 1), 0);
-        stamps[at] = stamps[at].wrapping_add(1);
+        stamps[at] = next_stamp(stamps[at], self.tables.epoch);
     }
 
+    /// Hops may have other numbers from now on, so the tables leave their bank.
     fn restamp_all(&mut self) {
-        Arc::make_mut(&mut self.tables.stamps).iter_mut().for_each(|stamp| *stamp = stamp.wrapping_add(1));
+        self.set_epoch(0);
     }
+
+    /// Changes every stamp, to one of this epoch.
+    pub(crate) fn set_epoch(&mut self, epoch: usize) {
+        self.tables.epoch = epoch;
+        Arc::make_mut(&mut self.tables.stamps).iter_mut().for_each(|stamp| *stamp = next_stamp(*stamp, epoch));
+    }
+}
+
+fn next_stamp(stamp: u16, epoch: usize) -> u16 {
+    (placed(u64::from(stamp) + 1, STAMP_COUNT) | placed(epoch as u64, STAMP_EPOCH)) as u16
 }

@@ -1,4 +1,4 @@
-//! Hands out counters and Service ids, and turns the workers' counts by number into counts by Service.
+//! Hands out counters and Service ids, and turns the counts by number into counts by Service.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 
+use crate::carried::CarriedCounts;
 use crate::conntrack::CounterId;
 use crate::counters::{Counters, Traffic};
 use crate::frame::ServiceId;
@@ -51,6 +52,7 @@ impl Numbers {
 /// Workers never reset a count, so a number that is reused starts from what it showed then.
 pub(super) struct Ledger {
     workers: Vec<Arc<Counters>>,
+    pub carried: Option<Arc<CarriedCounts>>,
     counter_ids: Numbers,
     services: Numbers,
     traffic_before: HashMap<CounterId, Traffic>,
@@ -61,6 +63,7 @@ impl Ledger {
     pub fn new(workers: Vec<Arc<Counters>>) -> Self {
         Self {
             workers,
+            carried: None,
             counter_ids: Numbers { unused: CounterId::EGRESS.0 + 1..CounterId::COUNT as u32, freed: VecDeque::new() },
             services: Numbers { unused: 1..1 << 16, freed: VecDeque::new() },
             traffic_before: HashMap::default(),
@@ -95,8 +98,11 @@ impl Ledger {
     }
 
     pub fn traffic(&self, counter: CounterId) -> Traffic {
-        let mut sum = Traffic::default();
-        self.workers.iter().filter(|_| counter != CounterId::NONE).for_each(|worker| sum += worker.traffic(counter));
+        if counter == CounterId::NONE {
+            return Traffic::default();
+        }
+        let mut sum = self.carried.as_ref().map(|carried| carried.traffic(counter)).unwrap_or_default();
+        self.workers.iter().for_each(|worker| sum += worker.traffic(counter));
         sum - self.traffic_before.get(&counter).copied().unwrap_or_default()
     }
 

@@ -37,7 +37,7 @@ pub enum Readiness {
 
 impl Readiness {
     #[inline(always)]
-    pub(crate) fn admits_new_flows(self) -> bool {
+    pub fn admits_new_flows(self) -> bool {
         matches!(self, Self::Restored | Self::Synced)
     }
 }
@@ -51,7 +51,9 @@ pub struct Tables {
     frontends: Sharded<FrontendKey, Frontend>,
     addresses: Sharded<Addr, FrontendAddress>,
     /// By counter. A flow's shortcut holds while the stamp is what it was, so changing one makes those flows look again.
-    stamps: Arc<Vec<u16>>,
+    pub(crate) stamps: Arc<Vec<u16>>,
+    /// The bank from which the programs read these tables, which every stamp names; zero if they do not.
+    pub(crate) epoch: usize,
     pub(crate) readiness: Readiness,
     /// The host has a policy that forwarding would bypass, so all our traffic is dropped.
     pub(crate) halted: bool,

@@ -165,7 +165,7 @@ impl Default for Host {
             ..PolicySpec::default()
         };
         let (direct, hooked) = (vec![WAN, LAN, PODS], vec![WAN, LAN, PODS, TUN, BRIDGE]);
-        Self { network, policy, wiring: Wiring { direct, hooked, host_port: Some(HOST_PORT) } }
+        Self { network, policy, wiring: Wiring { direct, zero_copy: Vec::new(), hooked, host_port: Some(HOST_PORT) } }
     }
 }
 

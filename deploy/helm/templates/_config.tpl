@@ -22,6 +22,6 @@
 
 {{/* A digest of the keys that need a restart. dpd reloads the others when the ConfigMap changes. */}}
 {{- define "causeway.restartDigest" -}}
-{{- $keys := pick .Values.config "workers" "stateDir" "dataDir" "healthzBindAddress" "metricsBindAddress" "log" -}}
+{{- $keys := pick .Values.config "kernelPath" "workers" "stateDir" "dataDir" "healthzBindAddress" "metricsBindAddress" "log" -}}
 {{- list $keys (.Values.config.conntrack).maxFlows | toJson | sha256sum -}}
 {{- end -}}

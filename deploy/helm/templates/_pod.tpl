@@ -36,7 +36,7 @@ volumes:
   # A container's own /proc/sys is read-only, and dpd must reserve its SNAT ports.
   - name: network-settings
     hostPath: {path: /proc/sys/net, type: Directory}
-  # dpd pins its programs here, so that the next pod can swap them in one step. AppArmor would forbid that at the usual path.
+  # dpd pins its flows and its programs here, for the next pod to take over. AppArmor would forbid that at the usual path.
   - name: pins
     hostPath: {path: /sys/fs/bpf, type: Directory}
   {{- if .Values.config.fleet.bgp }}

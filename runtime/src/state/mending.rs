@@ -59,25 +59,29 @@ impl FlowStore {
         if is_short { Err(StateError::Truncated(self.stored.path.clone())) } else { Ok(()) }
     }
 
-    /// Moves the table into a new file if its own has been deleted, and then gives the path. No other thread but
-    /// the workers may be using the table.
+    /// Moves the table into a new file if its own has been deleted, or else pins a map again that has lost its pin, and
+    /// then gives the path. No other thread but the workers may be using the table.
     pub fn put_back(&mut self, state: &StateDir, workers: &Workers) -> Result<Option<PathBuf>, StateError> {
-        if is_at(&self.stored.file, &self.stored.path) {
-            return Ok(None);
+        // A file that has no records loses only affinity when it is cut short.
+        let is_cut = self.maps().is_some() && self.check_length().is_err();
+        if !is_cut && is_at(&self.stored.file, &self.stored.path) {
+            return self.maps().map_or(Ok(None), |maps| maps.pin(&self.pins)).map_err(StateError::Maps);
         }
-        self.check_length()?;
-        let mut new = state.create_flows(self.stored.shape, self.stored.has_ipv6())?;
+        if !is_cut {
+            self.check_length()?;
+        }
+        let new = state.create_flows(self.stored.shape, self.stored.has_ipv6())?;
+        let in_file = if self.maps().is_some() { &self.places[..1] } else { &self.places[..] };
         let copy = || {
             let _paused = workers.pause().ok_or(io::ErrorKind::TimedOut)?;
             (&self.stored.file).rewind()?;
             io::copy(&mut &self.stored.file, &mut &new.file)?;
             // SAFETY: the table holds the mappings, the new file has the same content, and nothing is writing to either.
-            self.places.iter().try_for_each(|place| unsafe { place.map(new.file.as_fd()) })?;
+            in_file.iter().try_for_each(|place| unsafe { place.map(new.file.as_fd()) })?;
             fs::rename(&new.path, &self.stored.path)
         };
         copy().map_err(|cause| new.io(cause)).inspect_err(|_| drop(remove(&new.path)))?;
-        new.path.clone_from(&self.stored.path);
-        self.stored = new;
+        self.stored.file = new.file;
         Ok(Some(self.stored.path.clone()))
     }
 }

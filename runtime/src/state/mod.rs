@@ -5,6 +5,7 @@
 mod flows;
 mod header;
 mod mending;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -42,6 +43,10 @@ pub enum StateError {
         path.display()
     )]
     NoSpace { path: PathBuf, mebibytes: u64 },
+    #[error(
+        "cannot keep the flows in pinned BPF maps: {0}; lower `conntrack.maxFlows`, free some memory, or set `kernelPath: false`"
+    )]
+    Maps(io::Error),
     #[error("{} was cut short while in use, and its flows are lost; restart dpd", .0.display())]
     Truncated(PathBuf),
     #[error("{}: {}; check that `stateDir` and `dataDir` are directories that dpd may write, with room to spare", .0.display(), .1)]

@@ -25,7 +25,7 @@ fn directory(flows: &[u8]) -> (TempDir, StateDir) {
 }
 
 fn adopt(state: &StateDir, max_flows: usize) -> (FlowStore, Recovery, Option<SetAside>) {
-    let (file, set_aside) = state.flows(max_flows).unwrap();
+    let (file, set_aside) = state.flows(max_flows, false).unwrap();
     let index = Mapping::anonymous(file.size().index * TableSize::LINE_BYTES).unwrap();
     let (store, adoption) = file.check().unwrap().open(index);
     (store, adoption.finish(Tick::default()).unwrap(), set_aside)
@@ -59,9 +59,9 @@ fn version_1_opens_with_the_translations_that_its_backends_saw() {
 #[test]
 fn version_1_is_marked_as_version_2_before_any_record_changes() {
     let (folder, state) = directory(FLOWS);
-    drop(state.flows(MAX_FLOWS).unwrap());
+    drop(state.flows(MAX_FLOWS, false).unwrap());
     let marked = fs::read(folder.path().join("flows")).unwrap();
-    assert_eq!((&marked[8..12], &marked[12..]), (&[2, 0, 0, 0][..], &FLOWS[12..]));
+    assert_eq!((&marked[8..12], &marked[24..]), (&[2, 0, 0, 0][..], &FLOWS[24..]));
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn flows_move_to_a_table_of_any_size_that_holds_them() {
 #[test]
 fn a_change_of_size_that_is_cut_short_loses_nothing() {
     let (_folder, state) = directory(FLOWS);
-    drop(state.flows(4 * MAX_FLOWS).unwrap());
+    drop(state.flows(4 * MAX_FLOWS, false).unwrap());
     assert_eq!(adopt(&state, MAX_FLOWS).1.adopted, STORED);
     assert!(!state.path().join("flows.new").exists(), "the draft keeps its space");
 }

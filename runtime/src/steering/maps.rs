@@ -21,6 +21,9 @@ pub struct Settings {
     pub buckets: u32,
     pub host_port: u32,
     pub has_egress_rules: u64,
+    pub run: u32,
+    pub stripes: u32,
+    pub clock_offset: i64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
@@ -61,7 +64,7 @@ pub struct Range {
     address: [u8; 16],
 }
 
-const _: () = assert!(size_of::<Settings>() == 80 && size_of::<Link>() == 16);
+const _: () = assert!(size_of::<Settings>() == 96 && size_of::<Link>() == 16);
 const _: () = assert!(size_of::<Frontend>() == 24 && size_of::<Range>() == 24);
 
 fn mapped(address: IpAddr) -> Ipv6Addr {

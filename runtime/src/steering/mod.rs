@@ -6,9 +6,11 @@
 mod allowance;
 mod handover;
 mod index;
+mod kernel_path;
 mod maps;
 mod object;
 mod rules;
+mod samples;
 mod sockets;
 #[cfg(test)]
 mod tests;
@@ -25,10 +27,14 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, OpenObject};
 pub(crate) use self::allowance::Allowance;
 pub use self::handover::Predecessor;
 pub use self::index::IndexMap;
+pub use self::kernel_path::KernelPath;
 use self::maps::{CachedMap, Frontend, FrontendFlag, Link, QUEUES_PER_LINK, Range, SOCKET_LINKS, Settings};
 pub use self::object::Program;
+pub(crate) use self::samples::MAX_SNAP;
+pub use self::samples::Samples;
 pub(crate) use self::sockets::SocketPlace;
 pub use self::sockets::Sockets;
+use crate::FlowMaps;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SteeringError {
@@ -92,39 +98,51 @@ pub struct Steering {
 
 impl Steering {
     /// Loads the programs for a flow table with this index and key. Nothing is attached.
-    pub fn load(index: &IndexMap, key: HashKey, sockets: Sockets) -> Result<Self, SteeringError> {
+    ///
+    /// If its records are in `maps`, the programs carry open flows themselves.
+    pub fn load(
+        index: &IndexMap,
+        key: HashKey,
+        sockets: Sockets,
+        maps: Option<&FlowMaps>,
+    ) -> Result<(Self, Option<KernelPath>), SteeringError> {
+        let (stripes, clock_offset) = (kernel_path::stripes(), kernel_path::clock_offset().unwrap_or(0));
         let choose = |object: &mut OpenObject| {
             object.progs_mut().for_each(|mut program| program.set_autoload(!sockets::is_own(program.name())));
             for mut map in object.maps_mut() {
                 let made = [
-                    ("flow_index", &index.map),
+                    ("flow_index", &index.lines.map),
+                    ("holds", &sockets.holds_map),
                     ("sockets", &sockets.map),
                     ("losses", &sockets.losses),
                     ("allowances", &sockets.allowances),
                 ];
                 if let Some((_, made)) = made.into_iter().find(|(name, _)| map.name() == *name) {
                     map.reuse_fd(made.as_fd())?;
+                } else if let Some(maps) = maps {
+                    KernelPath::prepare(&mut map, maps, stripes)?;
                 }
             }
             Ok(())
         };
-        let (programs, [settings, inbound, links, frontends, ranges]) = object::load(choose, |loaded| {
+        let (programs, kernel_path, [settings, inbound, links, frontends, ranges]) = object::load(choose, |loaded| {
             let programs = Programs {
                 xdp: loaded.program("causeway_xdp")?,
                 ingress: loaded.program("causeway_in")?,
                 egress: loaded.program("causeway_out")?,
                 orders: loaded.program("causeway_order")?,
             };
-            let map = |name| loaded.map(name);
-            Ok((programs, [map("settings")?, map("inbound")?, map("links")?, map("frontends")?, map("ranges")?]))
+            let (map, kernel_path) = (|name| loaded.map(name), maps.map(|maps| KernelPath::new(loaded, maps)));
+            let own = [map("settings")?, map("inbound")?, map("links")?, map("frontends")?, map("ranges")?];
+            Ok((programs, kernel_path.transpose()?, own))
         })?;
-        Ok(Self {
+        let (buckets, run) = (index.size.buckets as u32, kernel_path.as_ref().map_or(0, |path| path.run));
+        let fixed =
+            Settings { key: key.words(), buckets, host_port: 0, has_egress_rules: 0, run, stripes, clock_offset };
+        let steering = Self {
             programs,
             sockets,
-            settings: (
-                CachedMap::new(settings),
-                Settings { key: key.words(), buckets: index.size.buckets as u32, host_port: 0, has_egress_rules: 0 },
-            ),
+            settings: (CachedMap::new(settings), fixed),
             inbound,
             links: CachedMap::new(links),
             frontends: CachedMap::new(frontends),
@@ -132,7 +150,8 @@ impl Steering {
             wanted: HashMap::default(),
             host_entries: Vec::new(),
             inherited_entries: Vec::new(),
-        })
+        };
+        Ok((steering, kernel_path))
     }
 
     /// Sets the host's addresses, ranges and egress rules, its hooked links, and the kernel's end of the host port.

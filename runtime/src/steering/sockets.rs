@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 use bytemuck::bytes_of;
+use causeway_dataplane::Holds;
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
 use super::SteeringError;
@@ -14,8 +15,9 @@ use super::allowance::{Allowance, Entry};
 use super::maps::{QUEUES_PER_LINK, SOCKET_LINKS};
 use super::object::{self, Program};
 use crate::Mapping;
+use crate::lines::Lines;
 
-const MAPS: [&str; 3] = ["sockets", "losses", "allowances"];
+const MAPS: [&str; 4] = ["sockets", "losses", "allowances", "holds"];
 const PROGRAMS: [&str; 2] = ["causeway_port", "causeway_rest"];
 /// `PACKET_SOCKETS` of `bpf/maps.h`.
 const PACKET_SOCKETS: u32 = QUEUES_PER_LINK - 1;
@@ -32,6 +34,9 @@ pub struct Sockets {
     pub(super) losses: MapHandle,
     pub(super) allowances: MapHandle,
     allowance_entries: Arc<Mapping>,
+    pub(super) holds_map: MapHandle,
+    /// For the workers, if the programs are to carry flows.
+    pub holds: Arc<Holds>,
     /// Where each link's queues start in the map. The host port's start at zero.
     firsts: HashMap<u32, u32>,
 }
@@ -49,8 +54,8 @@ impl Sockets {
                 others.try_for_each(|mut map| map.set_autocreate(false))
             },
             |loaded| {
-                let [map, losses, allowances] = MAPS.map(|name| loaded.map(name));
-                let (map, losses, allowances) = (map?, losses?, allowances?);
+                let [map, losses, allowances, holds] = MAPS.map(|name| loaded.map(name));
+                let (map, losses, allowances, holds) = (map?, losses?, allowances?, Lines::of(holds?)?);
                 let bytes = allowances.max_entries() as usize * size_of::<Entry>();
                 let allowance_entries = Arc::new(Mapping::shared(allowances.as_fd(), 0, bytes)?);
                 let [xdp, rest] = PROGRAMS.map(|name| loaded.program(name));
@@ -61,6 +66,8 @@ impl Sockets {
                     losses,
                     allowances,
                     allowance_entries,
+                    holds: Arc::new(Holds(Box::new(holds.memory()?))),
+                    holds_map: holds.map,
                     firsts: HashMap::default(),
                 })
             },

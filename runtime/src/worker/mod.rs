@@ -18,7 +18,7 @@ use std::thread::ScopedJoinHandle;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
-use causeway_dataplane::{Counters, FlowTable, Pipeline, Tables, Tick};
+use causeway_dataplane::{Counters, FlowTable, Holds, Pipeline, Tables, Tick};
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use hdrhistogram::Histogram;
 use nix::time::{ClockId, clock_gettime};
@@ -26,7 +26,7 @@ use nix::time::{ClockId, clock_gettime};
 use self::batch::Attached;
 pub use self::queues::{Carriage, LinkReport, NoZeroCopy, Queues};
 use self::queues::{Quarantined, Served};
-pub use self::tap::{Sample, Seen, Tap};
+pub use self::tap::{Sample, Seen, Tap, relay_carried};
 use self::thread::{Command, Gauges, Setup};
 use crate::Publisher;
 use crate::port::{FRAMES, FrameArea, FramePool, FrameSize};
@@ -144,6 +144,7 @@ impl Workers {
         frames: Frames,
         table: &Arc<FlowTable>,
         tables: &Arc<ArcSwap<Tables>>,
+        holds: Option<&Arc<Holds>>,
         busy_poll: bool,
     ) -> Result<Self, WorkerError> {
         let taps = Publisher::new(Vec::new());
@@ -154,7 +155,9 @@ impl Workers {
             let (gauges, pipeline) = (Arc::new(Gauges::new()?), Pipeline::new(table.clone()));
             let (counters, area) = (pipeline.counters().clone(), pool.area());
             let (tables, taps, release) = (tables.clone(), taps.reader(), release.clone());
-            let setup = Setup { id, core, pipeline, tables, taps, inbox, release, gauges: gauges.clone(), busy_poll };
+            let holds = holds.cloned();
+            let setup =
+                Setup { id, core, pipeline, tables, taps, holds, inbox, release, gauges: gauges.clone(), busy_poll };
             std::thread::Builder::new().name(format!("worker-{id}")).spawn(move || thread::main(setup, pool))?;
             let latency = [new_histogram(), new_histogram()];
             handles.push(Handle { core, area, counters, gauges, commands, latency });

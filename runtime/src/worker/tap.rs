@@ -2,25 +2,32 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use causeway_dataplane::spec::ServiceName;
 use causeway_dataplane::{Abandoned, DropReason, Frame, LinkId, Outbox, Summary, Tables, Verdict, inspect};
 use crossbeam::queue::ArrayQueue;
 
+use super::monotonic;
 use crate::port::BATCH;
+use crate::steering::{MAX_SNAP, Samples};
 
 /// A tap's buffers together stay within this.
 const TAP_BYTES: usize = 16 << 20;
 const MAX_SAMPLES: usize = 8192;
-/// A jumbo frame. Only the host's own loopback traffic is longer.
-const MAX_SNAP: usize = 9216;
+/// The programs' samples that are relayed in one step.
+const RELAYED: usize = 128;
+/// How long the programs go on sampling after the last such step.
+const SAMPLING_LEASE: Duration = Duration::from_secs(2);
 
-/// What a worker saw of one packet.
+/// What a worker or the programs saw of one packet.
 #[derive(Clone, Copy, Debug)]
 pub struct Seen {
     pub time: SystemTime,
-    pub worker: usize,
+    /// `None` if the programs carried it.
+    pub worker: Option<usize>,
+    /// More than one for a GSO packet.
+    pub segments: u32,
     pub link: LinkId,
     pub out_link: Option<LinkId>,
     pub verdict: Verdict,
@@ -103,6 +110,31 @@ impl Tap {
     }
 }
 
+/// Offers the taps a few of the packets that the programs have carried, and says whether more are waiting.
+///
+/// The programs sample for as long as this is called with any tap.
+pub fn relay_carried(samples: &Samples, taps: &[Arc<Tap>], tables: &Tables) -> bool {
+    let (now, wall_clock, snap) = (monotonic(), SystemTime::now(), taps.iter().map(|tap| tap.snap).max());
+    samples.want(snap.unwrap_or(0), snap.map_or(Duration::ZERO, |_| now + SAMPLING_LEASE));
+    let (taken, lost) = samples.take(RELAYED);
+    taps.iter().for_each(|tap| _ = tap.lost.fetch_add(lost, Ordering::SeqCst));
+    for packet in &taken {
+        let [before, after] = &packet.frames;
+        let seen = Seen {
+            time: wall_clock - now.saturating_sub(packet.time),
+            worker: None,
+            segments: packet.segments,
+            link: packet.links[0],
+            out_link: Some(packet.links[1]),
+            verdict: Verdict::Forwarded,
+            before: (inspect(before), packet.length),
+            after: (inspect(after), packet.length),
+        };
+        taps.iter().for_each(|tap| tap.offer(&seen, tables, [before, after]));
+    }
+    taken.len() == RELAYED
+}
+
 /// A worker's copy of a batch as it arrived.
 pub(super) struct Sampler {
     worker: usize,
@@ -129,7 +161,8 @@ impl Sampler {
         for datagram in datagrams {
             let seen = Seen {
                 time: SystemTime::now(),
-                worker: self.worker,
+                worker: Some(self.worker),
+                segments: 1,
                 link: datagram.link,
                 out_link: None,
                 verdict: Verdict::Dropped(DropReason::FragmentIncomplete),
@@ -151,7 +184,8 @@ impl Sampler {
             let after = own.or_else(emitted).unwrap_or_default();
             let seen = Seen {
                 time,
-                worker: self.worker,
+                worker: Some(self.worker),
+                segments: 1,
                 link: frame.arrival.link(),
                 out_link: out_port.map(|out_port| out_port.link()),
                 verdict: frame.outcome.verdict(),

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use causeway_dataplane::{Pipeline, Tables, Tick};
+use causeway_dataplane::{Holds, Pipeline, Tables, Tick};
 use crossbeam::channel::{Receiver, Sender, TryRecvError};
 use crossbeam::queue::ArrayQueue;
 use hdrhistogram::Histogram;
@@ -98,6 +98,8 @@ pub(super) struct Setup {
     pub pipeline: Pipeline,
     pub tables: Arc<ArcSwap<Tables>>,
     pub taps: Arc<ArcSwap<Vec<Arc<Tap>>>>,
+    /// `None` if the programs carry no flow.
+    pub holds: Option<Arc<Holds>>,
     pub inbox: Receiver<Command>,
     pub release: Sender<(usize, Attached)>,
     pub gauges: Arc<Gauges>,
@@ -173,6 +175,7 @@ impl Worker {
                 continue;
             }
             flush(ports, pool);
+            setup.holds.iter().for_each(|holds| setup.pipeline.release(holds));
             ports[at].port.replenish(pool, fill_target);
 
             let finished = monotonic();

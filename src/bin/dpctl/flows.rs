@@ -12,7 +12,8 @@ use crate::cli::FilterArgs;
 use crate::output::{BOLD, Output, PLAIN, note};
 use crate::units::{age, counted, list};
 
-const HEADINGS: [&str; 9] = ["PROTO", "CLIENT", "FRONTEND", "SNAT", "BACKEND", "STATE", "AGE", "IDLE", "SERVICE"];
+const HEADINGS: [&str; 10] =
+    ["PROTO", "CLIENT", "FRONTEND", "SNAT", "BACKEND", "STATE", "AGE", "IDLE", "SERVICE", "PATH"];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -91,5 +92,6 @@ fn row(flow: &Flow) -> [String; HEADINGS.len()] {
         age(flow.age_seconds),
         age(flow.idle_seconds),
         list(&flow.service),
+        flow.path.to_string(),
     ]
 }

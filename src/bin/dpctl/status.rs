@@ -51,6 +51,11 @@ pub fn show(status: &Status, out: &mut Output) -> anyhow::Result<()> {
     let [flows, max, restored] = [status.flows, status.max_flows, status.flows_restored].map(exact);
     let fill = percent(share(status.flows, status.max_flows));
     out.field("Flows", PLAIN, format!("{flows} of {max} ({fill}); {restored} restored at start"))?;
+    out.field(
+        "Path",
+        PLAIN,
+        format!("open flows go by the {}", if status.kernel_path { "kernel" } else { "workers" }),
+    )?;
 
     let interfaces = status.interfaces.iter().map(|interface| {
         [

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::net::SocketAddr;
 
-use causeway_control::api::{Sample, VerdictKind};
+use causeway_control::api::{Carrier, Sample, VerdictKind};
 use causeway_tools::client::Client;
 use clap::builder::styling::Style;
 
@@ -34,12 +34,21 @@ fn show(sample: &Sample, out: &mut Output) -> io::Result<()> {
     );
     let interface = sample.out_interface.as_ref().map(|name| format!(" {name}")).unwrap_or_default();
     let service = sample.service.as_ref().map(|name| format!("  {name}")).unwrap_or_default();
-    let left = interface + &ends(sample.out_source, sample.out_destination) + &service;
+    let left = interface + &ends(sample.out_source, sample.out_destination) + &service + &carriage(sample);
     out.parts(&[
         (PLAIN, &arrived),
         (verdict_style(sample.outcome.verdict), &sample.outcome.to_string()),
         (PLAIN, &left),
     ])
+}
+
+/// Tells a packet that no worker saw from the others.
+fn carriage(sample: &Sample) -> String {
+    match (sample.path, sample.segments) {
+        (Carrier::Workers, _) => String::new(),
+        (Carrier::Kernel, 1) => "  (kernel)".into(),
+        (Carrier::Kernel, segments) => format!("  (kernel, {segments} segments)"),
+    }
 }
 
 fn ends(source: Option<SocketAddr>, destination: Option<SocketAddr>) -> String {

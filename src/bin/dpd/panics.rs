@@ -51,6 +51,7 @@ mod tests {
             Frames::near(&worker::allowed_cores()[..1], causeway_runtime::FrameSize::Small).unwrap(),
             &table,
             &tables.reader(),
+            None,
             false,
         )
         .unwrap();

@@ -1,6 +1,6 @@
 //! `dpctl flows`: what it shows, selects and deletes.
 
-use causeway_lab::{Client, Family, Server, Topology, output_of, plan};
+use causeway_lab::{Client, Dpd, Family, Server, Topology, output_of, plan};
 use serde_json::json;
 
 use crate::traffic::{KEPT, WEB, gateway};
@@ -37,6 +37,7 @@ fn flows_are_listed_filtered_and_deleted() {
     let expected = json!({
         "protocol": "tcp", "client": open[0].local_address(), "frontend": WEB.port(Family::V4, 80),
         "source": answers[0].source, "backend": "10.42.0.11:8080", "state": "established",
+        "path": if Dpd::has_kernel_path() { "kernel" } else { "workers" },
         "service": {"namespace": "default", "name": "web"},
     });
     assert_eq!(flow, expected);

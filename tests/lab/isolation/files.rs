@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use causeway_lab::{Client, Topology, eventually};
+use causeway_lab::{Client, Dpd, Topology, eventually};
 
 use super::assert_unharmed;
 use crate::kernel_state::Snapshot;
@@ -40,6 +40,15 @@ fn a_truncated_file_is_written_again_or_named_as_dpd_ends() {
     File::create(&services).unwrap();
     eventually("the Services are stored again", || fs::metadata(&services).is_ok_and(|it| it.len() > 0));
 
+    // With the kernel path the records are not in the file.
+    if Dpd::has_kernel_path() {
+        let mut open = Client::tcp(&net.lan).open(WEB.ports(80)[0]);
+        let answer = open.ask();
+        File::create(&flows).unwrap();
+        dpd.process().wait_for_log("flows was removed or damaged");
+        dpd.restart_without_kernel_path();
+        assert_eq!(open.ask(), answer);
+    }
     File::create(flows).unwrap();
     assert_eq!(dpd.process().wait().code(), Some(1));
     assert!(dpd.log().contains("flows was cut short while in use"));

@@ -1,4 +1,4 @@
-//! While `dpd` is down our traffic is dropped, with no reset and no leak, and other traffic goes on.
+//! While `dpd` is down, what needs a worker is dropped, with no reset and no leak, and other traffic goes on.
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -82,9 +82,10 @@ fn start(net: &Topology) -> Dpd {
 }
 
 #[test]
-fn neither_end_of_an_open_flow_gets_through_or_draws_a_reset() {
+fn without_the_kernel_path_neither_end_of_an_open_flow_gets_through_or_draws_a_reset() {
     let net = Topology::new();
     let mut dpd = start(&net);
+    dpd.restart_without_kernel_path();
     let backend = (&net.pods, plan::A.ports(plan::BACKEND_PORT));
     let paths = [
         (&net.lan, WEB.ports(80), backend),

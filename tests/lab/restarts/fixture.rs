@@ -23,9 +23,9 @@ const PLAIN: Dual = plan::cluster_ip(30);
 const STICKY: Dual = plan::cluster_ip(31);
 
 /// Starts `dpd` with a clock that says that the machine has been up this many seconds.
-fn start_at(uptime: i64, net: &Topology, kubeconfig: &Path) -> (Dpd, impl FnOnce(&Dpd) -> Process) {
+fn start_at(uptime: i64, net: &Topology, kubeconfig: &Path, kernel_path: bool) -> (Dpd, impl FnOnce(&Dpd) -> Process) {
     let mut config = Topology::config();
-    config["kubeconfig"] = json!(kubeconfig);
+    (config["kubeconfig"], config["kernelPath"]) = (json!(kubeconfig), json!(kernel_path));
     config["conntrack"] = json!({"maxFlows": 512, "timeouts": {"udp": "1h", "udpExchange": "1h"}});
     let start = move |dpd: &Dpd| {
         let offset = format!("--monotonic={}", uptime - clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap().tv_sec());
@@ -62,7 +62,8 @@ fn save_state(to: &Path) {
     let objects =
         |backends: &[Dual]| services.clone().map(|service| service.backends(backends.to_vec()).objects()).concat();
     api.apply(&objects(&[plan::C]));
-    let (dpd, start) = start_at(1000, &net, access.kubeconfig(Role::NodeProxier));
+    // Only then are the records in the files.
+    let (dpd, start) = start_at(1000, &net, access.kubeconfig(Role::NodeProxier), false);
     let mut process = start(&dpd);
     fs::create_dir_all(to).unwrap();
     fs::write(to.join(ANSWERS), answers(&net)).unwrap();
@@ -79,7 +80,7 @@ fn save_state(to: &Path) {
 fn assert_opens(saved: &Path) {
     let net = Topology::new();
     let _servers = net.serve_backends();
-    let (dpd, start) = start_at(1600, &net, Path::new("kubeconfig"));
+    let (dpd, start) = start_at(1600, &net, Path::new("kubeconfig"), Dpd::has_kernel_path());
     let kubeconfig = json!({
         "current-context": "lab",
         "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
@@ -97,6 +98,13 @@ fn assert_opens(saved: &Path) {
     assert!(!process.log().contains("set aside"));
     await_status(&dpd, "all flows are taken over", |status| status["flowsRestored"] == 12);
     assert_eq!(answers(&net), fs::read_to_string(saved.join(ANSWERS)).unwrap());
+    // The programs have noted those packets by dpd's clock, which is not the machine's.
+    let flows = dpd.ctl("flows --protocol udp");
+    assert!(flows.as_array().unwrap().iter().all(|flow| flow["idleSeconds"].as_u64() < Some(120)), "{flows}");
+    assert_eq!(
+        (flows.as_array().unwrap().len(), dpd.ctl("stats")["kernel"]["packets"] != 0),
+        (6, Dpd::has_kernel_path())
+    );
     assert_stuck_to_c(&net);
     PLAIN.ports(80).into_iter().for_each(|frontend| assert_eq!(Client::tcp(&net.lan).survey(frontend, 60), "a,b,c"));
 }

@@ -124,9 +124,12 @@ fn on_tmpfs(net: &Topology, dpd: &Dpd, size: &str) -> std::process::Command {
 #[test]
 fn a_state_filesystem_that_is_too_small_is_an_error_at_the_start() {
     let net = Topology::new();
-    let dpd = unstarted(&net);
-    // The second has room for IPv4 flows only.
-    for size in ["256k", "1600k"] {
+    let mut dpd = unstarted(&net);
+    // The last has room for IPv4 flows only.
+    for (size, kernel_path) in [("64k", true), ("256k", false), ("1600k", false)] {
+        let mut config = dpd.config();
+        config["kernelPath"] = kernel_path.into();
+        dpd.set_config(&config);
         assert_refused_cleanly(&net.gateway, on_tmpfs(&net, &dpd, size), &["no space", "conntrack.maxFlows"]);
     }
 }

@@ -99,6 +99,7 @@ impl LinkModes {
     pub(super) fn wiring(&self) -> Wiring {
         Wiring {
             direct: self.with(LinkMode::is_xdp),
+            zero_copy: self.with(|mode| mode == LinkMode::Xdp { zero_copy: true }),
             hooked: self.with(|mode| mode.is_interface() || mode == LinkMode::Loopback),
             host_port: Some(self.host_port.kernel_end),
         }

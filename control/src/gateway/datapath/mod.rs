@@ -3,9 +3,11 @@
 //! | Module | Job |
 //! |---|---|
 //! | `links` | The programs and sockets that a link has in each mode |
-//! | `stats`, `streams` | The workers' counters, and the flows and samples that `dpctl` reads |
+//! | `carrying` | What the programs need to forward open flows themselves |
+//! | `stats`, `streams` | The counters, and the flows and samples that `dpctl` reads |
 //! | `resume` | Makes a datapath out of the last run's flows |
 
+mod carrying;
 mod links;
 mod resume;
 mod stats;
@@ -19,12 +21,13 @@ use std::time::Duration;
 
 use ahash::{AHashMap, AHashSet};
 use causeway_dataplane::spec::{LinkSpec, PolicySpec, ServiceSpec};
-use causeway_dataplane::{LinkId, Readiness, Refuser, Tables, TablesBuilder};
+use causeway_dataplane::{CarriedCounts, LinkId, Readiness, Refuser, Tables, TablesBuilder};
 use causeway_runtime::Publisher;
 use causeway_runtime::state::{FlowStore, StateDir, StateError};
 use causeway_runtime::steering::{Predecessor, Steering};
 use causeway_runtime::worker::{self, LinkReport, Workers};
 
+use self::carrying::Carrying;
 pub(super) use self::links::{LinkMode, LinkModes, when_free};
 pub(super) use self::resume::{Resuming, choose_cores};
 use self::stats::Shortages;
@@ -43,6 +46,8 @@ const STUCK_AFTER: Duration = Duration::from_secs(3);
 
 pub(super) struct Datapath {
     steering: Steering,
+    /// `None` if the workers carry every packet.
+    carrying: Option<Carrying>,
     builder: TablesBuilder,
     published: Publisher<Tables>,
     is_newly_published: bool,
@@ -69,7 +74,11 @@ impl Datapath {
     }
 
     pub fn publish(&mut self) {
-        self.published.publish(self.builder.tables().clone());
+        let mut publish = |tables: &Tables| self.published.publish(tables.clone());
+        match &mut self.carrying {
+            Some(carrying) => carrying.around(&mut self.builder, self.flows.table(), &self.notices, publish),
+            None => publish(self.builder.tables()),
+        }
         self.is_newly_published = true;
     }
 
@@ -85,6 +94,7 @@ impl Datapath {
             self.make_room_for_ipv6();
         }
         self.steering.set_host(&network.spec, policy, &modes.hooked(network), modes.host_port.kernel_end);
+        self.carrying.iter_mut().for_each(|carrying| carrying.set_xdp_links(modes.with(LinkMode::is_xdp)));
     }
 
     /// As `set_host` and then `publish`, when only neighbours have changed. The steering maps hold none.
@@ -120,6 +130,7 @@ impl Datapath {
     /// At the start, once every link has its programs and sockets. It holds from the next tables.
     pub fn admit_new_flows(&mut self) {
         self.builder.set_readiness(Readiness::Restored);
+        self.flows.retire_old_maps();
     }
 
     /// Every source has been listed, so the last run's frontends count no longer. Says whether that is news.
@@ -265,10 +276,14 @@ impl Datapath {
     }
 
     fn make_room_for_ipv6(&mut self) {
-        self.notices.set(Topic::Ipv6, self.flows.make_room_for_ipv6().err());
+        let made = self.flows.make_room_for_ipv6().and_then(|()| {
+            let carried = self.carrying.as_mut().zip(self.flows.maps());
+            carried.map_or(Ok(()), |(carrying, maps)| carrying.path.follow_maps(maps)).map_err(StateError::Maps)
+        });
+        self.notices.set(Topic::Ipv6, made.err());
     }
 
-    /// Makes the flows' file again if it has been deleted, and then gives its path.
+    /// Makes the flows' file or a pin of theirs again if it has been deleted, and then gives its path.
     pub fn put_flows_back(&mut self, state: &StateDir) -> Result<Option<PathBuf>, StateError> {
         self.flows.put_back(state, &self.workers)
     }
@@ -277,12 +292,9 @@ impl Datapath {
     pub fn tick(&mut self, ticks: u64) {
         let (table, part) = (self.flows.table(), (ticks % SWEEP_TICKS) as usize);
         let step = table.size().records.div_ceil(SWEEP_TICKS as usize);
-        table.sweep(
-            part * step..(part + 1) * step,
-            worker::now(),
-            self.builder.tables().lifetimes(),
-            self.builder.tables().stamps(),
-        );
+        let (records, tables) = (part * step..(part + 1) * step, self.published.current());
+        self.carrying.iter_mut().for_each(|carrying| carrying.tick(&tables, table, records.clone()));
+        table.sweep(records, worker::now(), tables.lifetimes(), tables.stamps());
         self.workers.maintain();
         self.published.collect();
         self.taps.close_idle(&mut self.workers);
@@ -299,6 +311,12 @@ impl Datapath {
         }
         self.notices.set(Topic::FlowFile, self.flows.check_length().err());
         self.shortages.watch(&self.workers, &self.builder, &self.notices);
+        self.carrying.iter_mut().for_each(Carrying::check_links);
+    }
+
+    /// Leaves the flows as the programs need them to go on alone.
+    pub fn stop(&mut self) {
+        self.carrying.iter_mut().for_each(|carrying| carrying.finish(&self.published.current(), self.flows.table()));
     }
 }
 
@@ -306,6 +324,15 @@ impl Datapath {
 impl Datapath {
     pub fn worker_count(&self) -> usize {
         self.workers.counters().len()
+    }
+
+    /// Whether the programs forward open flows.
+    pub fn has_kernel_path(&self) -> bool {
+        self.carrying.is_some()
+    }
+
+    fn carried_counts(&self) -> Option<&CarriedCounts> {
+        self.carrying.as_ref().map(|carrying| &*carrying.path.counts)
     }
 
     pub fn flow_count(&self) -> usize {
@@ -317,14 +344,17 @@ impl Datapath {
         self.flows_restored
     }
 
-    /// The parts of the stats that the workers and the flow table know.
+    /// The parts of the stats that the workers, the programs and the flow table know.
     pub fn worker_stats(&mut self) -> api::Stats {
         let (flows, flows_evicted) = (self.flow_count() as u64, self.flows.table().evicted());
         api::Stats {
             flows,
             flows_evicted,
             samples_lost: self.taps.lost(),
-            ..stats::of_workers(&self.workers.reports())
+            ..stats::of_all(
+                &self.workers.reports(),
+                self.carried_counts().map(CarriedCounts::total).unwrap_or_default(),
+            )
         }
     }
 
@@ -335,9 +365,9 @@ impl Datapath {
         port: HostPort,
     ) -> Vec<api::InterfaceStats> {
         let ids: AHashMap<_, _> = self.tables().links().map(|(id, _, index)| (index, id)).collect();
-        let of_link =
-            |link: &LinkSpec| Some(stats::of_link(&self.workers, &link.name, *ids.get(&link.index)?, link.index));
-        let mut host = stats::of_link(&self.workers, kernel::KERNEL_END, LinkId::HOST, port.worker_end);
+        let of = |name: &str, id, index| stats::of_link(&self.workers, self.carried_counts(), name, id, index);
+        let of_link = |link: &LinkSpec| Some(of(&link.name, *ids.get(&link.index)?, link.index));
+        let mut host = of(kernel::KERNEL_END, LinkId::HOST, port.worker_end);
         host.kernel_drops.no_socket = self.steering.sockets.unserved();
         host.kernel_drops.invalid += self.steering.sockets.uncarried();
         links.filter_map(of_link).chain([host]).collect()
@@ -358,7 +388,8 @@ impl Datapath {
     }
 
     pub fn send_samples(&mut self, query: SampleQuery, call: Call) {
-        self.taps.send_samples(query, &mut self.workers, &self.published, call);
+        let carried = self.carrying.as_ref().map(|carrying| &carrying.path.samples);
+        self.taps.send_samples(query, &mut self.workers, carried, &self.published, call);
     }
 }
 

@@ -10,6 +10,7 @@ use causeway_runtime::worker::{self, Frames, Workers};
 use causeway_runtime::{FrameSize, Publisher};
 
 use super::Datapath;
+use super::carrying::{self, Carrying};
 use super::links::{self, LinkMode, LinkModes};
 use crate::config::{Attach, Config};
 use crate::gateway::error::{GatewayError, joined};
@@ -40,7 +41,8 @@ impl<'scope> Resuming<'scope> {
         notices: &Notices,
     ) -> Result<Self, GatewayError> {
         FlowStore::explain_bus_errors(state.path());
-        let (file, rejected) = state.flows(config.conntrack.max_flows as usize)?;
+        let is_carried = carrying::is_wanted(config, state, notices);
+        let (file, rejected) = state.flows(config.conntrack.max_flows as usize, is_carried)?;
         notices.set(Topic::SetAside, rejected);
         let has_zero_copy = config.interfaces.iter().any(|interface| interface.attach == Attach::ZeroCopy);
         let frame_size = if has_zero_copy { FrameSize::Large } else { FrameSize::Small };
@@ -52,7 +54,8 @@ impl<'scope> Resuming<'scope> {
         let indexing = Some(scope.spawn(|| adoption.finish(causeway_runtime::worker::now())));
         let (sockets, frames) = (Sockets::load()?, joined(allocating.join())?);
         let published = Publisher::new(TablesBuilder::new(Vec::new()).tables().clone());
-        let workers = Workers::start(frames, flows.table(), &published.reader(), config.workers.busy_poll)?;
+        let holds = is_carried.then_some(&sockets.holds);
+        let workers = Workers::start(frames, flows.table(), &published.reader(), holds, config.workers.busy_poll)?;
         let (builder, notices) = (TablesBuilder::new(workers.counters()), notices.clone());
         Ok(Self { sockets, builder, published, workers, flows, index, indexing, flows_restored: 0, notices })
     }
@@ -96,14 +99,19 @@ impl<'scope> Resuming<'scope> {
 
     /// Loads the steering programs, and attaches none.
     pub fn load_programs(self, config: &Config) -> Result<Datapath, GatewayError> {
-        let Self { sockets, builder, published, workers, mut flows, index, flows_restored, notices, .. } = self;
-        let steering = Steering::load(&index, flows.table().key(), sockets)?;
+        let Self { sockets, mut builder, published, workers, mut flows, index, flows_restored, notices, .. } = self;
         if config.cluster_cidrs.iter().chain(&config.service_cidrs).any(|range| range.addr().is_ipv6()) {
             flows.make_room_for_ipv6()?;
+        }
+        let (steering, mut path) = Steering::load(&index, flows.table().key(), sockets, flows.maps())?;
+        if let Some((path, maps)) = path.as_mut().zip(flows.maps()) {
+            path.follow_maps(maps).map_err(StateError::Maps)?;
+            builder.count_carried(path.counts.clone());
         }
         let (is_newly_published, taps, shortages) = Default::default();
         Ok(Datapath {
             steering,
+            carrying: path.map(Carrying::new),
             builder,
             published,
             is_newly_published,

@@ -1,9 +1,9 @@
-//! Adds up the workers' counters, and warns when they show that flows are refused for want of room.
+//! Adds up the workers' and the programs' counters, and warns when they show that flows are refused for want of room.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use causeway_dataplane::{DropReason, LinkId, TablesBuilder, Tally};
+use causeway_dataplane::{CarriedCounts, DropReason, LinkId, TablesBuilder, Tally};
 use causeway_runtime::worker::{WorkerReport, Workers};
 
 use crate::api;
@@ -26,8 +26,8 @@ pub(in crate::gateway) fn by_reason(drops: &[u64]) -> BTreeMap<String, u64> {
     seen.map(|(reason, &count)| (reason.name().to_owned(), count)).collect()
 }
 
-pub(super) fn of_workers(reports: &[WorkerReport]) -> api::Stats {
-    let (mut total, mut workers) = (Tally::default(), Vec::new());
+pub(super) fn of_all(reports: &[WorkerReport], carried: Tally) -> api::Stats {
+    let (mut total, mut workers) = (carried, Vec::new());
     for (id, report) in reports.iter().enumerate() {
         let tally = report.counters.total();
         total += tally;
@@ -45,6 +45,7 @@ pub(super) fn of_workers(reports: &[WorkerReport]) -> api::Stats {
     let latency = reports.iter().map(|report| report.latency.clone()).reduce(|sum, more| sum + more);
     api::Stats {
         total: counters(&total),
+        kernel: api::Carried { packets: carried.forwarded, bytes: carried.bytes },
         drops: by_reason(&total.drops),
         flows_created: total.flows_created,
         free_frames: reports.iter().map(|report| report.free_frames as u64).sum(),
@@ -63,9 +64,16 @@ fn tally_of(workers: &Workers, links: impl IntoIterator<Item = LinkId>) -> Tally
     tally
 }
 
-/// The workers count a link's packets under `id`, and the kernel its sockets' losses under `index`.
-pub(super) fn of_link(workers: &Workers, name: &str, id: LinkId, index: u32) -> api::InterfaceStats {
-    let (tally, lost) = (tally_of(workers, [id]), workers.link(index).drops);
+/// A link's packets are counted under `id`, and its sockets' losses under `index`.
+pub(super) fn of_link(
+    workers: &Workers,
+    carried: Option<&CarriedCounts>,
+    name: &str,
+    id: LinkId,
+    index: u32,
+) -> api::InterfaceStats {
+    let (mut tally, lost) = (tally_of(workers, [id]), workers.link(index).drops);
+    tally += carried.map(|counts| counts.link(id)).unwrap_or_default();
     let (ring_full, no_frame, invalid) = (lost.ring_full, lost.no_frame, lost.invalid);
     api::InterfaceStats {
         name: name.to_owned(),

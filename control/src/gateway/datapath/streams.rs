@@ -1,13 +1,16 @@
 //! Sends flows and samples to `dpctl`. Each answer is a task that works in small steps, so the loop never waits for it.
 
+use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use ahash::HashMap;
 use causeway_dataplane::spec::ServiceName;
-use causeway_dataplane::{FlowTable, LinkId, PortableFlow, Summary, Tables, Verdict};
+use causeway_dataplane::{FlowTable, LinkId, PortableFlow, Summary, Tables, Verdict, is_carried};
 use causeway_runtime::Publisher;
+use causeway_runtime::steering::Samples;
 use causeway_runtime::worker::{self, Sample, Seen, Tap, Workers};
 use tokio::task::spawn_local;
 
@@ -21,6 +24,7 @@ const BYTES_PER_MESSAGE: usize = 128 << 10;
 /// Every tap is offered every packet, and has its own buffers.
 const MAX_TAPS: usize = 8;
 const TAP_PAUSE: Duration = Duration::from_millis(10);
+const RELAY_PAUSE: Duration = Duration::from_millis(2);
 
 /// The readers of samples.
 #[derive(Default)]
@@ -28,6 +32,8 @@ pub(super) struct Taps {
     /// Each with a token that its task holds too.
     open: Vec<(Arc<Tap>, Arc<()>)>,
     lost_by_closed: u64,
+    /// Those that want what the programs carry.
+    relayed: Weak<RefCell<Vec<Arc<Tap>>>>,
 }
 
 impl Taps {
@@ -35,12 +41,22 @@ impl Taps {
         self.lost_by_closed + self.open.iter().map(|(tap, _)| tap.lost()).sum::<u64>()
     }
 
-    pub fn send_samples(&mut self, query: SampleQuery, workers: &mut Workers, tables: &Publisher<Tables>, call: Call) {
+    pub fn send_samples(
+        &mut self,
+        query: SampleQuery,
+        workers: &mut Workers,
+        carried: Option<&Rc<Samples>>,
+        tables: &Publisher<Tables>,
+        call: Call,
+    ) {
         self.close_idle(workers);
         if self.open.len() == MAX_TAPS {
             return call.answer(Reply::Error(format!("{MAX_TAPS} traces and captures are running already; end one")));
         }
+        // The programs drop nothing that they carry.
+        let carried = carried.filter(|_| !query.drops_only);
         let tap = Arc::new(Tap::new(query.snap_length as usize, move |seen, tables| selects(&query, seen, tables)));
+        carried.into_iter().for_each(|samples| self.relay(samples.clone(), tap.clone(), tables));
         let (token, tables) = (Arc::new(()), tables.reader());
         self.open.push((tap.clone(), token.clone()));
         workers.set_taps(self.list());
@@ -63,10 +79,34 @@ impl Taps {
         });
     }
 
+    /// Has the tap offered what the programs carry. One task does that for all, and ends with the last of them.
+    fn relay(&mut self, samples: Rc<Samples>, tap: Arc<Tap>, tables: &Publisher<Tables>) {
+        let (running, tables) = (self.relayed.upgrade(), tables.reader());
+        let taps = running.clone().unwrap_or_default();
+        // What an earlier tap has left in the ring is not for this one.
+        while taps.borrow().is_empty() && worker::relay_carried(&samples, &[], &tables.load()) {}
+        taps.borrow_mut().push(tap);
+        worker::relay_carried(&samples, &taps.borrow(), &tables.load());
+        if running.is_none() {
+            self.relayed = Rc::downgrade(&taps);
+            spawn_local(async move {
+                loop {
+                    let is_behind = worker::relay_carried(&samples, &taps.borrow(), &tables.load());
+                    if taps.borrow().is_empty() {
+                        return;
+                    }
+                    if is_behind { tokio::task::yield_now().await } else { tokio::time::sleep(RELAY_PAUSE).await }
+                }
+            });
+        }
+    }
+
     pub fn close_idle(&mut self, workers: &mut Workers) {
         let closed: Vec<_> = self.open.extract_if(.., |(_, token)| Arc::strong_count(token) == 1).collect();
         if !closed.is_empty() {
             self.lost_by_closed += closed.iter().map(|(tap, _)| tap.lost()).sum::<u64>();
+            let is_open = |tap: &Arc<Tap>| self.open.iter().any(|(open, _)| Arc::ptr_eq(open, tap));
+            self.relayed.upgrade().inspect(|taps| taps.borrow_mut().retain(is_open));
             workers.set_taps(self.list());
         }
     }
@@ -84,7 +124,7 @@ fn service_of<'t>(flow: &PortableFlow, tables: &'t Tables) -> Option<&'t Service
     tables.service_at(flow.protocol, flow.frontend).filter(|_| !flow.is_egress())
 }
 
-fn describe_flow(info: &PortableFlow, tables: &Tables) -> api::Flow {
+fn describe_flow(info: &PortableFlow, tables: &Tables, table: &FlowTable) -> api::Flow {
     api::Flow {
         protocol: info.protocol,
         client: info.client,
@@ -93,6 +133,7 @@ fn describe_flow(info: &PortableFlow, tables: &Tables) -> api::Flow {
         backend: info.backend,
         service: service_of(info, tables).cloned(),
         state: info.phase.to_string(),
+        path: if is_carried(tables, table, info) { api::Carrier::Kernel } else { api::Carrier::Workers },
         age_seconds: info.age.as_secs(),
         idle_seconds: info.idle.as_secs(),
     }
@@ -134,7 +175,7 @@ pub(super) fn send_flows(query: FlowQuery, table: Arc<FlowTable>, tables: &Publi
             let (mut flows, tables) = (Vec::new(), tables.load_full());
             for records in parts.by_ref().take(STEP / ITEMS_PER_MESSAGE) {
                 table.visit(records, worker::now(), tables.lifetimes(), |info| {
-                    let flow = describe_flow(info, &tables);
+                    let flow = describe_flow(info, &tables, &table);
                     let is_selected = flow.matches(&query.filter);
                     flows.extend(is_selected.then_some(flow));
                     is_selected && query.delete
@@ -172,7 +213,9 @@ fn describe(sample: &Sample<'_>, tables: &Tables) -> api::Sample {
         (seen.before, seen.after);
     api::Sample {
         time_ns: seen.time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
-        worker: seen.worker,
+        path: if seen.worker.is_some() { api::Carrier::Workers } else { api::Carrier::Kernel },
+        worker: seen.worker.unwrap_or(0),
+        segments: seen.segments,
         interface: name(seen.link),
         out_interface: seen.out_link.map(name),
         outcome: seen.verdict.into(),

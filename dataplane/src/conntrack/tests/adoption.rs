@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::layout::{META_STEADY, field};
 use crate::spec::ServiceSpec;
 
 const BYSTANDERS: u32 = 7;
@@ -296,7 +297,7 @@ fn in_format_1(table: FlowTable) -> FlowTable {
     ];
     let flows = table.flows();
     for Flow { id, meta, .. } in (0..flows.records.len() as u32).filter_map(|id| flows.get(id)) {
-        let steady = Direction::BOTH.map(|direction| meta.is_steady(meta.is_v6(), meta.protocol(), direction));
+        let steady = Direction::BOTH.map(|direction| field(meta.0, META_STEADY) >> direction as u32 & 1 != 0);
         let bits = [(meta.is_v6(), 2), (steady[0], 3), (steady[1], 4)]
             .into_iter()
             .chain(FLAGS.map(|it| meta.has(it)).into_iter().zip(11..));

@@ -72,6 +72,9 @@ fn summary(rates: &Rates, out: &mut Output) -> io::Result<()> {
     let (packets, octets) = (rates.total(|stats| stats.total.packets), rates.total(|stats| stats.total.bytes));
     let now = format!("{} pkt/s, {} bit/s", short(packets.per_second), short(octets.bits_per_second()));
     out.field("Traffic", PLAIN, format!("{now}; {} packets, {} in all", exact(packets.total), bytes(octets.total)))?;
+    let carried = rates.total(|stats| stats.kernel.packets);
+    let part = percent(share(carried.total, packets.total));
+    out.field("Kernel", PLAIN, format!("{} pkt/s without a worker; {part} of all packets", short(carried.per_second)))?;
     let [flows, max, evicted] = [stats.flows, stats.max_flows, stats.flows_evicted].map(exact);
     let fill = percent(share(stats.flows, stats.max_flows));
     let new = short(rates.total(|stats| stats.flows_created).per_second);

@@ -1,6 +1,10 @@
 //! The programs in the kernel, frame by frame. They are loaded and run on single frames, and attached to nothing.
 #![allow(unsafe_code)]
 
+mod carrying;
+mod talks;
+mod twins;
+
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::Ordering;
@@ -240,7 +244,7 @@ struct Rig {
 impl Rig {
     fn new(size: TableSize, policy: &PolicySpec) -> Self {
         let index = IndexMap::new(size).expect("these tests need root");
-        let mut steering = Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap()).unwrap();
+        let (mut steering, _) = Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap(), None).unwrap();
         steering.set_host(
             &network(),
             policy,
@@ -259,7 +263,8 @@ impl Rig {
         table.set_takes_ipv6(true);
         let pipeline = Pipeline::new(table.clone());
         let mut builder = TablesBuilder::new(vec![pipeline.counters().clone()]);
-        let wiring = Wiring { direct: vec![LINK], hooked: vec![LINK], host_port: Some(HOST_PORT) };
+        let wiring =
+            Wiring { direct: vec![LINK], zero_copy: Vec::new(), hooked: vec![LINK], host_port: Some(HOST_PORT) };
         builder.set_host(&network(), policy, &wiring);
         builder.set_services([(service().name, Some(Arc::new(service())))]);
         builder.set_readiness(Readiness::Synced);

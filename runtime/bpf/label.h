@@ -1,0 +1,51 @@
+// What marks a packet as ours on its way between two hooks. The dataplane's `packet/label.rs` has the labels' format.
+#pragma once
+
+#include "maps.h"
+
+struct __attribute__((packed)) label {
+    u8 marker, kind;
+    u32 ifindex;
+};
+
+// Tells the next hook that a packet comes from us. A pod can set `tc_index` too, but not a mark, which its veth clears.
+#define GUARD_INGRESS 0xca51
+#define GUARD_EGRESS 0xca52
+#define GUARD_MARK 0x0005
+
+// Clears either guard, so that it lets a packet past one hook only.
+INLINE bool is_guarded(struct __sk_buff *skb, u32 guard)
+{
+    u32 found = skb->tc_index;
+    if (found != GUARD_INGRESS && found != GUARD_EGRESS)
+        return false;
+    skb->tc_index = 0;
+    if (found == GUARD_INGRESS) {
+        if (skb->mark != GUARD_MARK)
+            return false;
+        skb->mark = 0;
+    }
+    return found == guard;
+}
+
+// For a worker.
+INLINE bool write_label(struct __sk_buff *skb, u8 hook, u32 link, u32 came_by)
+{
+    struct __attribute__((packed)) {
+        struct label exit, ingress;
+        u16 protocol;
+    } header = {{LABEL_MARKER, hook, link}, {LABEL_MARKER, 0, came_by}, skb->protocol};
+    return !bpf_skb_store_bytes(skb, 0, &header, sizeof header, 0);
+}
+
+// For the kernel's end of the host port, as a worker would write it.
+INLINE bool write_order(struct __sk_buff *skb, u8 order, u32 link, u64 to_mac)
+{
+    struct __attribute__((packed)) {
+        u32 to_low;
+        u16 to_high;
+        struct label order;
+        u16 protocol;
+    } header = {to_mac, to_mac >> 32, {LABEL_MARKER, order, link}, skb->protocol};
+    return !bpf_skb_store_bytes(skb, 0, &header, sizeof header, 0);
+}
