@@ -1,16 +1,38 @@
-//! What an application sees: bulk TCP, connections a second and round trips, directly and through OpenVPN.
+//! What an application sees: bulk TCP, connections a second and round trips, on each kind of path.
 
-use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use causeway_lab::{DEADLINE, Family, Netns, OpenVpn, Service, Topology, eventually, plan};
+use causeway_lab::{DEADLINE, Dual, Family, OpenVpn, Service, Topology, eventually, plan};
+use clap::ValueEnum;
 
 use crate::Options;
-use crate::contender::Contender;
-use crate::report::{Report, can_run, quantile};
-use crate::threads::Cores;
+use crate::contender::{Contender, Running, Setting};
+use crate::report::{KUBE_PROXY, OURS, Report, Target, can_run, quantile};
+use crate::threads::{self, Cores};
+
+const SERVICE: Dual = plan::cluster_ip(11);
+/// The turns are short and many, so that a busy moment of the machine's falls on every contender alike.
+const ROUNDS: usize = 25;
+const TURN: Duration = Duration::from_millis(120);
+
+/// Whose connections they are.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Path {
+    Direct,
+    Ipv6,
+    Host,
+    Egress,
+    Vpn,
+}
+
+impl Path {
+    fn name(self) -> &'static str {
+        ["direct", "IPv6", "from the host", "egress rule", "VPN"][self as usize]
+    }
+}
 
 // A connection's first byte says what the server is to do with it.
 const DISCARD: u8 = b'd';
@@ -18,12 +40,12 @@ const ECHO: u8 = b'e';
 const CLOSE: u8 = b'c';
 const STOP: u8 = b's';
 
-const FIGURES: [(&str, &str); 5] = [
-    ("bulk TCP", "Gbit/s"),
-    ("connections", "per second"),
-    ("round trip, median", "µs"),
-    ("round trip, 99th percentile", "µs"),
-    ("round trip, 99.9th percentile", "µs"),
+const FIGURES: [(&str, &str, Option<Target>); 5] = [
+    ("bulk TCP", "Gbit/s", None),
+    ("bulk TCP per CPU second", "Gbit", Some(Target::AtLeast(1.0))),
+    ("round trip, median", "µs", Some(Target::AtMost(0.95))),
+    ("round trip, 99th percentile", "µs", None),
+    ("connections", "per second", Some(Target::AtLeast(1.0))),
 ];
 
 fn serve(listener: &TcpListener) -> io::Result<()> {
@@ -53,10 +75,10 @@ fn open(to: SocketAddr, request: u8) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-/// Does `step` again and again for `time`, and returns the seconds that each took.
-fn repeat(time: Duration, mut step: impl FnMut() -> io::Result<()>) -> io::Result<Vec<f64>> {
+/// Does `step` again and again for a turn, and returns the seconds that each took.
+fn repeat(mut step: impl FnMut() -> io::Result<()>) -> io::Result<Vec<f64>> {
     let (started, mut seconds) = (Instant::now(), Vec::new());
-    while started.elapsed() < time {
+    while started.elapsed() < TURN {
         let before = Instant::now();
         step()?;
         seconds.push(before.elapsed().as_secs_f64());
@@ -65,55 +87,99 @@ fn repeat(time: Duration, mut step: impl FnMut() -> io::Result<()>) -> io::Resul
 }
 
 /// The values of `FIGURES`, from one client that does one thing at a time.
-fn measure(to: SocketAddr, time: Duration) -> io::Result<[f64; 5]> {
-    let (mut stream, block, started) = (open(to, DISCARD)?, vec![0; 1 << 18], Instant::now());
-    let blocks = repeat(time, || stream.write_all(&block))?.len();
+fn measure(to: SocketAddr) -> io::Result<[f64; 5]> {
+    let (mut stream, block, everybody) = (open(to, DISCARD)?, vec![0; 1 << 18], threads::all());
+    let (cpu_before, started) = (threads::cpu_time(&everybody), Instant::now());
+    let blocks = repeat(|| stream.write_all(&block))?.len();
     stream.shutdown(std::net::Shutdown::Write)?;
     stream.read_to_end(&mut Vec::new())?;
-    let gigabits = (blocks * block.len() * 8) as f64 / 1e9 / started.elapsed().as_secs_f64();
+    let (gigabits, elapsed) = ((blocks * block.len() * 8) as f64 / 1e9, started.elapsed());
+    let cpu = threads::cpu_time(&everybody).saturating_sub(cpu_before);
 
     let mut stream = open(to, ECHO)?;
-    let mut trips = repeat(time, || stream.write_all(&[0]).and_then(|()| stream.read_exact(&mut [0])))?;
+    let mut trips = repeat(|| stream.write_all(&[0]).and_then(|()| stream.read_exact(&mut [0])))?;
     drop(stream);
-    let [median, slow, slowest] = [0.5, 0.99, 0.999].map(|share| 1e6 * quantile(&mut trips, share));
+    let [median, slow] = [0.5, 0.99].map(|share| 1e6 * quantile(&mut trips, share));
 
-    let connections = repeat(time, || open(to, CLOSE)?.read_to_end(&mut Vec::new()).map(drop))?;
-    Ok([gigabits, connections.len() as f64 / connections.iter().sum::<f64>(), median, slow, slowest])
+    let connections = repeat(|| open(to, CLOSE)?.read_to_end(&mut Vec::new()).map(drop))?;
+    let rate = connections.len() as f64 / connections.iter().sum::<f64>();
+    Ok([gigabits / elapsed.as_secs_f64(), gigabits / cpu.as_secs_f64(), median, slow, rate])
 }
 
-fn measure_from(client: &Netns, time: Duration) -> [f64; 5] {
-    let frontend = plan::cluster_ip(11).port(Family::V4, 80);
-    client.enter(|| {
-        eventually("the Service answers", || TcpStream::connect_timeout(&frontend, Duration::from_secs(1)).is_ok());
-        measure(frontend, time).expect("the connections work")
-    })
+/// One contender's network.
+struct Site {
+    _running: Running,
+    vpn: Option<OpenVpn>,
+    servers: Vec<JoinHandle<io::Result<()>>>,
+    net: Topology,
+}
+
+impl Site {
+    fn new(contender: Contender<'_>, setting: Setting, has_vpn: bool, cores: Cores) -> Self {
+        let net = Topology::new();
+        let servers = [&net.pods, &net.internet].map(|host| {
+            let listener = host.enter(|| TcpListener::bind((Ipv6Addr::UNSPECIFIED, plan::BACKEND_PORT)));
+            std::thread::spawn(move || serve(&listener?))
+        });
+        let endpoint = plan::GATEWAY_WAN.v4.into();
+        let vpn = has_vpn.then(|| OpenVpn::start(&net.gateway, endpoint, &net.internet, &plan::SERVICE_CIDRS[..1]));
+        let service = Service::new("connections", SERVICE).backends([plan::A, plan::B, plan::C]);
+        let running = contender.start(&net.gateway, &service, cores.gateway, setting);
+        Self { _running: running, vpn, servers: servers.into(), net }
+    }
+
+    fn measure(&self, path: Path) -> [f64; 5] {
+        let (net, frontend) = (&self.net, |family| SERVICE.port(family, 80));
+        let (client, to) = match path {
+            Path::Direct => (&net.lan, frontend(Family::V4)),
+            Path::Ipv6 => (&net.lan, frontend(Family::V6)),
+            Path::Host => (&net.gateway, frontend(Family::V4)),
+            Path::Egress => (&net.pod, plan::OFFICE.port(Family::V4, plan::BACKEND_PORT)),
+            Path::Vpn => (&net.internet, frontend(Family::V4)),
+        };
+        client.enter(|| {
+            eventually("the server answers", || TcpStream::connect_timeout(&to, Duration::from_secs(1)).is_ok());
+            measure(to).expect("the connections work")
+        })
+    }
+
+    fn stop(mut self) {
+        self.vpn.take();
+        for (host, server) in [&self.net.pods, &self.net.internet].into_iter().zip(self.servers) {
+            host.enter(|| open((Ipv6Addr::LOCALHOST, plan::BACKEND_PORT).into(), STOP)).expect("the server listens");
+            server.join().expect("the server does not panic").expect("the server's connections work");
+        }
+    }
 }
 
 pub fn compare(contenders: &[Contender<'_>], cores: Cores, options: &Options, report: &mut Report) {
-    let has_vpn = can_run("connections through the VPN", &["openvpn"]);
-    let time = Duration::from_millis(if options.quick { 300 } else { 1000 });
-    let service =
-        Service::new("connections", plan::cluster_ip(11)).only(Family::V4).backends([plan::A, plan::B, plan::C]);
-    let mut results: BTreeMap<_, Vec<[f64; 5]>> = BTreeMap::new();
-    for &contender in contenders.iter().cycle().take(contenders.len() * options.rounds()) {
-        let net = Topology::new();
-        let listener = net.pods.enter(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, plan::BACKEND_PORT)));
-        let server = std::thread::spawn(move || serve(&listener?));
-        let endpoint = plan::GATEWAY_WAN.v4.into();
-        let vpn = has_vpn.then(|| OpenVpn::start(&net.gateway, endpoint, &net.internet, &plan::SERVICE_CIDRS[..1]));
-        let _running = contender.start(&net.gateway, &service, cores.gateway);
-        for (path, client) in [("direct", &net.lan)].into_iter().chain(vpn.iter().map(|_| ("VPN", &net.internet))) {
-            results.entry((path, contender.name())).or_default().push(measure_from(client, time));
+    let is_wanted = |path: &&Path| options.paths.is_empty() || options.paths.contains(path);
+    for &path in Path::value_variants().iter().filter(is_wanted) {
+        if path == Path::Vpn && !can_run("connections through the VPN", &["openvpn"]) {
+            continue;
         }
-        net.pods.enter(|| open(plan::A.port(Family::V4, plan::BACKEND_PORT), STOP)).expect("the server listens");
-        server.join().expect("the server does not panic").expect("the server's connections work");
-    }
-    for path in ["direct", "VPN"] {
-        for (at, (name, unit)) in FIGURES.into_iter().enumerate() {
-            for ((_, contender), rounds) in results.iter().filter(|((of, _), _)| *of == path) {
-                let mut values: Vec<_> = rounds.iter().map(|round| round[at]).collect();
-                report.figure(&format!("{path}: {name}"), contender, quantile(&mut values, 0.5), unit);
+        let setting = if path == Path::Egress { Setting::Egress } else { Setting::Default };
+        let sites = Vec::from_iter(contenders.iter().map(|&it| Site::new(it, setting, path == Path::Vpn, cores)));
+        let rounds = (0..if options.quick { 2 } else { ROUNDS })
+            .map(|_| Vec::from_iter(sites.iter().map(|it| it.measure(path))));
+        let rounds: Vec<_> = rounds.collect();
+        for (at, (figure, unit, target)) in FIGURES.into_iter().enumerate() {
+            let name = format!("{}: {figure}", path.name());
+            let median = |value: &dyn Fn(&[[f64; 5]]) -> f64| {
+                quantile(&mut Vec::from_iter(rounds.iter().map(|it| value(it))), 0.5)
+            };
+            for (n, contender) in contenders.iter().enumerate() {
+                report.figure(&name, contender.name(), median(&|round| round[n][at]), unit);
+            }
+            if contenders.len() > 1 {
+                let (name, ratio) =
+                    (format!("{name} against {KUBE_PROXY}"), median(&|round| round[0][at] / round[1][at]));
+                match target.filter(|_| path == Path::Direct) {
+                    Some(target) => report.judge(&name, ratio, "times", target),
+                    None => report.figure(&name, OURS, ratio, "times"),
+                }
             }
         }
+        sites.into_iter().for_each(Site::stop);
     }
 }

@@ -7,9 +7,18 @@ use crate::report::{KUBE_PROXY, OURS};
 
 #[derive(Clone, Copy)]
 pub enum Contender<'a> {
-    Dpd { busy_poll: bool },
+    Dpd { busy_poll: bool, kernel_path: bool },
     KubeProxy(&'a ApiServer),
     Testpmd,
+}
+
+/// How a gateway differs from the default.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Setting {
+    Default,
+    Xdp,
+    /// It masquerades the pods on `wan`.
+    Egress,
 }
 
 pub enum Running {
@@ -28,18 +37,31 @@ impl Contender<'_> {
     }
 
     /// Serves `service` from `lan` to `pods`, with one worker on `core`.
-    pub fn start(self, gateway: &Netns, service: &Service, core: usize) -> Running {
+    pub fn start(self, gateway: &Netns, service: &Service, core: usize, setting: Setting) -> Running {
         match self {
-            Self::Dpd { busy_poll } => {
+            Self::Dpd { busy_poll, kernel_path } => {
                 let mut config = Topology::config();
-                config["interfaces"] = ["lan", "pods", "tun*"]
-                    .map(|name| json!({"name": name, "scheme": "internal", "attach": "xdp"}))
-                    .into();
+                let attach = if setting == Setting::Xdp { "xdp" } else { "auto" };
+                let interfaces =
+                    [("lan", "internal"), ("pods", "internal"), ("tun*", "internal"), ("wan*", "internet-facing")];
+                config["interfaces"] =
+                    interfaces.map(|(name, scheme)| json!({"name": name, "scheme": scheme, "attach": attach})).into();
+                if setting == Setting::Egress {
+                    config["egress"] = json!([{"from": plan::CLUSTER_CIDRS, "interface": "wan"}]);
+                }
+                config["kernelPath"] = json!(kernel_path);
                 config["workers"] = json!({"cores": [core], "busyPoll": busy_poll});
                 config["conntrack"] = json!({});
                 Running::Dpd(Dpd::with_manifests(gateway, config, &service.objects()))
             }
             Self::KubeProxy(api) => {
+                if setting == Setting::Egress {
+                    let [v4, v6] = plan::CLUSTER_CIDRS;
+                    gateway.nft(&format!(
+                        "table inet egress {{ chain out {{ type nat hook postrouting priority srcnat;
+                            oifname wan ip saddr {v4} masquerade; oifname wan ip6 saddr {v6} masquerade; }}; }}"
+                    ));
+                }
                 api.apply(&service.objects());
                 let access = api.access(gateway);
                 let proxy = KubeProxy::start(gateway, access.kubeconfig(Role::NodeProxier), plan::NODE, &[]);

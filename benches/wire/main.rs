@@ -1,11 +1,12 @@
 //! Real packets through dpd, kube-proxy and DPDK's testpmd, each in turn on the same links and the same core.
 //!
-//! `packets` measures CPU time per packet on a `rig`, `connections` what applications see, and `bystanders` what dpd
-//! costs traffic that is not its own. It needs root.
+//! `packets` measures CPU time per packet on a `rig`, `connections` what applications see, `order` whether their
+//! datagrams keep it, and `bystanders` what dpd costs traffic that is not its own. It needs root.
 
 mod bystanders;
 mod connections;
 mod contender;
+mod order;
 mod packets;
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "../report/mod.rs"]
@@ -32,6 +33,7 @@ enum Part {
     PodLike,
     Idle,
     Connections,
+    Order,
     Bystanders,
 }
 
@@ -44,6 +46,9 @@ struct Options {
     /// Only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// Only these kinds of connection
+    #[arg(long, value_delimiter = ',')]
+    paths: Vec<connections::Path>,
     /// Leave out kube-proxy and testpmd
     #[arg(long)]
     alone: bool,
@@ -54,6 +59,9 @@ struct Options {
     /// Run dpd with `workers.busyPoll`
     #[arg(long)]
     busy_poll: bool,
+    /// Run dpd with `kernelPath: false`
+    #[arg(long)]
+    workers_only: bool,
     /// Print every sample
     #[arg(long)]
     verbose: bool,
@@ -100,7 +108,7 @@ fn run(options: &Options) -> Result<(), String> {
             api.apply(&[node(plan::NODE, plan::GATEWAY_LAN)]);
             api
         });
-    let dpd = Contender::Dpd { busy_poll: options.busy_poll };
+    let dpd = Contender::Dpd { busy_poll: options.busy_poll, kernel_path: !options.workers_only };
     let proxies: Vec<_> = [dpd].into_iter().chain(api.as_ref().map(Contender::KubeProxy)).collect();
     let testpmd = (has_peers && can_run("testpmd", &["dpdk-testpmd"])).then_some(Contender::Testpmd);
     let all: Vec<_> = proxies.iter().copied().chain(testpmd).collect();
@@ -116,6 +124,9 @@ fn run(options: &Options) -> Result<(), String> {
     }
     if options.wants(Part::Connections) {
         connections::compare(&proxies, cores, options, &mut report);
+    }
+    if options.wants(Part::Order) {
+        order::measure(dpd, cores, options, &mut report);
     }
     if options.wants(Part::Bystanders) {
         bystanders::compare(cores, options, &mut report);

@@ -10,18 +10,20 @@ use crate::rig::{Feed, Rig, Sample};
 use crate::threads::Cores;
 use crate::traffic::Flows;
 
+const MANY: u64 = 131_072;
 /// Twice this fits the kernel's default `nf_conntrack_max`, which belongs to the whole machine.
-const MANY: u64 = 100_000;
+const NEW: u64 = 100_000;
 const FLOOD: f64 = 1e8;
 /// Keeps the pace sane after a flood of which nothing arrived.
 const LEAST_RATE: f64 = 1e3;
 /// Shares of the rate that a flood gets through. A contender's figure is its best at any of them.
 const LOADS: [f64; 3] = [0.8, 1.0, 1.25];
 /// The rates at which new flows are offered. No contender is charged for what it has no time to take.
-const NEW_FLOW_RATES: [f64; 2] = [5e5, FLOOD];
+const NEW_FLOW_RATES: [f64; 2] = [2e5, 5e5];
+const WARMING_RATE: f64 = 1e5;
 
 const ONE_FLOW: &str = "one flow";
-const MANY_FLOWS: &str = "100,000 flows";
+const MANY_FLOWS: &str = "131,072 flows";
 const NEW_FLOWS: &str = "new flows";
 /// testpmd spins, so its CPU time means something only where the generator can keep it busy: with the sink charged.
 const SATURATED: &str = "sink charged";
@@ -60,10 +62,11 @@ fn sweep(rig: &mut Rig, options: &Options, work: &str, flows: Flows) -> Vec<Samp
 
 fn round(rig: &mut Rig, has_flows: bool, feed: Feed, options: &Options, best: &mut Best) {
     if has_flows {
-        for (first, rate) in [0, MANY].into_iter().zip(NEW_FLOW_RATES) {
-            best.note(NEW_FLOWS, &[offer(rig, options, NEW_FLOWS, Flows::New { first, count: MANY }, rate)]);
+        for (first, rate) in [0, NEW].into_iter().zip(NEW_FLOW_RATES) {
+            best.note(NEW_FLOWS, &[offer(rig, options, NEW_FLOWS, Flows::New { first, count: NEW }, rate)]);
         }
         // Makes the flows whose first packet was lost.
+        rig.offer(Flows::New { first: 0, count: MANY }, WARMING_RATE, Duration::from_secs(2));
         offer(rig, options, "warming up", Flows::Known(MANY), FLOOD);
         best.note(MANY_FLOWS, &sweep(rig, options, MANY_FLOWS, Flows::Known(MANY)));
         best.note(ONE_FLOW, &sweep(rig, options, ONE_FLOW, Flows::Known(1)));
@@ -93,11 +96,12 @@ pub fn cost(contenders: &[Contender<'_>], feed: Feed, cores: Cores, options: &Op
     }
 
     let case = if feed == Feed::Frames { "wire" } else { "pod-like" };
+    let [one, many, new] = if feed == Feed::Frames { [8.0, 4.5, 4.5] } else { [1.7, 1.7, 1.3] };
     let peers = [
         (SATURATED, "testpmd", 0.9),
-        (ONE_FLOW, KUBE_PROXY, 1.7),
-        (MANY_FLOWS, KUBE_PROXY, 2.2),
-        (NEW_FLOWS, KUBE_PROXY, 4.5),
+        (ONE_FLOW, KUBE_PROXY, one),
+        (MANY_FLOWS, KUBE_PROXY, many),
+        (NEW_FLOWS, KUBE_PROXY, new),
     ];
     let nanos = |contender, work| results.get(contender)?.nanos.get(work).copied();
     for work in [ONE_FLOW, MANY_FLOWS, NEW_FLOWS, SATURATED] {
@@ -107,10 +111,7 @@ pub fn cost(contenders: &[Contender<'_>], feed: Feed, cores: Cores, options: &Op
         for (_, peer, target) in peers.into_iter().filter(|&(of, ..)| of == work) {
             let Some((theirs, ours)) = nanos(peer, work).zip(nanos(OURS, work)) else { continue };
             let name = format!("{case}, {work}: packets per CPU second against {peer}");
-            match feed {
-                Feed::Frames => report.judge(&name, theirs / ours, "times", Target::AtLeast(target)),
-                Feed::Skbs => report.figure(&name, OURS, theirs / ours, "times"),
-            }
+            report.judge(&name, theirs / ours, "times", Target::AtLeast(target));
         }
     }
     for (&contender, best) in results.iter_mut().filter(|(_, best)| !best.overloads.is_empty()) {
@@ -129,7 +130,7 @@ pub fn cost(contenders: &[Contender<'_>], feed: Feed, cores: Cores, options: &Op
 /// With flows in the table, and for long enough to take in all that dpd does by the clock.
 pub fn idle(dpd: Contender<'_>, cores: Cores, options: &Options, report: &mut Report) {
     let mut rig = Rig::new(dpd, Feed::Frames, cores, &options.interfaces);
-    rig.offer(Flows::New { first: 0, count: MANY }, NEW_FLOW_RATES[0], Duration::from_millis(500));
+    rig.offer(Flows::New { first: 0, count: NEW }, NEW_FLOW_RATES[0], Duration::from_millis(500));
     let (started, before) = (Instant::now(), rig.cpu_time());
     std::thread::sleep(Duration::from_secs(if options.quick { 3 } else { 10 }));
     let share = rig.cpu_time().saturating_sub(before).div_duration_f64(started.elapsed());

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use causeway_lab::{Dual, Family, Netns, Service, Veth, eventually, output_of, plan};
 
-use crate::contender::{Contender, Running};
+use crate::contender::{Contender, Running, Setting};
 use crate::threads::{self, Cores};
 use crate::traffic::{Flows, Traffic, Word};
 
@@ -133,8 +133,10 @@ impl Rig {
 
         let backends = (1..=BACKENDS).map(|n| Dual { v4: Ipv4Addr::new(10, 42, 128, n), ..plan::A });
         let service = Service::new("wire", plan::cluster_ip(10)).only(Family::V4).backends(backends);
-        let running = contender.start(&gateway, &service, cores.gateway);
+        let setting = if feed == Feed::Frames { Setting::Xdp } else { Setting::Default };
+        let running = contender.start(&gateway, &service, cores.gateway, setting);
         let mut charged_napi = threads::thread_napi(&gateway, "lan", cores.gateway);
+        charged_napi.extend(threads::named(&format!("ksoftirqd/{}\n", cores.gateway)));
         if !borrowed.is_empty() {
             // A NIC completes what was sent in the NAPI of the interface that sent it.
             gateway.run("ethtool -K pods gro on");
@@ -155,7 +157,7 @@ impl Rig {
         }
     }
 
-    /// The CPU time of the contender's whole process, and of the gateway's NAPI.
+    /// The CPU time of the contender's whole process, and of the gateway's NAPI and softirqs.
     pub fn cpu_time(&mut self) -> Duration {
         threads::cpu_time(&threads::of_process(self.running.process().id())) + threads::cpu_time(&self.charged_napi)
     }

@@ -45,14 +45,23 @@ pub fn of_process(process: u32) -> Vec<i32> {
     numbered(&format!("/proc/{process}/task")).collect()
 }
 
+/// The processes whose name, with its line break, starts so.
+pub fn named(prefix: &str) -> impl Iterator<Item = i32> {
+    numbered("/proc")
+        .filter(move |id| fs::read_to_string(format!("/proc/{id}/comm")).is_ok_and(|name| name.starts_with(prefix)))
+}
+
+/// Every thread of the machine. A softirq's time falls to the one that it interrupts.
+pub fn all() -> Vec<i32> {
+    numbered("/proc").flat_map(|process| of_process(process as u32)).collect()
+}
+
 /// Moves an interface's receive work to kernel threads on `core`, and returns them.
 pub fn thread_napi(host: &Netns, interface: &str, core: usize) -> Vec<i32> {
-    let is_napi = |id: &i32| {
-        fs::read_to_string(format!("/proc/{id}/comm")).is_ok_and(|name| name.starts_with(&format!("napi/{interface}-")))
-    };
-    let before: BTreeSet<_> = numbered("/proc").filter(is_napi).collect();
+    let prefix = format!("napi/{interface}-");
+    let before: BTreeSet<_> = named(&prefix).collect();
     host.sh(&format!("echo 1 > /sys/class/net/{interface}/threaded"));
-    let new: Vec<_> = numbered("/proc").filter(|id| !before.contains(id) && is_napi(id)).collect();
+    let new: Vec<_> = named(&prefix).filter(|id| !before.contains(id)).collect();
     assert!(!new.is_empty(), "{interface} got no NAPI thread that shows here; run outside any PID namespace");
     new.iter().for_each(|&thread| pin(thread, core));
     new
