@@ -199,6 +199,9 @@ shared! {
     ORDER_SEND: u8 = 3;
     ORDER_RECALL_INBOUND: u8 = 4;
     ORDER_RECALL_FRONTENDS: u8 = 5;
+    /// With `ORDER_OUT`: the neighbour is the packet's destination, or the IPv4 address that follows.
+    NEXT_DESTINATION: u8 = 1;
+    NEXT_GATEWAY: u8 = 2;
     /// The index of `lo` in every network namespace.
     LOOPBACK_INDEX: u32 = 1;
 }

@@ -98,11 +98,11 @@ VERIFIED_ONCE int follow_inbound(struct __sk_buff *skb, const struct packet *pac
     const struct settings *settings = get_settings();
     if (!settings || !packet || packet->body == BODY_ICMP_ERROR || !settings->has_egress_rules)
         return 0;
-    struct packet answer = *packet;
-    reverse(&answer);
-    u64 flow = hash_flow(settings, &answer);
+    // The hashes are those of the answer.
+    u32 ports = packet->ports << 16 | packet->ports >> 16;
+    u64 flow = hash(settings, &packet->dst, &packet->src, packet->v6, ports | (u64)packet->protocol << 32);
     u64 tag = after_routing ? skb->tc_index : flow & ARRIVAL_TAG;
-    u64 tagged = hash(settings, &answer.src, &answer.src, answer.v6, (u16)answer.ports | tag << 48);
+    u64 tagged = hash(settings, &packet->dst, &packet->dst, packet->v6, (u16)ports | tag << 48);
     if (after_routing) {
         const u64 *original = bpf_map_lookup_elem(&arrivals, &tagged);
         flow = original ? *original : flow;

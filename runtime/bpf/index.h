@@ -37,7 +37,7 @@ INLINE u64 hash_flow(const struct settings *settings, const struct packet *packe
 // No slot is this, since every tag has `HASH_TAKEN`.
 #define LOOK_FURTHER 1
 
-VERIFIED_ONCE u64 search_bucket(u32 at, u32 tag)
+INLINE u64 search_bucket(u32 at, u32 tag)
 {
     const volatile struct bucket *bucket = bpf_map_lookup_elem(&flow_index, &at);
     if (!bucket)
@@ -53,6 +53,7 @@ VERIFIED_ONCE u64 search_bucket(u32 at, u32 tag)
 
 VERIFIED_ONCE u64 search_further(u32 home, u32 tag, u32 buckets)
 {
+#pragma nounroll
     for (int probe = 1; probe < MAX_PROBES; probe++) {
         u64 slot = search_bucket((home + probe) % buckets, tag);
         if (slot != LOOK_FURTHER)

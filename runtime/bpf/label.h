@@ -1,7 +1,7 @@
 // What marks a packet as ours on its way between two hooks. The dataplane's `packet/label.rs` has the labels' format.
 #pragma once
 
-#include "maps.h"
+#include "parse.h"
 
 struct __attribute__((packed)) label {
     u8 marker, kind;
@@ -48,4 +48,16 @@ INLINE bool write_order(struct __sk_buff *skb, u8 order, u32 link, u64 to_mac)
         u16 protocol;
     } header = {to_mac, to_mac >> 32, {LABEL_MARKER, order, link}, skb->protocol};
     return !bpf_skb_store_bytes(skb, 0, &header, sizeof header, 0);
+}
+
+// Has the kernel send the packet out of a link with Ethernet headers, to a neighbour that it resolves. It asks no route.
+INLINE int send_to_neighbour(u32 link, const union address *address)
+{
+    struct bpf_redir_neigh neighbour = {.nh_family = AF_INET6};
+    __builtin_memcpy(neighbour.ipv6_nh, address->words, sizeof *address);
+    if (is_mapped(address)) {
+        neighbour.nh_family = AF_INET;
+        neighbour.ipv4_nh = address->words[3];
+    }
+    return bpf_redirect_neigh(link, &neighbour, sizeof neighbour, 0);
 }

@@ -53,6 +53,11 @@ INLINE bool is_mapped(const union address *address)
     return address->halves[0] == 0 && address->words[2] == MAPPED_PREFIX;
 }
 
+INLINE bool is_ip(u32 protocol)
+{
+    return protocol == BE16(ETH_P_IP) || protocol == BE16(ETH_P_IPV6);
+}
+
 INLINE bool has_ports(u8 protocol)
 {
     return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP;

@@ -14,11 +14,6 @@
 #define LONGEST_HEADERS 128
 #define MAX_VLAN_TAGS (65536 / VLAN_TAG_LENGTH)
 
-INLINE bool is_ip(u32 protocol)
-{
-    return protocol == BE16(ETH_P_IP) || protocol == BE16(ETH_P_IPV6);
-}
-
 INLINE bool is_vlan(u32 protocol)
 {
     return protocol == BE16(ETH_P_8021Q) || protocol == BE16(ETH_P_8021AD);
@@ -47,15 +42,20 @@ static long pop_tag(u32 seen, struct payload *payload)
     return bpf_skb_vlan_pop(payload->skb) || !payload->skb->vlan_present;
 }
 
-// Where the IP header begins, if that is not at `usual`: multipoint GRE, IPoIB and a VLAN that keeps its tags show more.
-VERIFIED_ONCE u32 find_network_header(struct __sk_buff *skb, u32 usual)
+// Whether the IP header begins at `at`, given that it begins no earlier.
+INLINE bool starts_network_header(struct __sk_buff *skb, u32 at)
 {
     u32 linear = (void *)(long)skb->data_end - (void *)(long)skb->data;
     u8 last;
-    for (u32 extra = 0; extra < MAX_EXTRA_HEADER; extra++) {
-        u32 at = usual + extra;
-        if (at >= linear || !bpf_skb_load_bytes_relative(skb, linear - at - 1, &last, 1, BPF_HDR_START_NET))
-            return at;
+    return at >= linear || !bpf_skb_load_bytes_relative(skb, linear - at - 1, &last, 1, BPF_HDR_START_NET);
+}
+
+// Where the IP header begins, if that is not at `usual`: multipoint GRE, IPoIB and a VLAN that keeps its tags show more.
+VERIFIED_ONCE u32 find_network_header(struct __sk_buff *skb, u32 usual)
+{
+    for (u32 extra = 1; extra < MAX_EXTRA_HEADER; extra++) {
+        if (starts_network_header(skb, usual + extra))
+            return usual + extra;
     }
     return usual;
 }
@@ -99,18 +99,18 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook
     struct payload payload = {skb, link->header_length, skb->protocol};
     if (is_vlan(payload.protocol))
         bpf_loop(MAX_VLAN_TAGS, skip_priority_tag, &payload, 0);
-    else if (hook == HOOK_INGRESS)
+    else if (hook == HOOK_INGRESS && !starts_network_header(skb, payload.at))
         payload.at = find_network_header(skb, payload.at);
     // An xfrm interface has no header of its own, and shows that of the link that the encrypted packet came by.
     bool is_framed = link->owner && (is_vlan(skb->protocol) || payload.at == 0 || payload.at == ETH_HLEN);
     // A macvlan's frames cross its parent's hook on their way to the wire.
     if (hook == HOOK_EGRESS && !skb->ingress_ifindex && link->header_length && !has_mac(skb, ETH_ALEN, link->mac, 0xff))
         return TC_ACT_UNSPEC;
-    struct meeting meeting = {payload.at, hook == HOOK_INGRESS ? link->owner : skb->ingress_ifindex, hook, place == BEFORE_BRIDGING};
-    bool is_untagged = !skb->vlan_present && is_ip(skb->protocol);
-    enum fate fate = settings->run && is_framed && is_untagged ? carry_skb(skb, &meeting) : FOR_WORKER;
-    if (fate == CARRIED)
-        return meeting.action;
+    u32 came_by = hook == HOOK_INGRESS ? link->owner : skb->ingress_ifindex;
+    bool may_carry = settings->run && is_framed && !skb->vlan_present && is_ip(skb->protocol);
+    int fate = may_carry ? carry_skb(skb, payload.at, came_by, hook, place == BEFORE_BRIDGING) : FOR_WORKER;
+    if (fate < FOR_WORKER)
+        return fate;
 
     struct packet packet = {.v6 = payload.protocol == BE16(ETH_P_IPV6)};
     if (!is_ip(payload.protocol) || !parse(skb, payload.at, &packet))
@@ -123,7 +123,7 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook
     if (skb->vlan_present || is_vlan(skb->protocol))
         bpf_loop(MAX_VLAN_TAGS, pop_tag, &payload, 0);
     if (skb->vlan_present || !is_ip(skb->protocol) || (!payload.at && bpf_skb_change_head(skb, ETH_HLEN, 0)) ||
-        !write_label(skb, hook, ifindex, meeting.came_by))
+        !write_label(skb, hook, ifindex, came_by))
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     // Forget the queue that it came by, so that the packet's hash chooses the worker.
     skb->queue_mapping = 0;
@@ -142,15 +142,14 @@ SECTION("tc") int causeway_in(struct __sk_buff *skb)
 // Whatever the kernel routes into the host port is for the service range; its multicast chatter is not.
 INLINE int enter_host_port(struct __sk_buff *skb, const struct settings *settings)
 {
-    struct meeting meeting = {ETH_HLEN, skb->ingress_ifindex, HOOK_EGRESS};
-    enum fate fate = settings->run ? carry_skb(skb, &meeting) : FOR_WORKER;
-    if (fate == CARRIED)
-        return meeting.action;
+    int fate = settings->run ? carry_skb(skb, ETH_HLEN, skb->ingress_ifindex, HOOK_EGRESS, false) : FOR_WORKER;
+    if (fate < FOR_WORKER)
+        return fate;
     struct packet packet = {.v6 = skb->protocol == BE16(ETH_P_IPV6)};
     if (!parse(skb, ETH_HLEN, &packet) || !is_to_frontend(&packet))
         return TC_ACT_SHOT;
     keep_order(settings, &packet, skb->gso_segs, fate);
-    return write_label(skb, HOOK_EGRESS, skb->ifindex, meeting.came_by) ? TC_ACT_OK : TC_ACT_SHOT;
+    return write_label(skb, HOOK_EGRESS, skb->ifindex, skb->ingress_ifindex) ? TC_ACT_OK : TC_ACT_SHOT;
 }
 
 SECTION("tc") int causeway_out(struct __sk_buff *skb)
@@ -163,16 +162,37 @@ SECTION("tc") int causeway_out(struct __sk_buff *skb)
     return steer(skb, settings, skb->ifindex == LOOPBACK_INDEX ? HOOK_LOOPBACK : HOOK_EGRESS);
 }
 
+// A worker names the neighbour where it can, which spares the kernel a search of its routes.
+INLINE int send_out(struct __sk_buff *skb, u32 link, struct label next)
+{
+    union address address;
+    const struct iphdr *v4 = (void *)(long)skb->data + ETH_HLEN;
+    const struct ipv6hdr *v6 = (void *)v4;
+    void *end = (void *)(long)skb->data_end;
+    if (next.kind == NEXT_GATEWAY)
+        set_ipv4(&address, next.ifindex);
+    else if (next.kind == NEXT_DESTINATION && skb->protocol == BE16(ETH_P_IP) && (void *)(v4 + 1) <= end)
+        set_ipv4(&address, v4->daddr);
+    else if (next.kind == NEXT_DESTINATION && skb->protocol == BE16(ETH_P_IPV6) && (void *)(v6 + 1) <= end)
+        __builtin_memcpy(&address, &v6->daddr, sizeof address);
+    else
+        return bpf_redirect_neigh(link, 0, 0, 0);
+    return send_to_neighbour(link, &address);
+}
+
 // On the kernel's end of the host port, where only dpd and these programs can send.
 SECTION("tc") int causeway_order(struct __sk_buff *skb)
 {
-    struct label order;
-    if (bpf_skb_load_bytes(skb, ETH_ALEN, &order, sizeof order) || order.marker != LABEL_MARKER)
+    struct label labels[2];
+    if (bpf_skb_load_bytes(skb, 0, labels, sizeof labels) || labels[1].marker != LABEL_MARKER)
         return TC_ACT_SHOT;
+    struct label order = labels[1];
     u32 ifindex = order.ifindex;
     bpf_skb_change_type(skb, PACKET_HOST);
     // A packet socket puts all of a long frame but its MACs in pages, where `bpf_redirect_neigh` does not look.
-    bpf_skb_pull_data(skb, skb->len < LONGEST_HEADERS ? skb->len : LONGEST_HEADERS);
+    u32 headers = skb->len < LONGEST_HEADERS ? skb->len : LONGEST_HEADERS;
+    if ((void *)(long)skb->data_end - (void *)(long)skb->data < headers)
+        bpf_skb_pull_data(skb, headers);
     if (order.kind == ORDER_RECALL_INBOUND)
         return recall_inbound(skb, ifindex);
     if (order.kind == ORDER_RECALL_FRONTENDS)
@@ -185,7 +205,7 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
         return bpf_redirect(ifindex, BPF_F_INGRESS);
     }
     if (order.kind == ORDER_OUT)
-        return bpf_redirect_neigh(ifindex, 0, 0, 0);
+        return send_out(skb, ifindex, labels[0]);
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
     if (order.kind != ORDER_SEND)
         return TC_ACT_SHOT;
@@ -200,9 +220,9 @@ SECTION("xdp.frags") int causeway_xdp(struct xdp_md *context)
     const struct settings *settings = get_settings();
     if (!settings)
         return XDP_PASS;
-    enum fate fate = settings->run ? carry_frame(context) : FOR_WORKER;
-    if (fate == CARRIED)
-        return XDP_REDIRECT;
+    int fate = settings->run ? carry_frame(context) : FOR_WORKER;
+    if (fate < FOR_WORKER)
+        return fate;
     struct packet packet = {};
     if (fate == FOR_TC || !parse_plain(context, &packet) || !is_ours(settings, &packet, false))
         return XDP_PASS;

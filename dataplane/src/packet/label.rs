@@ -1,7 +1,10 @@
 //! What frames on the host port carry in place of MACs. The steering program has the other half of this format.
 //!
 //! Towards the workers: `02 HOOK exit-ifindex 02 00 ingress-ifindex`. From them: `destination-MAC 02 ORDER ifindex`.
-//! Interface indexes are little-endian.
+//! Interface indexes are little-endian. Where the kernel finds the destination MAC, that field is `02 NEXT address`: a hint
+//! that spares it the search for a route, and that earlier programs ignore.
+
+use std::net::IpAddr;
 
 use super::offsets::{get, get8, put};
 use crate::layout::*;
@@ -52,6 +55,16 @@ pub(crate) fn macs(destination: Mac, source: Mac) -> [u8; 12] {
 
 pub(crate) fn order(order: Order, ifindex: u32, destination: Mac) -> [u8; 12] {
     macs(destination, source_field(order, ifindex))
+}
+
+/// The destination field of an `Order::Out` to `neighbour`, or with none to the packet's own destination.
+pub(crate) fn next_hop_field(neighbour: Option<IpAddr>) -> Mac {
+    let (kind, [a, b, c, d]) = match neighbour {
+        None => (NEXT_DESTINATION, [0; 4]),
+        Some(IpAddr::V4(gateway)) => (NEXT_GATEWAY, gateway.octets()),
+        Some(IpAddr::V6(_)) => (0, [0; 4]),
+    };
+    [LABEL_MARKER, kind, a, b, c, d]
 }
 
 /// Makes a frame that was ready for the wire of `ifindex` fit to go there through the host port.

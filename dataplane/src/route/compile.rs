@@ -198,7 +198,12 @@ impl Network {
             let mac = addressed.and_then(|neighbour| self.neighbours.get(&(id, neighbour)).copied());
             self.hops[usize::from(hop.0)] = match mac.or(self.topology.offline.then_some(OFFLINE_MAC)) {
                 Some(mac) => Hop { macs: label::macs(mac, link.mac), out_port: OutPort(id.0), mtu },
-                None => Hop { mtu, ..kernel_hop(Order::Out, id, link) },
+                // A tunnel may need the route itself.
+                None if link.kind == Some(LinkKind::Tunnel) => Hop { mtu, ..kernel_hop(Order::Out, id, link) },
+                None => {
+                    let macs = label::order(Order::Out, link.index, label::next_hop_field(neighbour.map(Addr::ip)));
+                    Hop { macs, mtu, ..kernel_hop(Order::Out, id, link) }
+                }
             };
         }
     }

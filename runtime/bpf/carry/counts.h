@@ -27,11 +27,10 @@ INLINE u32 in_link(const struct trip *trip)
     return FIELD(FIELD(trip->shortcut, SHORTCUT_ARRIVAL), ARRIVAL_LINK);
 }
 
-VERIFIED_ONCE int count(const struct trip *trip)
+INLINE void count(const struct settings *settings, const struct trip *trip)
 {
-    const struct settings *settings = get_settings();
-    if (!settings || !trip || !is_own_bank(settings, trip))
-        return 0;
+    if (!is_own_bank(settings, trip))
+        return;
     u64 packets = trip->segments;
     u64 bytes = trip->ip_length - trip->header_length + packets * (ETH_HLEN + trip->header_length);
     u32 cpu = bpf_get_smp_processor_id(), counter = FIELD(trip->shortcut, SHORTCUT_COUNTER), side = trip->is_reply ? 2 : 0;
@@ -45,5 +44,4 @@ VERIFIED_ONCE int count(const struct trip *trip)
         u32 late = counter - STRIPED_COUNTERS;
         add_to(late_words_at(LATE_CHUNKS + late / CHUNK_COUNTERS, 4 * (late % CHUNK_COUNTERS) + side, 2), packets, bytes, true);
     }
-    return 0;
 }

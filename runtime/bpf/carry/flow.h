@@ -15,10 +15,8 @@ INLINE void order_loads(void)
 }
 
 // Reads what the trip's shortcut leads to, and says whether that holds for this packet. It is the dataplane's `banks.rs`.
-VERIFIED_ONCE int follow_shortcut(struct trip *trip)
+INLINE bool follow_shortcut(struct trip *trip)
 {
-    if (!trip)
-        return false;
     u64 shortcut = trip->shortcut, stamp = FIELD(shortcut, SHORTCUT_STAMP), counter = FIELD(shortcut, SHORTCUT_COUNTER);
     if (!(stamp & STAMP_EPOCH))
         return false;
@@ -99,10 +97,9 @@ INLINE bool can_leave_by_xdp(const struct trip *trip)
     return trip->hop[1] && trip->out[0] & LINK_SENDS_XDP && !trip->is_split && !trip->may_be_unfinished;
 }
 
-// The flow changed under the attempt, as when both directions find its time stale at once.
-#define RACED (-1)
 #define CARRY_ATTEMPTS 3
 
+// All of it is one function, since a return costs as much as fifty instructions where the kernel guards against SRSO.
 VERIFIED_ONCE int attempt(struct trip *trip)
 {
     const struct settings *settings = get_settings();
@@ -111,6 +108,8 @@ VERIFIED_ONCE int attempt(struct trip *trip)
     const struct headers *h = &trip->headers;
     u64 hash = hash_words(settings, trip->v6 ? squeeze(settings, &h->words[1], &h->words[3]) : h->words[4],
                           h->ports | (u64)(trip->is_tcp ? IPPROTO_TCP : IPPROTO_UDP) << 32);
+    // Read now, so that its cache miss overlaps with the index's.
+    trip->hold = trip->is_tcp ? 0 : read_hold(hash);
     u64 slot = find_slot(hash, settings->buckets);
     u32 id = FIELD(slot, SLOT_RECORD), side = FIELD(slot, SLOT_DIRECTION);
     volatile u64 *record = slot ? bpf_map_lookup_elem(&records, &id) : 0;
@@ -137,7 +136,7 @@ VERIFIED_ONCE int attempt(struct trip *trip)
         to = (struct translation){{h->words[1], h->words[2], h->words[3], h->words[4]}, h->ports, 0xffff, 0xffff};
     if (trip->is_tcp && h->tcp.flags & TCP_SYN && !limit_mss(trip, &to))
         return FOR_WORKER;
-    if (!trip->is_tcp && is_held(hash))
+    if (is_held(trip->hold, hash))
         return HELD_BACK;
     trip->may_be_unfinished = (!trip->is_xdp || trip->in & LINK_VIRTUAL) && may_be_unfinished(trip);
     if (trip->is_xdp && !can_leave_by_xdp(trip))
@@ -154,7 +153,7 @@ VERIFIED_ONCE int attempt(struct trip *trip)
     // One pass through the gateway costs one hop, also where the kernel forwards the packet before or after us.
     to.lowers_ttl = !(trip->hook != HOOK_INGRESS && trip->came_by) && !(trip->hop[0] & HOP_FORWARDED);
     rewrite(trip, &to);
-    count(trip);
+    count(settings, trip);
     return CARRIED;
 }
 

@@ -28,10 +28,14 @@ INLINE bool is_in_time(u64 hold, u32 now)
     return (u32)FIELD(hold, HOLD_UNTIL) - now <= LONGEST_HOLD;
 }
 
-INLINE bool is_held(u64 hash)
+INLINE u64 read_hold(u64 hash)
 {
     volatile u64 *word = hold_of(hash);
-    u64 hold = word ? *word : 0;
+    return word ? *word : 0;
+}
+
+INLINE bool is_held(u64 hold, u64 hash)
+{
     return is_pending(hold, hash) && is_in_time(hold, hold_time()) && daemon_is_up();
 }
 

@@ -39,9 +39,9 @@ INLINE int after_segment(struct progress *progress, const struct trip *trip, int
 }
 
 // Takes the packet into account, unless it is one that only a worker can judge.
-VERIFIED_ONCE int observe(struct progress *progress, const struct trip *trip)
+INLINE bool observe(struct progress *progress, const struct trip *trip)
 {
-    if (!progress || !trip || progress->meta & (trip->is_reply ? FLAG_SYN_AGAIN : FLAG_SYN_AGAIN | FLAG_SUPERSEDED))
+    if (progress->meta & (trip->is_reply ? FLAG_SYN_AGAIN : FLAG_SYN_AGAIN | FLAG_SUPERSEDED))
         return false;
     int old = FIELD(progress->meta, META_PHASE), phase = old;
     u8 flags = trip->headers.tcp.flags & (TCP_FIN | TCP_SYN | TCP_RST | TCP_ACK);

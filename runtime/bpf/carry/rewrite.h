@@ -33,10 +33,8 @@ INLINE bool limit_mss(const struct trip *trip, struct translation *to)
     return most > 0;
 }
 
-VERIFIED_ONCE int rewrite(struct trip *trip, const struct translation *to)
+INLINE void rewrite(struct trip *trip, const struct translation *to)
 {
-    if (!trip || !to)
-        return 0;
     struct headers *h = &trip->headers;
     h->words[4] = to->addresses[3];
     h->ports = to->ports;
@@ -66,5 +64,4 @@ VERIFIED_ONCE int rewrite(struct trip *trip, const struct translation *to)
         h->tcp.check = check;
     else
         h->udp.check = check;
-    return 0;
 }

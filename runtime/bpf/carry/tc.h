@@ -5,47 +5,39 @@
 #include "flow.h"
 #include "samples.h"
 
-// Where a tc hook meets a packet.
-struct meeting {
-    // Where the IP header starts: zero, or after an Ethernet header.
-    u32 at;
-    u32 came_by;
-    u8 hook, is_before_bridging;
-    // If the packet is carried: what the hook is to return.
-    int action;
-};
-
-// Not inlined, so that the verifier meets only these bounds on the length.
-VERIFIED_ONCE int copy_headers(struct __sk_buff *skb, u32 at, struct trip *trip, u64 length, int is_store)
+// Copies headers that may be shared, or lie in pages. A direct store would have every packet's made writable, ours or not.
+INLINE bool move_headers(struct __sk_buff *skb, struct trip *trip, u64 length, bool is_store)
 {
-    if (!trip || length < 1 || length > sizeof trip->headers)
-        return false;
     void *start = &trip->headers;
+    // The compiler must not drop bounds that only it can see.
+    asm volatile("" : "+r"(length));
+    if (length < 1 || length > sizeof trip->headers)
+        return false;
     if (!trip->v6) {
         start = &trip->headers.v4;
         if (length > sizeof trip->headers - sizeof trip->headers.unused)
             return false;
     }
-    return !(is_store ? bpf_skb_store_bytes(skb, at, start, length, BPF_F_RECOMPUTE_CSUM)
-                      : bpf_skb_load_bytes(skb, at, start, length));
+    return !(is_store ? bpf_skb_store_bytes(skb, trip->at, start, length, BPF_F_RECOMPUTE_CSUM)
+                      : bpf_skb_load_bytes(skb, trip->at, start, length));
 }
 
-VERIFIED_ONCE int sample_skb(struct __sk_buff *skb, u32 at, const struct trip *trip, u64 length)
+VERIFIED_ONCE int sample_skb(struct __sk_buff *skb, const struct trip *trip, u64 length)
 {
     struct sample *sample = get_draft();
     if (!sample || !trip || length < 1 || length > MAX_SNAP - ETH_HLEN)
         return 0;
-    if (!at || bpf_skb_load_bytes(skb, 0, sample->before, ETH_HLEN))
+    if (!trip->at || bpf_skb_load_bytes(skb, 0, sample->before, ETH_HLEN))
         __builtin_memset(sample->before, 0, ETH_HLEN);
-    return bpf_skb_load_bytes(skb, at, sample->before + ETH_HLEN, length) ? 0 : send_sample(trip, ETH_HLEN + length);
+    return bpf_skb_load_bytes(skb, trip->at, sample->before + ETH_HLEN, length) ? 0 : send_sample(trip, ETH_HLEN + length);
 }
 
-INLINE bool store_headers(struct __sk_buff *skb, u32 at, struct trip *trip)
+INLINE bool store_headers(struct __sk_buff *skb, struct trip *trip)
 {
     if (!trip->may_be_unfinished)
-        return copy_headers(skb, at, trip, changed_length(trip), true);
+        return move_headers(skb, trip, changed_length(trip), true);
     // Only the kernel knows whether the checksum is finished. If it is not, it covers the addresses and nothing else.
-    u32 check = at + ip_header_length(trip) - sizeof trip->headers.words;
+    u32 check = trip->at + ip_header_length(trip) - sizeof trip->headers.words;
     u64 flags = 0;
     if (trip->is_tcp) {
         trip->headers.tcp.check = trip->old_check;
@@ -55,7 +47,7 @@ INLINE bool store_headers(struct __sk_buff *skb, u32 at, struct trip *trip)
         check += __builtin_offsetof(struct headers, udp.check);
         flags = BPF_F_MARK_MANGLED_0;
     }
-    if (!copy_headers(skb, at, trip, changed_length(trip), true) ||
+    if (!move_headers(skb, trip, changed_length(trip), true) ||
         bpf_l4_csum_replace(skb, check, 0, trip->address_delta, flags | BPF_F_PSEUDO_HDR) ||
         bpf_l4_csum_replace(skb, check, 0, trip->transport_delta, flags))
         return false;
@@ -66,14 +58,14 @@ INLINE bool store_headers(struct __sk_buff *skb, u32 at, struct trip *trip)
 }
 
 // Sends a packet that has its new headers on its hop.
-INLINE int leave(struct __sk_buff *skb, const struct meeting *meeting, const struct trip *trip, u32 host_port)
+INLINE int leave(struct __sk_buff *skb, const struct trip *trip, u32 host_port)
 {
     u32 link = FIELD(trip->out[0], LINK_INDEX);
     bool injects = trip->hop[0] & HOP_INJECTS;
     // The kernel is about to do just that.
-    if (link == skb->ifindex && (meeting->hook == HOOK_INGRESS ? injects : trip->is_masqueraded))
+    if (link == skb->ifindex && (trip->hook == HOOK_INGRESS ? injects : trip->is_masqueraded))
         return TC_ACT_UNSPEC;
-    if (!meeting->at && bpf_skb_change_head(skb, ETH_HLEN, 0))
+    if (!trip->at && bpf_skb_change_head(skb, ETH_HLEN, 0))
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     skb->mark = 0;
     // A tunnel may need a route, and the buffer may still have another. Crossing to the host port drops that.
@@ -89,42 +81,37 @@ INLINE int leave(struct __sk_buff *skb, const struct meeting *meeting, const str
         next = (union address){{trip->headers.words[3], trip->headers.words[4]}};
     else if (!(trip->hop[0] & HOP_HAS_ADDRESS))
         set_ipv4(&next, trip->headers.v4.daddr);
-    struct bpf_redir_neigh neighbour = {.nh_family = AF_INET6};
-    __builtin_memcpy(neighbour.ipv6_nh, next.words, sizeof next);
-    if (is_mapped(&next)) {
-        neighbour.nh_family = AF_INET;
-        neighbour.ipv4_nh = next.words[3];
-    }
     skb->tc_index = GUARD_EGRESS;
-    return bpf_redirect_neigh(link, &neighbour, sizeof neighbour, 0);
+    return send_to_neighbour(link, &next);
 }
 
-// The `enum fate` of an untagged IP packet.
-VERIFIED_ONCE int carry_skb(struct __sk_buff *skb, struct meeting *meeting)
+// For an untagged IP packet: the hook's action if it is carried, and else its `enum fate`.
+VERIFIED_ONCE int carry_skb(struct __sk_buff *skb, u32 at, u32 came_by, u32 hook, int is_before_bridging)
 {
     const struct settings *settings = get_settings();
-    if (!settings || !meeting || skb->pkt_type == PACKET_BROADCAST || skb->pkt_type == PACKET_MULTICAST)
+    struct trip *trip = get_trip();
+    if (!settings || !trip || skb->pkt_type == PACKET_BROADCAST || skb->pkt_type == PACKET_MULTICAST)
         return FOR_WORKER;
-    struct trip trip = {
-        .length = skb->len - meeting->at,
-        .gso_size = skb->gso_size,
-        .gso_segs = skb->gso_segs,
-        .came_by = meeting->came_by,
-        .leaves_by = skb->ifindex,
-        .hook = meeting->hook,
-        .v6 = skb->protocol == BE16(ETH_P_IPV6),
-        .is_before_bridging = meeting->is_before_bridging,
-    };
-    u32 most = ip_header_length(&trip) + sizeof trip.headers - sizeof trip.headers.words;
-    if (!copy_headers(skb, meeting->at, &trip, trip.length < most ? trip.length : most, false))
+    trip->length = skb->len - at;
+    trip->gso_size = skb->gso_size;
+    trip->gso_segs = skb->gso_segs;
+    trip->at = at;
+    trip->came_by = came_by;
+    trip->leaves_by = skb->ifindex;
+    trip->hook = hook;
+    trip->v6 = skb->protocol == BE16(ETH_P_IPV6);
+    trip->is_before_bridging = is_before_bridging;
+    trip->is_xdp = false;
+    u32 most = ip_header_length(trip) + sizeof trip->headers - sizeof trip->headers.words;
+    u32 length = trip->length < most ? trip->length : most;
+    void *start = (void *)(long)skb->data + (at ? ETH_HLEN : 0), *end = (void *)(long)skb->data_end;
+    if (!(end - start >= length ? copy_headers(start, end, trip, false) : move_headers(skb, trip, length, false)))
         return FOR_WORKER;
-    enum fate fate = carry(&trip);
+    enum fate fate = carry(trip);
     if (fate != CARRIED)
         return fate;
     u32 snap = wanted_snap();
     if (snap)
-        sample_skb(skb, meeting->at, &trip, snap - ETH_HLEN < trip.ip_length ? snap - ETH_HLEN : trip.ip_length);
-    meeting->action = store_headers(skb, meeting->at, &trip) ? leave(skb, meeting, &trip, settings->host_port)
-                                                             : lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
-    return CARRIED;
+        sample_skb(skb, trip, snap - ETH_HLEN < trip->ip_length ? snap - ETH_HLEN : trip->ip_length);
+    return store_headers(skb, trip) ? leave(skb, trip, settings->host_port) : lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
 }

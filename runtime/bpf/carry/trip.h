@@ -40,6 +40,8 @@ struct trip {
 
     // What the hook knows. `length` runs from the IP header to the end of the frame.
     u32 length, gso_size, gso_segs;
+    // At tc: where the IP header starts, which is zero or after an Ethernet header.
+    u32 at;
     // Interface indexes. The host's own packets came by none, and only after routing is one leaving by any.
     u32 came_by, leaves_by;
     // One of the `HOOK_`s.
@@ -62,20 +64,32 @@ struct trip {
     u8 is_reply;
     // It is on its way out under an egress rule.
     u8 is_masqueraded;
-    u64 shortcut, head, hop[4], in, out[2];
+    u64 hold, shortcut, head, hop[4], in, out[2];
     // What the rewrite has added to the sum of the addresses, and to that of the transport header.
     u16 address_delta, transport_delta;
     u16 old_check;
 };
 
-// What is to become of a packet.
+// It is too large for the stack. No hook runs within another, so each CPU needs only one.
+MAP(trips, BPF_MAP_TYPE_PERCPU_ARRAY, u32, struct trip, 1, 0);
+
+// It still has all that the last packet left.
+INLINE struct trip *get_trip(void)
+{
+    u32 only = 0;
+    return bpf_map_lookup_elem(&trips, &only);
+}
+
+// What is to become of a packet. No hook's action has one of these numbers.
 enum fate {
     // Whether it is ours at all is still open.
-    FOR_WORKER,
+    FOR_WORKER = 100,
     // Its flow could be carried, but has earlier packets with a worker.
     HELD_BACK,
     // XDP cannot send it.
     FOR_TC,
+    // Its flow changed meanwhile, as when both directions find the time stale at once.
+    RACED,
     CARRIED,
 };
 
@@ -109,6 +123,43 @@ INLINE u32 changed_length(const struct trip *trip)
     return trip->header_length < most ? trip->header_length : most;
 }
 
+#define WORDS_OF(bytes) ((bytes) / sizeof(u32))
+
+INLINE void copy_words(u32 *packet, u32 *copy, u32 from, u32 to, bool is_store)
+{
+#pragma unroll
+    for (u32 n = from; n < to; n++)
+        *(is_store ? &packet[n] : &copy[n]) = is_store ? copy[n] : packet[n];
+}
+
+INLINE bool copy_after(u32 ip, u32 *packet, const u32 *end, u32 *copy, bool is_store)
+{
+    u32 udp = ip + WORDS_OF(UDP_LENGTH), tcp = ip + WORDS_OF(TCP_LENGTH);
+    if (packet + udp > end)
+        return false;
+    copy_words(packet, copy, 0, udp, is_store);
+    if (packet + tcp <= end)
+        copy_words(packet, copy, udp, tcp, is_store);
+    if (packet + tcp + 1 <= end)
+        copy_words(packet, copy, tcp, tcp + 1, is_store);
+    return true;
+}
+
+// Copies as much of the headers as lies before `end`, from the packet or to it. `false` if that is less than UDP's.
+INLINE bool copy_headers(u32 *packet, const u32 *end, struct trip *trip, bool is_store)
+{
+    struct headers *h = &trip->headers;
+    return trip->v6 ? copy_after(WORDS_OF(sizeof h->v6), packet, end, (u32 *)&h->v6, is_store)
+                    : copy_after(WORDS_OF(sizeof h->v4), packet, end, (u32 *)&h->v4, is_store);
+}
+
+// What the IP header says of the packet's length. BIG TCP says zero.
+INLINE u32 claimed_length(const struct trip *trip)
+{
+    const struct headers *h = &trip->headers;
+    return !trip->v6 ? BE16(h->v4.tot_len) : h->v6.payload_len ? sizeof h->v6 + BE16(h->v6.payload_len) : 0;
+}
+
 INLINE u64 halves(u64 word)
 {
     return (u32)word + (word >> 32);
@@ -118,18 +169,15 @@ INLINE u64 halves(u64 word)
 INLINE bool measure(struct trip *trip)
 {
     const struct headers *h = &trip->headers;
-    u32 protocol, ttl, length, ip = ip_header_length(trip);
+    u32 protocol, ttl, length = claimed_length(trip), ip = ip_header_length(trip);
     if (trip->v6) {
         protocol = h->v6.version == 6 ? h->v6.nexthdr : 0;
         ttl = h->v6.hop_limit;
-        length = h->v6.payload_len ? ip + BE16(h->v6.payload_len) : 0;
     } else {
         bool is_plain = *(const u8 *)&h->v4 == IPV4_PLAIN && !(h->v4.frag_off & BE16(IPV4_MORE_FRAGMENTS | IPV4_OFFSET));
         protocol = is_plain ? h->v4.protocol : 0;
         ttl = h->v4.ttl;
-        length = BE16(h->v4.tot_len);
     }
-    // BIG TCP leaves the length out.
     if (!length && trip->gso_size)
         length = trip->length;
     if (ttl < 2 || length > trip->length || (length < trip->length && trip->length > PADDED_LENGTH))
