@@ -144,7 +144,8 @@ VERIFIED_ONCE int attempt(struct trip *trip)
 
     // Either the second look at the first word, or the swap, shows that all of the above was one flow's.
     order_loads();
-    if ((progress.meta == meta ? record[RECORD_META] : __sync_val_compare_and_swap(&record[RECORD_META], meta, progress.meta)) != meta)
+    volatile u64 *first = &record[RECORD_META];
+    if ((progress.meta == meta ? *first : __sync_val_compare_and_swap(first, meta, progress.meta)) != meta)
         return RACED;
     u64 advanced = (u64)progress.own << 32 * side | (u64)progress.other << 32 * (side ^ 1);
     if (advanced != sequences)

@@ -44,7 +44,7 @@ VERIFIED_ONCE int send_sample(const struct trip *trip, u64 captured)
     const struct settings *settings = get_settings();
     volatile u64 *words = words_at(&sampling, 0, LINE_WORDS);
     struct sample *sample = get_draft();
-    if (!settings || !words || !sample || !trip || captured > MAX_SNAP || !is_own_bank(settings, trip))
+    if (!settings || !words || !sample || !trip || !is_bounded(&captured, MAX_SNAP) || !is_own_bank(settings, trip))
         return 0;
     sample->time = bpf_ktime_get_ns() + settings->clock_offset;
     sample->length = ETH_HLEN + trip->ip_length;

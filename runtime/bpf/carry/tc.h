@@ -9,13 +9,12 @@
 INLINE bool move_headers(struct __sk_buff *skb, struct trip *trip, u64 length, bool is_store)
 {
     void *start = &trip->headers;
-    // The compiler must not drop bounds that only it can see.
-    asm volatile("" : "+r"(length));
-    if (length < 1 || length > sizeof trip->headers)
-        return false;
-    if (!trip->v6) {
+    if (trip->v6) {
+        if (!is_bounded(&length, sizeof trip->headers))
+            return false;
+    } else {
         start = &trip->headers.v4;
-        if (length > sizeof trip->headers - sizeof trip->headers.unused)
+        if (!is_bounded(&length, sizeof trip->headers - sizeof trip->headers.unused))
             return false;
     }
     return !(is_store ? bpf_skb_store_bytes(skb, trip->at, start, length, BPF_F_RECOMPUTE_CSUM)
@@ -25,7 +24,7 @@ INLINE bool move_headers(struct __sk_buff *skb, struct trip *trip, u64 length, b
 VERIFIED_ONCE int sample_skb(struct __sk_buff *skb, const struct trip *trip, u64 length)
 {
     struct sample *sample = get_draft();
-    if (!sample || !trip || length < 1 || length > MAX_SNAP - ETH_HLEN)
+    if (!sample || !trip || !is_bounded(&length, MAX_SNAP - ETH_HLEN))
         return 0;
     if (!trip->at || bpf_skb_load_bytes(skb, 0, sample->before, ETH_HLEN))
         __builtin_memset(sample->before, 0, ETH_HLEN);

@@ -93,6 +93,19 @@ enum fate {
     CARRIED,
 };
 
+// Whether a length is from one to `most`, in a way that every verifier follows: before Linux 6.8, `!= 0` teaches it nothing.
+INLINE bool is_bounded(u64 *length, u64 most)
+{
+    u64 less = *length - 1;
+    // The compiler must neither drop the test nor go on with the value from before it.
+    asm volatile("" : "+r"(less));
+    if (less >= most)
+        return false;
+    asm volatile("" : "+r"(less));
+    *length = less + 1;
+    return true;
+}
+
 // One's complement arithmetic on 16 bits, as in the dataplane's `packet/checksum.rs`.
 INLINE u16 add(u32 a, u32 b)
 {

@@ -12,7 +12,7 @@ INLINE bool copy_frame_headers(const struct xdp_md *context, struct trip *trip, 
 VERIFIED_ONCE int sample_frame(struct xdp_md *context, const struct trip *trip, u64 length)
 {
     struct sample *sample = get_draft();
-    if (!sample || !trip || length < 1 || length > MAX_SNAP)
+    if (!sample || !trip || !is_bounded(&length, MAX_SNAP))
         return 0;
     return bpf_xdp_load_bytes(context, 0, sample->before, length) ? 0 : send_sample(trip, length);
 }
