@@ -162,6 +162,8 @@ fn a_thousand_flows_survive_an_upgrade_from_the_release() {
     config["interfaces"][1].as_object_mut().unwrap().remove("attach");
     let mut dpd = Dpd::new(&site.net.gateway, &config);
     dpd.set_manifests(&services(&[plan::A, plan::B]));
+    // As it is, with no key that the release lacks.
+    dpd.write("causeway.yaml", &config.to_string());
     dpd.spawn_through(r#"shift; exec released-dpd "$@""#);
     dpd.wait_ready();
     let (leaks, crowd) = (Leaks::watch(&site.net), site.crowd());
@@ -173,6 +175,7 @@ fn a_thousand_flows_survive_an_upgrade_from_the_release() {
 
     dpd.kill();
     assert_eq!((format(&dpd), has_old_programs()), (1, true));
+    dpd.set_config(&config);
     for _ in ["the migration", "a restart after it"] {
         dpd.start();
         assert_restored(&dpd);
