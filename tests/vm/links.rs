@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use causeway_lab::{Client, Dpd, Dual, Family, Netns, Server, Service, Tap, Topology, Veth, eventually, plan};
+use causeway_runtime::features::has_tcx;
 use serde_json::json;
 
 use crate::site::{WEB, await_server, exercise_service, move_bulk};
@@ -264,6 +265,10 @@ fn a_bridge_that_filters_vlans() {
     Veth::default().join((&rig.net.gateway, "one"), (&rig.far, "one"));
     rig.make("ip link add it type bridge vlan_filtering 1 forward_delay 0 mcast_snooping 0; ip link set one master it");
     rig.exercise();
+    // Without tcx, a bridge's new veth is left to a pod's plugins for a while.
+    eventually("the port has its program", || {
+        has_tcx() || !rig.net.gateway.sh("tc filter show dev one ingress").is_empty()
+    });
     rig.assert_link_local_frames_are_dropped(&["one"]);
 }
 

@@ -142,6 +142,7 @@ fn silent_flows_follow_a_change_before_dpd_dies_and_refused_ones_stay_refused() 
     // The backends are now reached by another link.
     let [near, far] = [1, 2].map(|last| Dual::new([10, 42, 9, last], [0xfd00, 0x42, 0, 9], last.into()));
     causeway_lab::Veth::default().connect((&site.net.gateway, "detour", near), (&site.net.pods, "eth1", far));
+    crate::reports::await_interface(&site.dpd, "detour");
     site.net.pods.route(plan::GATEWAY_PODS.hosts(), near);
     site.net.gateway.route(plan::A.hosts(), far);
     let nat = Service::new("nat", NAT).annotate("causeway/deny-source-ranges", &plan::LAN.hosts().join(","));

@@ -38,7 +38,8 @@ fn stats_and_metrics_count_bulk_data_in_segments() {
         for name in ["causeway_kernel_path_packets_total", r#"causeway_packets_total{verdict="forwarded"}"#] {
             assert!(metric(name) >= 2.0 * packets as f64, "{name}");
         }
-        if attach == "xdp" {
+        // Older kernels do not say which links can send XDP frames, so there the tc hook forwards them.
+        if attach == "xdp" && causeway_runtime::features::has_tcx() {
             let redirected = site.net.gateway.sh("ethtool -S lan | grep xdp_redirect");
             assert!(redirected.split_whitespace().last().unwrap().parse::<u64>().unwrap() >= packets, "{redirected}");
         }

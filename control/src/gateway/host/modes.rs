@@ -125,11 +125,13 @@ impl Modes {
 
     /// Classic filters need a qdisc, and the bandwidth plugin fails a pod whose veth has one already.
     fn note_newcomers(&mut self, config: &Config, network: &HostNetwork) {
+        let kind = |link| network.details.get(&link).and_then(|details| details.kind.as_deref());
+        let may_hold_pods = |master| matches!(kind(master), Some("bridge" | "vrf"));
         let is_new = |link: &&LinkSpec| {
             let details = &network.details[&link.index];
             details.kind.as_deref() == Some("veth")
                 && details.is_enabled
-                && details.master.is_none_or(|master| mode_under(network, master).is_some())
+                && details.master.is_none_or(may_hold_pods)
                 && !self.wanted.by_link.contains_key(&link.index)
                 && !is_named(config, link)
                 && !kernel::is_own_link(&link.name)
