@@ -1,4 +1,4 @@
-//! The gap that an established flow sees when `dpd` is killed and started again, beside the kernel's share of it.
+//! The gap that a flow which needs the workers sees when `dpd` is killed and started again, beside the kernel's share of it.
 //!
 //! `cargo bench --bench restart`, as root; `-- --quick` uses a tenth of the flows and Services, and `-- --guarded` gives
 //! every Service an access rule, which must be back in force before any flow moves.
@@ -176,6 +176,8 @@ fn main() {
     net.pods.ip(&format!("route add blackhole {SILENT_BACKENDS}"));
     let mut config = Topology::config();
     config["conntrack"] = json!({"maxFlows": flows.next_power_of_two(), "timeouts": {"udp": "1h"}});
+    // A flow that the kernel carries sees no gap.
+    config["kernelPath"] = false.into();
     config["log"] = json!({"level": "debug"});
     let objects: Vec<_> = (0..services).flat_map(|n| service(n, is_guarded).objects()).chain(witness_service).collect();
     let mut dpd = Dpd::with_manifests(&net.gateway, config, &objects);
