@@ -5,6 +5,7 @@ export CAUSEWAY_GUESTS=$CACHE/guests
 
 GUEST_PACKAGES=apparmor,bpftool,ca-certificates,containerd,containernetworking-plugins,curl,dbus,ethtool,iproute2,iptables
 GUEST_PACKAGES+=,iputils-ping,kmod,libelf1t64,nftables,openssl,procps,runc,socat,systemd-sysv,tcpdump,udev,wireguard-tools
+GUEST_PACKAGES+=,libstrongswan-standard-plugins,strongswan-charon,strongswan-swanctl
 # The suite whose kernel each guest runs.
 declare -A KERNEL_SUITES=([6.1]=bookworm [6.12]=trixie [newest]=trixie-backports)
 
@@ -44,7 +45,7 @@ make_disk() {
         --customize-hook='copy-in agent.service /etc/systemd/system' \
         --customize-hook='chroot "$1" systemctl --quiet enable agent systemd-networkd' \
         --customize-hook='chroot "$1" systemctl --quiet disable apparmor containerd apt-daily.timer apt-daily-upgrade.timer' \
-        --customize-hook='chroot "$1" systemctl --quiet mask getty.target systemd-binfmt ldconfig'
+        --customize-hook='chroot "$1" systemctl --quiet mask getty.target strongswan-starter systemd-binfmt ldconfig'
     echo gateway >root/etc/hostname
     echo '127.0.0.1 localhost gateway' >root/etc/hosts
     : >root/etc/resolv.conf

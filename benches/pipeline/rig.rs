@@ -47,6 +47,7 @@ impl Rig {
         let (network, policy) = workload.network();
         let mut builder = TablesBuilder::new(Vec::new());
         builder.set_host(&network, &policy, &Wiring::default());
+        builder.set_routing(causeway_dataplane::Routing::plain(&network), &[]);
         let services = (0..workload.services).map(|n| workload.service(n, 0..workload.backends));
         builder.set_services(services.map(|service| (service.name.clone(), Some(service))));
         builder.set_readiness(Readiness::Synced);

@@ -17,6 +17,9 @@ const SERVICE: Dual = plan::cluster_ip(11);
 /// The turns are short and many, so that a busy moment of the machine's falls on every contender alike.
 const ROUNDS: usize = 25;
 const TURN: Duration = Duration::from_millis(120);
+const FIREWALL: &str = "table inet firewall { chain forward { type filter hook forward priority filter; policy drop
+    ct state established,related accept; ct state invalid drop; ip saddr { 192.0.2.7, 198.18.0.0/15 } drop
+    ct status dnat accept; }; }";
 
 /// Whose connections they are.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -26,11 +29,12 @@ pub enum Path {
     Host,
     Egress,
     Vpn,
+    Firewall,
 }
 
 impl Path {
     fn name(self) -> &'static str {
-        ["direct", "IPv6", "from the host", "egress rule", "VPN"][self as usize]
+        ["direct", "IPv6", "from the host", "egress rule", "VPN", "behind a firewall"][self as usize]
     }
 }
 
@@ -115,14 +119,20 @@ struct Site {
 }
 
 impl Site {
-    fn new(contender: Contender<'_>, setting: Setting, has_vpn: bool, cores: Cores) -> Self {
+    fn new(contender: Contender<'_>, path: Path, cores: Cores, options: &Options) -> Self {
         let net = Topology::new();
+        options.prepare(&net.gateway);
+        if path == Path::Firewall {
+            net.gateway.nft(FIREWALL);
+        }
+        let setting = if path == Path::Egress { Setting::Egress } else { Setting::Default };
         let servers = [&net.pods, &net.internet].map(|host| {
             let listener = host.enter(|| TcpListener::bind((Ipv6Addr::UNSPECIFIED, plan::BACKEND_PORT)));
             std::thread::spawn(move || serve(&listener?))
         });
         let endpoint = plan::GATEWAY_WAN.v4.into();
-        let vpn = has_vpn.then(|| OpenVpn::start(&net.gateway, endpoint, &net.internet, &plan::SERVICE_CIDRS[..1]));
+        let vpn = (path == Path::Vpn)
+            .then(|| OpenVpn::start(&net.gateway, endpoint, &net.internet, &plan::SERVICE_CIDRS[..1]));
         let service = Service::new("connections", SERVICE).backends([plan::A, plan::B, plan::C]);
         let running = contender.start(&net.gateway, &service, cores.gateway, setting);
         Self { _running: running, vpn, servers: servers.into(), net }
@@ -131,7 +141,7 @@ impl Site {
     fn measure(&self, path: Path) -> [f64; 5] {
         let (net, frontend) = (&self.net, |family| SERVICE.port(family, 80));
         let (client, to) = match path {
-            Path::Direct => (&net.lan, frontend(Family::V4)),
+            Path::Direct | Path::Firewall => (&net.lan, frontend(Family::V4)),
             Path::Ipv6 => (&net.lan, frontend(Family::V6)),
             Path::Host => (&net.gateway, frontend(Family::V4)),
             Path::Egress => (&net.pod, plan::OFFICE.port(Family::V4, plan::BACKEND_PORT)),
@@ -158,8 +168,7 @@ pub fn compare(contenders: &[Contender<'_>], cores: Cores, options: &Options, re
         if path == Path::Vpn && !can_run("connections through the VPN", &["openvpn"]) {
             continue;
         }
-        let setting = if path == Path::Egress { Setting::Egress } else { Setting::Default };
-        let sites = Vec::from_iter(contenders.iter().map(|&it| Site::new(it, setting, path == Path::Vpn, cores)));
+        let sites = Vec::from_iter(contenders.iter().map(|&it| Site::new(it, path, cores, options)));
         let rounds = (0..if options.quick { 2 } else { ROUNDS })
             .map(|_| Vec::from_iter(sites.iter().map(|it| it.measure(path))));
         let rounds: Vec<_> = rounds.collect();
@@ -174,7 +183,9 @@ pub fn compare(contenders: &[Contender<'_>], cores: Cores, options: &Options, re
             if contenders.len() > 1 {
                 let (name, ratio) =
                     (format!("{name} against {KUBE_PROXY}"), median(&|round| round[0][at] / round[1][at]));
-                match target.filter(|_| path == Path::Direct) {
+                let behind_firewall =
+                    (path == Path::Firewall && figure == "connections").then_some(Target::AtLeast(0.8));
+                match target.filter(|_| path == Path::Direct).or(behind_firewall) {
                     Some(target) => report.judge(&name, ratio, "times", target),
                     None => report.figure(&name, OURS, ratio, "times"),
                 }

@@ -18,7 +18,7 @@ mod traffic;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
-use causeway_lab::{ApiServer, node, plan};
+use causeway_lab::{ApiServer, Netns, node, plan};
 use clap::{Parser, ValueEnum};
 use serde_json::Value;
 
@@ -62,6 +62,9 @@ struct Options {
     /// Run dpd with `kernelPath: false`
     #[arg(long)]
     workers_only: bool,
+    /// Give each gateway the `ip rule`s of Tailscale, wg-quick and the AWS VPC CNI
+    #[arg(long)]
+    ip_rules: bool,
     /// Print every sample
     #[arg(long)]
     verbose: bool,
@@ -76,6 +79,18 @@ struct Options {
 impl Options {
     fn rounds(&self) -> usize {
         if self.quick { 1 } else { 3 }
+    }
+
+    /// None of the rules changes a route of the benchmark's.
+    fn prepare(&self, gateway: &Netns) {
+        if self.ip_rules {
+            gateway.ip("rule add pref 512 to 10.42.9.9 lookup main\nrule add pref 1024 fwmark 0x80/0x80 lookup main
+                rule add pref 1536 from 10.42.9.9 lookup 2\nrule add pref 5210 fwmark 0x80000/0xff0000 lookup main
+                rule add pref 5250 fwmark 0x80000/0xff0000 unreachable\nrule add pref 5270 lookup 52
+                rule add pref 32764 lookup main suppress_prefixlength 0\nrule add pref 32765 not fwmark 51820 lookup 51820
+                route add blackhole default table 2\nroute add blackhole 100.101.0.0/16 table 52
+                route add blackhole 100.102.0.0/16 table 51820");
+        }
     }
 
     fn wants(&self, part: Part) -> bool {

@@ -89,7 +89,7 @@ pub fn cost(contenders: &[Contender<'_>], feed: Feed, cores: Cores, options: &Op
             if options.verbose {
                 eprintln!("{}", contender.name());
             }
-            let mut rig = Rig::new(contender, feed, cores, &options.interfaces);
+            let mut rig = Rig::new(contender, feed, cores, options);
             let best = results.entry(contender.name()).or_default();
             round(&mut rig, !matches!(contender, Contender::Testpmd), feed, options, best);
         }
@@ -129,7 +129,7 @@ pub fn cost(contenders: &[Contender<'_>], feed: Feed, cores: Cores, options: &Op
 
 /// With flows in the table, and for long enough to take in all that dpd does by the clock.
 pub fn idle(dpd: Contender<'_>, cores: Cores, options: &Options, report: &mut Report) {
-    let mut rig = Rig::new(dpd, Feed::Frames, cores, &options.interfaces);
+    let mut rig = Rig::new(dpd, Feed::Frames, cores, options);
     rig.offer(Flows::New { first: 0, count: NEW }, NEW_FLOW_RATES[0], Duration::from_millis(500));
     let (started, before) = (Instant::now(), rig.cpu_time());
     std::thread::sleep(Duration::from_secs(if options.quick { 3 } else { 10 }));

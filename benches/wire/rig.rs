@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use causeway_lab::{Dual, Family, Netns, Service, Veth, eventually, output_of, plan};
 
+use crate::Options;
 use crate::contender::{Contender, Running, Setting};
 use crate::threads::{self, Cores};
 use crate::traffic::{Flows, Traffic, Word};
@@ -77,12 +78,15 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// `interfaces`, if any, are the source's, the gateway's two and the sink's.
-    pub fn new(contender: Contender<'_>, feed: Feed, cores: Cores, interfaces: &[String]) -> Self {
+    pub fn new(contender: Contender<'_>, feed: Feed, cores: Cores, options: &Options) -> Self {
         let [source, gateway, sink] = ["source", "gateway", "sink"].map(Netns::new);
         let ends = [(&source, "eth0"), (&gateway, "lan"), (&gateway, "pods"), (&sink, "eth0")];
-        let borrowed: Vec<_> =
-            interfaces.iter().zip(ends).map(|(name, (host, alias))| Borrowed::take(name, host, alias)).collect();
+        let borrowed: Vec<_> = options
+            .interfaces
+            .iter()
+            .zip(ends)
+            .map(|(name, (host, alias))| Borrowed::take(name, host, alias))
+            .collect();
         if borrowed.is_empty() {
             Veth::default().join(ends[0], ends[1]);
             Veth::default().join(ends[2], ends[3]);
@@ -105,6 +109,7 @@ impl Rig {
         generator.connect((plan::OFFICE.v4, 9)).expect("a route into the hop");
         source.forward();
         gateway.forward();
+        options.prepare(&gateway);
         gateway.sysctl("net/ipv4/conf/all/rp_filter", "1");
         // A veth receives by NAPI only if it has GRO or XDP, and takes skbs that way only from a peer without TSO.
         gateway.run("ethtool -K lan gro on");

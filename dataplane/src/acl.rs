@@ -17,6 +17,7 @@ pub(crate) struct Client {
     pub scheme: Scheme,
     /// `None` when a reply is decided and the client may be using any of several links.
     pub link: Option<LinkId>,
+    pub is_decrypted: bool,
 }
 
 impl Client {
@@ -29,12 +30,14 @@ pub(crate) struct Zone {
     pub name: String,
     pub links: Option<Vec<LinkId>>,
     pub sources: Option<PrefixSet>,
+    pub ipsec: bool,
 }
 
 impl Zone {
     pub fn holds(&self, client: &Client) -> bool {
         self.links.as_ref().is_none_or(|links| client.link.map_or(!links.is_empty(), |link| links.contains(&link)))
             && self.sources.as_ref().is_none_or(|sources| sources.contains(client.address))
+            && (!self.ipsec || client.is_decrypted)
     }
 }
 

@@ -98,9 +98,6 @@ impl Banks {
         let head = HEAD_OPEN | flag(tables.policy.mss_clamp, HEAD_CLAMPS_MSS) | placed(run.into(), HEAD_RUN);
         write(&bank[BANK_HEAD..], [head]);
         self.written = Some(tables.clone());
-        if tables.halted {
-            self.close_others();
-        }
     }
 
     /// Says which links can send XDP frames. What leaves by any other is carried at tc.
@@ -123,11 +120,11 @@ impl Banks {
         }
     }
 
-    /// The interface index that a shortcut of any run expects its packets by, and whether that is after routing.
+    /// The interface index that a shortcut of any run expects its packets by, and whether through the kernel.
     pub(crate) fn arrival(&self, shortcut: Shortcut) -> Option<(u32, bool)> {
         let (epoch, arrival) = (Some(shortcut.epoch()).filter(|&epoch| epoch != 0)?, u64::from(shortcut.arrival().0));
         let link = self.word(epoch, BANK_LINKS + 2 * field(arrival, ARRIVAL_LINK) as usize);
-        Some((field(link, LINK_INDEX) as u32, arrival & ARRIVAL_AFTER_ROUTING != 0))
+        Some((field(link, LINK_INDEX) as u32, arrival & ARRIVAL_VIA_KERNEL != 0))
     }
 }
 
@@ -142,6 +139,10 @@ fn write_hops(bank: &[AtomicU64], network: &Network) {
                     hop.macs.first_chunk().filter(|_| !hop.out_port.is_host_port()).map_or(0, |mac| mac_word(*mac));
                 let address = neighbour.map_or(0, |address| address.0.swap_bytes());
                 [fields | flag(neighbour.is_some(), HOP_HAS_ADDRESS), mac, address as u64, (address >> 64) as u64]
+            }
+            HopKey::Route(link) => {
+                let fields = placed(link.0.into(), HOP_LINK) | placed(u16::MAX.into(), HOP_MTU);
+                [fields | HOP_INJECTS | HOP_FORWARDED | HOP_ROUTED, 0, 0, 0]
             }
             HopKey::Inject { link, is_forwarded } => {
                 let mtu = network.link(link).map_or(0, |link| link.mtu);

@@ -176,6 +176,12 @@ impl Counters {
         add(&self.of_link(link)[BYTES], bytes);
     }
 
+    /// Counts a Service's packet that is dropped after it was held.
+    pub(crate) fn record_drop(&self, link: LinkId, service: ServiceId, reason: DropReason, bytes: u64) {
+        add(&self.service_drops[usize::from(service.0)][reason as usize], 1);
+        self.record_unsent(link, Verdict::Dropped(reason), 1, bytes);
+    }
+
     /// Fetches the counts that a new flow on `counter` will write.
     #[inline(always)]
     pub(crate) fn prefetch(&self, counter: CounterId) {

@@ -51,11 +51,10 @@ shared! {
     META_V6: u64 = bits(2, 1);
     /// For each direction: a plain packet changes nothing.
     META_STEADY: u64 = bits(3, 2);
-    /// TCP, UDP, SCTP or ICMP echo. Four values are free.
+    /// TCP, UDP, SCTP, ICMP echo or another. Three values are free.
     META_PROTOCOL: u64 = bits(5, 3);
     /// Three values are free.
     META_PHASE: u64 = bits(8, 4);
-    /// The highest five are free.
     META_FLAGS: u64 = bits(12, 15);
     /// Grows with each flow that the record holds.
     META_GENERATION: u64 = bits(27, 11);
@@ -78,6 +77,10 @@ shared! {
     FLAG_DIRECT: u64 = bits(19, 1);
     FLAG_SUPERSEDED: u64 = bits(20, 1);
     FLAG_SYN_AGAIN: u64 = bits(21, 1);
+    FLAG_DECRYPTED: u64 = bits(22, 1);
+    /// For each direction: which of the routes that marks lead to is its own.
+    FLAG_FORWARD_CHOICE: u64 = bits(23, 2);
+    FLAG_REPLY_CHOICE: u64 = bits(25, 2);
 
     PROTOCOL_TCP: u64 = 0;
     PROTOCOL_UDP: u64 = 1;
@@ -113,7 +116,8 @@ shared! {
     /// The bank that has the stamp, from one on. With zero only the workers know it.
     STAMP_EPOCH: u64 = bits(13, 2);
     ARRIVAL_LINK: u64 = bits(0, 12);
-    ARRIVAL_AFTER_ROUTING: u64 = bits(12, 1);
+    /// The kernel has routed the packet, or decrypted it.
+    ARRIVAL_VIA_KERNEL: u64 = bits(12, 1);
 
     // Where the parts of a bank start, in words. The banks follow each other in one array.
     BANKS: usize = 3;
@@ -152,6 +156,8 @@ shared! {
     HOP_INJECTS: u64 = bits(33, 1);
     /// The kernel then forwards it, and lowers its TTL.
     HOP_FORWARDED: u64 = bits(34, 1);
+    /// It does so by `ORDER_ROUTE`.
+    HOP_ROUTED: u64 = bits(35, 1);
 
     // What the programs count. An entry is four words: packets and bytes, in and out of a link or in each direction.
     /// A CPU's own stripe has an entry for each link, and then for each counter below `STRIPED_COUNTERS`.
@@ -170,6 +176,35 @@ shared! {
     HOLD_PENDING: u64 = bits(16, 16);
     /// In units of 1,024 ns.
     HOLD_UNTIL: u64 = bits(32, 32);
+
+    /// The lines of `BYSTANDER_` words, each about one direction of a connection that is not ours. The upper half of a tuple's
+    /// hash chooses the line.
+    BYSTANDERS: usize = 1 << 16;
+    /// When a packet last left, in units of `1 << SEEN_SHIFT` ticks.
+    BYSTANDER_SEEN: u64 = bits(0, 21);
+    /// Stands for the link that it left by; zero for any.
+    BYSTANDER_LINK: u64 = bits(21, 8);
+    /// One of the `STATE_`s; zero in a free word.
+    BYSTANDER_STATE: u64 = bits(29, 3);
+    /// It was opened from an address of the host's.
+    BYSTANDER_OWN: u64 = bits(32, 1);
+    /// The lowest bits of the hash.
+    BYSTANDER_TAG: u64 = bits(33, 31);
+    SEEN_SHIFT: u32 = 4;
+    STATE_DATAGRAMS: u64 = 1;
+    STATE_OPENING: u64 = 2;
+    STATE_CLOSING: u64 = 3;
+    /// This state and the next last long. In this one no handshake was seen.
+    STATE_MID_STREAM: u64 = 4;
+    STATE_PROVEN: u64 = 5;
+    /// Three minutes and five days, as under Linux.
+    SHORT_LIFE: u64 = 44;
+    LONG_LIFE: u64 = 105_469;
+
+    /// Stands for every protocol that has no ports. Its flows have the protocol's number in their place.
+    PORTLESS: u8 = 255;
+    /// How many different ports the backends of TFTP Services may have.
+    TFTP_PORTS: usize = 4;
 
     /// The slots of one bucket of the index. The word after them is its control word.
     BUCKET_SLOTS: usize = 7;
@@ -194,14 +229,37 @@ shared! {
     HOOK_INGRESS: u8 = 1;
     HOOK_EGRESS: u8 = 2;
     HOOK_LOOPBACK: u8 = 3;
+    HOOK_DECRYPTED: u8 = 4;
     ORDER_OUT: u8 = 1;
     ORDER_INJECT: u8 = 2;
     ORDER_SEND: u8 = 3;
     ORDER_RECALL_INBOUND: u8 = 4;
     ORDER_RECALL_FRONTENDS: u8 = 5;
-    /// With `ORDER_OUT`: the neighbour is the packet's destination, or the IPv4 address that follows.
+    ORDER_ROUTE: u8 = 6;
+    ORDER_ASK: u8 = 7;
+    /// With `ORDER_OUT`: the neighbour is the packet's destination, or what follows: an IPv4 address, or an IPv6 one's number.
     NEXT_DESTINATION: u8 = 1;
     NEXT_GATEWAY: u8 = 2;
+    NEXT_GATEWAY_V6: u8 = 3;
+
+    /// The buffer's priority by which netfilter knows a question. Neither a wire nor a veth carries one.
+    QUESTION_PRIORITY: u32 = 0xca05_0a5c;
+    // Where a question has its fields, from its transport header on. They lie in a TCP option, or in what others carry.
+    /// Sixteen bytes, of which an IPv4 address takes the first four.
+    QUESTION_ADDRESS: usize = 28;
+    QUESTION_PORT: usize = 44;
+    /// A byte that is one if the flow's source will be translated.
+    QUESTION_IS_MASQUERADED: usize = 46;
+    /// A byte that says to whom it is reported: a worker's number, or `EXPLAINER`.
+    QUESTION_ASKER: usize = 47;
+    QUESTION_TICKET: usize = 48;
+    /// Netfilter writes the packet's mark here, as it is routed by, and then the connection's.
+    QUESTION_MARKS: usize = 52;
+    QUESTION_LEN: usize = 60;
+    EXPLAINER: u8 = 255;
+
+    /// The mark of a flow whose source kube-proxy translates.
+    MASQUERADE_MARK: u32 = 0x4000;
     /// The index of `lo` in every network namespace.
     LOOPBACK_INDEX: u32 = 1;
 }
@@ -212,7 +270,7 @@ mod tests {
 
     #[test]
     fn the_fields_of_a_word_do_not_overlap() {
-        let words = ["META_", "SHORTCUT_", "SLOT_", "HEAD_", "LIFETIME_", "LINK_", "HOP_", "HOLD_"];
+        let words = ["META_", "SHORTCUT_", "SLOT_", "HEAD_", "LIFETIME_", "LINK_", "HOP_", "HOLD_", "BYSTANDER_"];
         let parts = [
             ("FLAG_", META_FLAGS),
             ("STAMP_", field(u64::MAX, SHORTCUT_STAMP)),

@@ -13,6 +13,7 @@
 //! | `clock`, `verdict` | the time, and what can become of a packet |
 //! | `spec` | plain descriptions of Services, policy and the network, written by the control plane |
 //! | `address`, `prefix` | addresses and tuples of either family, and longest-prefix matching |
+//! | `prefix_table` | the same for a routing table, which is large and changes |
 //! | `packet` | parsing and rewriting bytes |
 //! | `conntrack` | the flow table that all workers share |
 //! | `route` | where a packet came from and where it goes next |
@@ -43,6 +44,7 @@ mod lb;
 mod nat;
 mod packet;
 mod prefix;
+mod prefix_table;
 mod route;
 pub mod spec;
 mod tables;
@@ -58,12 +60,16 @@ pub use conntrack::{
     PortableFlow, Recovery, Storage, TableSize,
 };
 pub use counters::{Counters, Tally, Traffic};
-pub use decide::{Explanation, Question, Refuser, Step, end_refused, explain, is_carried, renew_shortcuts};
+pub use decide::{
+    Connection, Consult, Explanation, Question, Refuser, Remains, Step, end_refused, explain, is_carried,
+    renew_shortcuts, revise_shortcuts, take_over,
+};
 pub use forward::{Abandoned, Outbox, Pipeline};
 pub use frame::{Frame, MAX_BATCH, Outcome};
 pub use hint::prefetch;
-pub use packet::label::divert_to_host_port;
+pub use packet::label::{divert_to_host_port, gateway_number};
 pub use packet::{ETHERNET_LEN, Summary, inspect, readdress};
-pub use route::{Arrival, LinkId, OutPort, Wiring};
-pub use tables::{BackendTotals, Readiness, ServiceTotals, Tables, TablesBuilder};
+pub use prefix_table::PrefixTable;
+pub use route::{Arrival, LinkId, OutPort, RouteAnswer, RouteQuestion, Routing, Wiring};
+pub use tables::{BackendTotals, Firewall, Readiness, ServiceTotals, Tables, TablesBuilder};
 pub use verdict::{DropReason, Verdict};

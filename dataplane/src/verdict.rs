@@ -9,7 +9,7 @@ pub enum Verdict {
     Passed,
     /// It drew a rejection, an ICMP error or an echo reply.
     Answered,
-    /// A fragment that waits for the rest of its datagram, and is counted when that gets its verdict.
+    /// It waits for the rest of its datagram, or for the firewall's answer, and is counted when it gets its verdict.
     Held,
     Dropped(DropReason),
 }
@@ -73,6 +73,9 @@ drop_reasons! {
     Zone "zone"
         "The packet is in none of the Service's zones."
         "Add the client's zone to `causeway/zones`, or widen a zone under `zones`."
+    Firewall "firewall"
+        "The host's netfilter would not let the client reach the backend."
+        "Look in the chains that `dpctl doctor` names for a rule on the client's address and the backend's."
     ServiceClosed "service-closed"
         "The Service is closed because an annotation that concerns access could not be understood."
         "Correct the annotation that `dpctl services` warns about."
@@ -119,8 +122,8 @@ drop_reasons! {
         "The rest of the datagram did not arrive in time, or its place was needed for a newer one."
         "Look for loss or a fragment filter on the path."
     HostPolicy "host-policy"
-        "The host has a routing rule or an IPsec policy that forwarding would bypass."
-        "Remove what `dpctl status` names."
+        "An IPsec policy blocks the packet, or none covers a reply to a client that came through a tunnel."
+        "Look at `ip xfrm policy`, and at whether the client is still connected."
     Starting "starting"
         "A new flow came before the Services were loaded."
         "Wait for `/readyz`; if it lasts, check access to the API server."

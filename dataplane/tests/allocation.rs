@@ -75,6 +75,7 @@ fn running_and_counting_a_batch_never_allocates() {
     let sticky = spec::ServiceSpec { affinity: Some(60), external_local: true, ..service(2, &[A, B]) };
     let mut builder = TablesBuilder::new(Vec::new());
     builder.set_host(&host.network, &host.policy, &host.wiring);
+    builder.set_routing(host.routing(), &[]);
     builder.set_services([service(0, &[A]), direct, sticky].map(|spec| (spec.name.clone(), Some(Arc::new(spec)))));
     builder.set_readiness(Readiness::Synced);
     let (tables, mut pipeline) = (builder.tables(), Pipeline::new(Arc::new(FlowTable::on_heap(64))));

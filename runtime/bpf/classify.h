@@ -1,7 +1,8 @@
 // Decides whether a packet is ours. It translates nothing, and needs no daemon: all it reads outlives the process.
 #pragma once
 
-#include "index.h"
+#include "bystanders.h"
+#include "label.h"
 
 #define SECOND 1000000000ull
 // How long an inbound conversation other than TCP may be silent.
@@ -64,6 +65,34 @@ VERIFIED_ONCE int is_to_frontend(const struct packet *packet)
     return flags & ADDRESS_EXCLUSIVE || is_to_port_or_range(packet, flags, false);
 }
 
+INLINE bool is_reply_slot(const struct settings *settings, u64 hash)
+{
+    return find_slot(hash, settings->buckets) & SLOT_DIRECTION;
+}
+
+// Whether a datagram with no flow comes from a TFTP server that one of ours has just asked, but from another port.
+VERIFIED_ONCE int answers_tftp(const struct packet *packet)
+{
+    const struct settings *settings = get_settings();
+    if (!settings || !packet)
+        return false;
+#pragma nounroll
+    for (int n = 0; n < TFTP_PORTS && settings->tftp_ports[n]; n++) {
+        u64 rest = (packet->ports & 0xffff0000) | settings->tftp_ports[n] | (u64)IPPROTO_UDP << 32;
+        if (is_reply_slot(settings, hash(settings, &packet->src, &packet->dst, packet->v6, rest)))
+            return true;
+    }
+    return false;
+}
+
+// Whether a packet for a frontend on one of the host's addresses answers a connection that began there.
+VERIFIED_ONCE int answers_host(const struct packet *packet)
+{
+    const struct settings *settings = get_settings();
+    return settings && packet && packet->body == BODY_PORTS && !opens(packet) &&
+           find_bystander(hash_answer(settings, packet), bystanders_time(settings)) & BYSTANDER_OWN;
+}
+
 INLINE bool is_ours(const struct settings *settings, const struct packet *packet, bool after_routing)
 {
     // Addresses are few and stay cached. The index is large, and unlike a worker this cannot fetch its lines ahead.
@@ -71,14 +100,22 @@ INLINE bool is_ours(const struct settings *settings, const struct packet *packet
     if (flags & ADDRESS_EXCLUSIVE)
         return true;
     u64 slot = packet->body == BODY_PORTS ? find_slot(hash_flow(settings, packet), settings->buckets) : 0;
-    return (slot && (after_routing || !(slot & SLOT_AFTER_ROUTING))) ||
-           is_to_port_or_range(packet, flags, after_routing);
+    if (slot && (after_routing || !(slot & SLOT_AFTER_ROUTING)))
+        return true;
+    if (is_to_port_or_range(packet, flags, after_routing))
+        return !(flags & ADDRESS_LOCAL && answers_host(packet));
+    return settings->tftp_ports[0] && packet->protocol == IPPROTO_UDP && answers_tftp(packet);
 }
 
-INLINE bool matches_egress_rule(u32 ifindex, const struct packet *packet)
+INLINE bool is_from_host(const struct packet *packet)
 {
-    u32 rule = find_range(ifindex, &packet->src);
-    return rule && !find_range(rule, &packet->dst);
+    return find_frontend(&packet->src, 0, 0) & ADDRESS_LOCAL || find_range(0, &packet->src) == RANGE_HOST;
+}
+
+VERIFIED_ONCE int matches_egress_rule(u32 ifindex, const struct packet *packet)
+{
+    u32 rule = packet ? find_range(ifindex, &packet->src) : 0;
+    return rule && !find_range(rule, &packet->dst) && !is_from_host(packet);
 }
 
 INLINE void note(void *map, u64 outbound_hash)
@@ -99,21 +136,16 @@ VERIFIED_ONCE int follow_inbound(struct __sk_buff *skb, const struct packet *pac
     if (!settings || !packet || packet->body == BODY_ICMP_ERROR || !settings->has_egress_rules)
         return 0;
     // The hashes are those of the answer.
-    u32 ports = packet->ports << 16 | packet->ports >> 16;
-    u64 flow = hash(settings, &packet->dst, &packet->src, packet->v6, ports | (u64)packet->protocol << 32);
+    u64 flow = hash_answer(settings, packet);
     u64 tag = after_routing ? skb->tc_index : flow & ARRIVAL_TAG;
-    u64 tagged = hash(settings, &packet->dst, &packet->dst, packet->v6, (u16)ports | tag << 48);
+    u64 tagged = hash(settings, &packet->dst, &packet->dst, packet->v6, packet->ports >> 16 | tag << 48);
     if (after_routing) {
         const u64 *original = bpf_map_lookup_elem(&arrivals, &tagged);
         flow = original ? *original : flow;
         const u64 *arrived = bpf_map_lookup_elem(&arrivals, &flow);
         if (arrived && bpf_ktime_get_ns() - *arrived < ARRIVAL_TIMEOUT)
             note(&inbound, flow);
-    } else if (!find_range(arrived_by(skb), &packet->dst)) {
-        return 0;
-    } else if (find_frontend(&packet->dst, 0, 0) & ADDRESS_LOCAL) {
-        note(&inbound, flow);
-    } else {
+    } else if (find_range(arrived_by(skb), &packet->dst) && !(find_frontend(&packet->dst, 0, 0) & ADDRESS_LOCAL)) {
         note(&arrivals, flow);
         skb->tc_index = tag;
         const u64 *original = bpf_map_lookup_elem(&arrivals, &tagged);
@@ -136,6 +168,41 @@ INLINE bool answers_inbound(u64 hash, u8 protocol, u8 tcp_flags)
     return true;
 }
 
+// Whether a packet that is about to leave, and has no flow, is ours after all: by an egress rule, or because it is new and
+// has the tuple of a flow's packets. If not, it is noted. `flow` is the packet, or else the one that it is an error about.
+VERIFIED_ONCE int wants_leaving(struct __sk_buff *skb, const struct packet *packet, const struct packet *flow)
+{
+    const struct settings *settings = get_settings();
+    if (!settings || !packet || !flow)
+        return false;
+    bool leaves_host = skb->ifindex != LOOPBACK_INDEX;
+    u64 hash = hash_flow(settings, flow), now = bystanders_time(settings), link = link_mark(skb->ifindex);
+    u64 old = leaves_host && flow->body == BODY_PORTS ? find_bystander(hash, now) : 0;
+    bool is_known = old && !opens(packet) && (!(old & BYSTANDER_LINK) || (old & BYSTANDER_LINK) == link);
+    if (!is_known && settings->has_egress_rules && matches_egress_rule(skb->ifindex, packet) &&
+        !answers_inbound(hash, flow->protocol, packet->tcp_flags)) {
+        // Or what is left of this flow, once it has ended, would pass for the old connection.
+        if (old)
+            store_bystander(hash, 0, now);
+        return true;
+    }
+    if (!leaves_host || packet->body != BODY_PORTS || skb->tc_index == TRANSLATED)
+        return false;
+    u64 state = next_state(packet, old), own = old & BYSTANDER_OWN;
+    if (!is_known && (packet->protocol != IPPROTO_TCP || opens(packet))) {
+        if (packet->protocol != PORTLESS && is_reply_slot(settings, hash_answer(settings, packet)))
+            return true;
+        own = PLACED(!!(find_frontend(&packet->src, 0, 0) & ADDRESS_LOCAL), BYSTANDER_OWN);
+    }
+    u64 fields = own | link | PLACED(state, BYSTANDER_STATE);
+    if ((old & ~BYSTANDER_TAG) != (fields | PLACED(now, BYSTANDER_SEEN)))
+        store_bystander(hash, fields, now);
+    // The end of a handshake proves both sides, though one may stay silent for long.
+    if (state == STATE_PROVEN && FIELD(old, BYSTANDER_STATE) == STATE_OPENING)
+        move_bystander(hash_answer(settings, packet), STATE_OPENING, STATE_PROVEN, now);
+    return false;
+}
+
 // Where a packet is met. With `br_netfilter`, another proxy's rules act on a frame between a bridge's port and the bridge.
 enum place { BEFORE_ROUTING, AFTER_ROUTING, BEFORE_BRIDGING };
 
@@ -155,16 +222,18 @@ VERIFIED_ONCE int wants_head(struct __sk_buff *skb, const struct packet *packet,
         reverse(&flow);
     else
         flow = *packet;
+    // Translated back, a reply of a flow that gave way to another has that other's tuple.
+    if (after_routing && skb->tc_index == TRANSLATED && is_reply_slot(settings, hash_flow(settings, &flow)))
+        return false;
     if (is_ours(settings, &flow, after_routing))
         return true;
 
     follow_inbound(skb, packet, after_routing);
-    if (!after_routing || !matches_egress_rule(skb->ifindex, packet))
-        return false;
-    u8 tcp_flags = 0;
-    if (packet->protocol == IPPROTO_TCP)
-        bpf_skb_load_bytes(skb, packet->transport + TCP_FLAGS_OFFSET, &tcp_flags, 1);
-    return !answers_inbound(hash_flow(settings, &flow), flow.protocol, tcp_flags);
+    if (after_routing)
+        return wants_leaving(skb, packet, &flow);
+    if (packet->tcp_flags & TCP_RST)
+        move_bystander(hash_answer(settings, packet), 0, STATE_CLOSING, bystanders_time(settings));
+    return false;
 }
 
 INLINE bool may_be_replier(const struct settings *settings, const struct packet *packet)

@@ -34,6 +34,13 @@ INLINE u64 hash_flow(const struct settings *settings, const struct packet *packe
     return hash(settings, &packet->src, &packet->dst, packet->v6, packet->ports | (u64)packet->protocol << 32);
 }
 
+// The hash of the packet's answers.
+INLINE u64 hash_answer(const struct settings *settings, const struct packet *packet)
+{
+    u32 ports = packet->ports << 16 | packet->ports >> 16;
+    return hash(settings, &packet->dst, &packet->src, packet->v6, ports | (u64)packet->protocol << 32);
+}
+
 // No slot is this, since every tag has `HASH_TAKEN`.
 #define LOOK_FURTHER 1
 

@@ -54,6 +54,7 @@ HELPER(long, ringbuf_output, void *ring, void *data, u64 size, u64 flags);
 HELPER(long, set_hash, struct __sk_buff *skb, u32 hash);
 HELPER(long, skb_change_head, struct __sk_buff *skb, u32 length, u64 flags);
 HELPER(long, skb_change_type, struct __sk_buff *skb, u32 type);
+HELPER(long, skb_get_xfrm_state, struct __sk_buff *skb, u32 index, void *state, u32 size, u64 flags);
 HELPER(long, skb_load_bytes, const struct __sk_buff *skb, u32 offset, void *to, u32 length);
 HELPER(long, skb_load_bytes_relative, const struct __sk_buff *skb, u32 offset, void *to, u32 length, u32 start);
 HELPER(long, skb_pull_data, struct __sk_buff *skb, u32 length);

@@ -12,14 +12,34 @@ struct __attribute__((packed)) label {
 #define GUARD_INGRESS 0xca51
 #define GUARD_EGRESS 0xca52
 #define GUARD_MARK 0x0005
+// Has been ours, and so is no bystander at any later hook.
+#define TRANSLATED 0xca53
 
-// Clears either guard, so that it lets a packet past one hook only.
+// A question to the firewall, which also has `QUESTION_PRIORITY` until the kernel forwards it.
+#define ASKING 0xca54
+
+// Whether the packet is a question. Whoever else claims that loses the claim.
+INLINE bool is_question(struct __sk_buff *skb)
+{
+    if (skb->tc_index != ASKING)
+        return false;
+    // A redirect keeps the mark, and clears the priority.
+    if (skb->mark == GUARD_MARK) {
+        skb->mark = 0;
+        skb->priority = QUESTION_PRIORITY;
+    }
+    if (skb->priority != QUESTION_PRIORITY)
+        skb->tc_index = 0;
+    return skb->tc_index == ASKING;
+}
+
+// Uses either guard up, so that it lets a packet past one hook only.
 INLINE bool is_guarded(struct __sk_buff *skb, u32 guard)
 {
     u32 found = skb->tc_index;
     if (found != GUARD_INGRESS && found != GUARD_EGRESS)
         return false;
-    skb->tc_index = 0;
+    skb->tc_index = TRANSLATED;
     if (found == GUARD_INGRESS) {
         if (skb->mark != GUARD_MARK)
             return false;

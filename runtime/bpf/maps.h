@@ -18,13 +18,16 @@ struct settings {
     u64 key[8];
     u32 buckets;
     u32 host_port;
-    u64 has_egress_rules;
+    u32 has_egress_rules;
+    u32 has_tunnels;
     // What this run writes into its banks; zero if the workers carry everything.
     u32 run;
     // How many CPUs have a stripe of `counts` to themselves. All others share the one after those.
     u32 stripes;
     // The nanoseconds by which dpd's monotonic clock is ahead of the kernel's, in a time namespace.
     u64 clock_offset;
+    // The ports that take TFTP requests, in network order, and then zeros.
+    u16 tftp_ports[TFTP_PORTS];
 };
 
 // What memory that is shared with dpd is made of.
@@ -96,6 +99,10 @@ MAP(allowances, BPF_MAP_TYPE_ARRAY, u32, struct allowance, SOCKET_PLACES, BPF_F_
 MAP(links, BPF_MAP_TYPE_HASH, u32, struct link, 16384, BPF_F_NO_PREALLOC);
 MAP(frontends, BPF_MAP_TYPE_HASH, struct frontend, u32, 262144, BPF_F_NO_PREALLOC);
 MAP(ranges, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 65536, BPF_F_NO_PREALLOC);
+// The IPsec tunnel that each source lies behind, in scope zero.
+MAP(tunnels, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 262144, BPF_F_NO_PREALLOC);
+// The IPv6 gateways, by the numbers that stand for them in an order.
+MAP(gateways, BPF_MAP_TYPE_HASH, u32, union address, 65536, BPF_F_NO_PREALLOC);
 // Packets of ours that were dropped here, by cause.
 enum loss { LOSS_NO_SOCKET, LOSS_NOT_CARRIED };
 MAP(losses, BPF_MAP_TYPE_ARRAY, u32, u64, 2, 0);

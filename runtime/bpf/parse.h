@@ -11,7 +11,9 @@
 #define IPV6_OFFSET 0xfff8
 #define ICMP_HEADER_LENGTH 8
 #define TCP_FLAGS_OFFSET 13
+#define TCP_FIN 0x01
 #define TCP_SYN 0x02
+#define TCP_RST 0x04
 #define TCP_ACK 0x10
 #define MAPPED_PREFIX 0xffff0000
 
@@ -30,6 +32,7 @@ enum piece { WHOLE, FIRST_FRAGMENT, LATER_FRAGMENT };
 struct packet {
     union address src, dst;
     // As they lie in the packet. An echo request's identifier is its source port, and a reply's its destination port.
+    // A protocol with no ports counts as `PORTLESS`, and has its number in the place of both.
     u32 ports;
     u32 fragment_id;
     u32 transport;
@@ -39,6 +42,8 @@ struct packet {
     u8 v6;
     u8 body;
     u8 piece;
+    // At tc only.
+    u8 tcp_flags;
 };
 
 INLINE void set_ipv4(union address *address, u32 bits)
@@ -200,6 +205,28 @@ INLINE void parse_icmp(const struct __sk_buff *skb, struct packet *packet)
     }
 }
 
+INLINE void parse_ports(const struct __sk_buff *skb, struct packet *packet)
+{
+    struct __attribute__((packed)) {
+        u32 ports;
+        u8 between[TCP_FLAGS_OFFSET - sizeof(u32)], flags;
+    } tcp;
+    if (packet->protocol == IPPROTO_TCP && !bpf_skb_load_bytes(skb, packet->transport, &tcp, sizeof tcp)) {
+        packet->ports = tcp.ports;
+        packet->tcp_flags = tcp.flags;
+    } else if (bpf_skb_load_bytes(skb, packet->transport, &packet->ports, sizeof packet->ports)) {
+        return;
+    }
+    packet->body = BODY_PORTS;
+}
+
+INLINE void make_portless(struct packet *packet)
+{
+    packet->ports = packet->protocol * 0x01000100u;
+    packet->protocol = PORTLESS;
+    packet->body = BODY_PORTS;
+}
+
 // Reads the IP packet at `at` into `packet`, which is all zeros but for `v6`.
 VERIFIED_ONCE int parse(struct __sk_buff *skb, u32 at, struct packet *packet)
 {
@@ -213,7 +240,9 @@ VERIFIED_ONCE int parse(struct __sk_buff *skb, u32 at, struct packet *packet)
         packet->body = BODY_HIDDEN;
     else if (packet->protocol == (packet->v6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP))
         parse_icmp(skb, packet);
-    else if (has_ports(packet->protocol) && !bpf_skb_load_bytes(skb, packet->transport, &packet->ports, 4))
-        packet->body = BODY_PORTS;
+    else if (has_ports(packet->protocol))
+        parse_ports(skb, packet);
+    else
+        make_portless(packet);
     return true;
 }

@@ -120,10 +120,13 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook
     if (!is_framed)
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     keep_order(settings, &packet, skb->gso_segs, fate);
+    u32 exit = ifindex;
+    if (hook == HOOK_INGRESS && tunnel_of(skb, &exit))
+        hook = HOOK_DECRYPTED;
     if (skb->vlan_present || is_vlan(skb->protocol))
         bpf_loop(MAX_VLAN_TAGS, pop_tag, &payload, 0);
     if (skb->vlan_present || !is_ip(skb->protocol) || (!payload.at && bpf_skb_change_head(skb, ETH_HLEN, 0)) ||
-        !write_label(skb, hook, ifindex, came_by))
+        !write_label(skb, hook, exit, came_by))
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     // Forget the queue that it came by, so that the packet's hash chooses the worker.
     skb->queue_mapping = 0;
@@ -134,7 +137,7 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook
 SECTION("tc") int causeway_in(struct __sk_buff *skb)
 {
     const struct settings *settings = get_settings();
-    if (is_guarded(skb, GUARD_INGRESS) || !settings)
+    if (is_guarded(skb, GUARD_INGRESS) || is_question(skb) || !settings)
         return TC_ACT_UNSPEC;
     return steer(skb, settings, HOOK_INGRESS);
 }
@@ -155,6 +158,9 @@ INLINE int enter_host_port(struct __sk_buff *skb, const struct settings *setting
 SECTION("tc") int causeway_out(struct __sk_buff *skb)
 {
     const struct settings *settings = get_settings();
+    // It gets here only if our nftables table has just gone.
+    if (skb->tc_index == ASKING)
+        return TC_ACT_SHOT;
     if (is_guarded(skb, GUARD_EGRESS) || !settings)
         return TC_ACT_UNSPEC;
     if (skb->ifindex == settings->host_port)
@@ -169,8 +175,15 @@ INLINE int send_out(struct __sk_buff *skb, u32 link, struct label next)
     const struct iphdr *v4 = (void *)(long)skb->data + ETH_HLEN;
     const struct ipv6hdr *v6 = (void *)v4;
     void *end = (void *)(long)skb->data_end;
-    if (next.kind == NEXT_GATEWAY)
-        set_ipv4(&address, next.ifindex);
+    u32 number = next.ifindex;
+    const union address *gateway = next.kind == NEXT_GATEWAY_V6 ? bpf_map_lookup_elem(&gateways, &number) : 0;
+    // An IPv6 neighbour that is no gateway is the destination.
+    if (next.kind == NEXT_GATEWAY_V6)
+        next.kind = NEXT_DESTINATION;
+    if (gateway)
+        address = *gateway;
+    else if (next.kind == NEXT_GATEWAY)
+        set_ipv4(&address, number);
     else if (next.kind == NEXT_DESTINATION && skb->protocol == BE16(ETH_P_IP) && (void *)(v4 + 1) <= end)
         set_ipv4(&address, v4->daddr);
     else if (next.kind == NEXT_DESTINATION && skb->protocol == BE16(ETH_P_IPV6) && (void *)(v6 + 1) <= end)
@@ -197,6 +210,11 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
         return recall_inbound(skb, ifindex);
     if (order.kind == ORDER_RECALL_FRONTENDS)
         return recall_frontends(skb, ifindex);
+    if (order.kind == ORDER_ASK) {
+        skb->tc_index = ASKING;
+        skb->mark = GUARD_MARK;
+        return ifindex == skb->ifindex && is_question(skb) ? TC_ACT_UNSPEC : bpf_redirect(ifindex, BPF_F_INGRESS);
+    }
     if (order.kind == ORDER_INJECT && ifindex == skb->ifindex)
         return TC_ACT_OK;
     skb->tc_index = order.kind == ORDER_INJECT ? GUARD_INGRESS : GUARD_EGRESS;
@@ -204,6 +222,9 @@ SECTION("tc") int causeway_order(struct __sk_buff *skb)
         skb->mark = GUARD_MARK;
         return bpf_redirect(ifindex, BPF_F_INGRESS);
     }
+    // `TC_ACT_OK` would overwrite the guard.
+    if (order.kind == ORDER_ROUTE)
+        return TC_ACT_UNSPEC;
     if (order.kind == ORDER_OUT)
         return send_out(skb, ifindex, labels[0]);
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);

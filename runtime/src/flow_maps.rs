@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use causeway_dataplane::{Banks, TableSize};
 use libbpf_rs::MapCore;
 
+use crate::Bystanders;
 use crate::lines::Lines;
 use crate::pins::{Pinned, Pins};
 
@@ -66,12 +67,13 @@ impl FlowMaps {
         Ok(made)
     }
 
-    /// Unpins all maps but these. An old program that is still attached somewhere carries nothing from then on.
+    /// Unpins all flow maps but these. An old program that is still attached somewhere carries nothing from then on.
     pub(crate) fn retire_all_but(pins: &Pins, ids: Ids) {
         let banks =
             pins.ids(Pinned::Map).filter(|id| !ids.contains(id)).filter_map(|id| open(pins, id, BANKS, Banks::LINES));
         banks.flat_map(|banks| banks.memory()).for_each(|memory| Banks::new(Box::new(memory)).close_others());
-        pins.retain(Pinned::Map, |id| ids.contains(&id));
+        let bystanders = Bystanders::pinned(pins).map(|lines| lines.id);
+        pins.retain(Pinned::Map, |id| ids.contains(&id) || Some(id) == bystanders);
     }
 }
 

@@ -6,14 +6,17 @@
 //! |---|---|
 //! | `mapping`, `raw_socket`, `rcu` | memory from `mmap`, socket calls that `nix` lacks, and publishing to the workers |
 //! | `heap` | keeps the process's memory from growing |
+//! | `reports` | the firewall's answers to the workers |
 //! | `tcx` | the hooks that the programs hang on |
-//! | `pins`, `lines`, `flow_maps` | what is kept in bpffs, arrays shared with the programs, and the flows in those |
+//! | `pins`, `lines` | what is kept in bpffs, and arrays shared with the programs |
+//! | `bystanders`, `flow_maps` | the connections that are not ours, and the flows, in such arrays |
 //! | `steering` | loads the programs in `bpf/`, and tells them what is ours and how to forward open flows |
 //! | `port` | the trait by which a worker receives and sends, over AF_XDP and packet sockets |
 //! | `features` | what the kernel has of all this |
 //! | `worker` | the pinned threads that take frames from the ports, through the pipeline, and back |
 //! | `state` | the state directory: what outlives the process |
 
+mod bystanders;
 pub mod features;
 mod flow_maps;
 pub mod heap;
@@ -23,14 +26,17 @@ pub mod pins;
 mod port;
 mod raw_socket;
 mod rcu;
+mod reports;
 pub mod state;
 pub mod steering;
 pub mod tcx;
 pub mod worker;
 
+pub use bystanders::Bystanders;
 pub use flow_maps::FlowMaps;
 pub use mapping::Mapping;
 pub use port::FrameSize;
 pub use port::xsk::SocketDrops;
-pub use raw_socket::set_option;
+pub use raw_socket::{link_address, set_option};
 pub use rcu::Publisher;
+pub use reports::Reports;

@@ -20,14 +20,19 @@ impl<T> Publisher<T> {
         self.collect();
     }
 
-    /// Frees the old values that no reader holds any more.
-    pub fn collect(&mut self) {
+    /// Frees the old values that no reader holds any more, and says whether that was all of them.
+    pub fn collect(&mut self) -> bool {
         // A swap turns every reader's borrow into a counted reference, so a count of one is ours alone.
         self.retired.retain(|old| Arc::strong_count(old) > 1);
+        self.retired.is_empty()
     }
 
-    pub fn current(&self) -> Arc<T> {
-        self.current.load_full()
+    /// A copy, which may be kept for long without counting as a reader.
+    pub fn current(&self) -> Arc<T>
+    where
+        T: Clone,
+    {
+        Arc::new(T::clone(&self.current.load()))
     }
 
     /// The readers' end.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::Command;
 
-use causeway_lab::{Netns, output_of};
+use causeway_lab::{Netns, Process, output_of};
 use causeway_runtime::tcx::{Line, Side};
 
 /// Links, addresses, routes, rules, fixed neighbours, programs, firewall and sysctls, a line for each.
@@ -88,4 +88,12 @@ pub fn attach_foreign_tc(host: &Netns, interface: &str, priority: u16) {
 pub fn foreign_tc_programs(host: &Netns, interface: &str) -> usize {
     let filters = host.sh(&format!("tc filter show dev {interface} ingress; tc filter show dev {interface} egress"));
     filters.matches("foreign-tc.o").count()
+}
+
+/// Makes a gateway unfit until the process ends: it has a firewall to ask, and somebody else has its log group.
+pub fn make_unfit(host: &Netns) -> Process {
+    let mut squatter = host.spawn("tcpdump -n -i nflog:51712");
+    squatter.wait_for_log("listening on");
+    host.nft("table inet guard { chain it { type filter hook forward priority 0; ip saddr 192.0.0.8 drop; }; }");
+    squatter
 }

@@ -18,6 +18,7 @@ mod demo;
 mod diagnosis;
 mod fleet;
 mod forwarding;
+mod host_network;
 mod host_traffic;
 mod isolation;
 mod kernel_path;

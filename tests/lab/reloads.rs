@@ -11,6 +11,9 @@ use crate::traffic::{self, KEPT, NODE_PORT, WEB, WEB_CLUSTER_IP};
 const RELOADS: usize = 16;
 const ZONED: Dual = plan::ingress_ip(3);
 const EXTERNAL: Dual = plan::ingress_ip(4);
+/// Addresses to translate to, which the neighbours route to the gateway.
+const SPARE: Dual = plan::ingress_ip(200);
+const SPARE_ON_PODS: Dual = plan::ingress_ip(201);
 
 /// A config in which each key that reloads has one of several values, or none.
 fn random_config(rng: &mut Rng) -> Value {
@@ -22,12 +25,15 @@ fn random_config(rng: &mut Rng) -> Value {
             {"scheme": "internet-facing", "internalSources": inside.subnets()},
         ]));
         (entry["name"], entry["attach"]) = (json!(name), pick(json!(["xdp", "tc"])));
+        entry["snatAddresses"] = pick(json!([null, null, (name == "wan").then(|| SPARE.both())]));
         entry["reversePath"] = pick(json!(["strict", "strict", "strict", "loose"]));
         entry
     };
     let mut interfaces = vec![interface("wan", plan::OFFICE), interface("lan", plan::LAN)];
     let more = pick(json!([[], ["pods"], ["pods", "pod0"], ["pod*"]]));
-    interfaces.extend(more.as_array().unwrap().iter().map(|name| json!({"name": name, "scheme": "internal"})));
+    let sources = pick(json!([null, SPARE_ON_PODS.both()]));
+    let inner = |name| json!({"name": name, "scheme": "internal", "snatAddresses": sources});
+    interfaces.extend(more.as_array().unwrap().iter().map(inner));
     let (everybody, office) = (["0.0.0.0/0", "::/0"], plan::OFFICE.subnets());
     json!({
         "manifests": pick(json!([["services/"], ["services/objects.json"]])),
@@ -39,10 +45,13 @@ fn random_config(rng: &mut Rng) -> Value {
             {}, {"sourceRanges": everybody}, {"sourceRanges": office}, {"addresses": plan::GATEWAY_LAN.subnets()},
         ])),
         "externalIPs": pick(json!([{}, {"allow": plan::INGRESS_CIDRS}])),
-        "egress": traffic::config()["egress"],
+        "egress": pick(json!([
+            [], [{"from": plan::CLUSTER_CIDRS, "interface": "wan"}], [{"from": everybody, "interface": "wan", "except": office}],
+            [{"from": plan::CLUSTER_CIDRS, "interface": "wan", "addresses": SPARE.both()}],
+        ])),
         "snat": {"ports": pick(json!(["49152-65535", "40000-40999", "61000-65535"])), "always": pick(json!([true, false]))},
         "mssClamp": pick(json!([true, false])),
-        "routing": {"ignoreRules": pick(json!([[], [100]]))},
+        "firewall": pick(json!(["consult", "bypass"])),
         "conntrack": {"maxFlows": 16384, "timeouts": {"udp": pick(json!(["5m", "1h"])), "udpExchange": "5m",
             "tcpEstablished": pick(json!(["1h", null]))}},
         "probes": pick(json!([{}, {"interval": "3s"}])),
@@ -77,6 +86,8 @@ fn whatever_the_new_config_admits_goes_on_through_a_reload() {
     let (net, mut rng) = (Topology::new(), Rng::with_seed(seed));
     let (_servers, _outside) =
         (net.serve_backends(), Server::start(&net.internet, "outside", &plan::STRANGER.ports(80)));
+    // With no egress rule a pod is routed as it is.
+    net.internet.route(plan::CLUSTER_CIDRS, plan::GATEWAY_WAN);
     let zoned = Service::new("zoned", plan::cluster_ip(12)).load_balancer([ZONED]).annotate("causeway/zones", "staff");
     let external = Service::new("external", plan::cluster_ip(13)).external_ips([EXTERNAL]);
     let objects =

@@ -1,6 +1,6 @@
 //! What a running `dpd` says about itself.
 
-use causeway_lab::{Dpd, eventually};
+use causeway_lab::{Dpd, Netns, built_program, eventually, output_of};
 
 /// Waits until `dpctl stats` has counted a drop for the reason, which shows that a silence was meant.
 #[track_caller]
@@ -31,4 +31,12 @@ pub fn attachment(dpd: &Dpd, name: &str) -> Option<String> {
     let status = dpd.ctl("status");
     let interface = status["interfaces"].as_array()?.iter().find(|interface| interface["name"] == name)?;
     Some(interface["attachment"].as_str()?.to_owned())
+}
+
+/// Waits until new flows are put to the host's firewall, or no longer are.
+#[track_caller]
+pub fn await_asking(host: &Netns, is_asking: bool) {
+    eventually("dpd has seen the ruleset", || host.run("nft list tables").contains("causeway-questions") == is_asking);
+    // The loop answers between two of its steps, so the workers know too.
+    output_of(host.command(built_program("dpctl")).arg("status"));
 }

@@ -1,4 +1,4 @@
-//! Runs tests inside guests: `links`, which needs devices that many kernels lack, and some of the lab's own.
+//! Runs tests inside guests: `links` and `ipsec`, which need what many kernels lack, and some of the lab's own.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -7,8 +7,9 @@ use causeway_lab::{Guest, Linux, built_program, output_of};
 use serde_json::Value;
 
 /// Those whose outcome depends most on the kernel, but for the few that need an API server or a program that guests lack.
-const LAB_TESTS: &str = "boot:: cni:: forwarding:: host_traffic:: kernel_path:: traffic::datagrams:: traffic::icmp:: traffic::path_mtu:: \
+const LAB_TESTS: &str = "boot:: cni:: forwarding:: host_network:: host_traffic:: kernel_path:: traffic::datagrams:: traffic::icmp:: traffic::path_mtu:: \
     --skip an_endpoint_change --skip the_hosts_firewall --skip cross_openvpn --skip cross_wireguard \
+    --skip each_shape --skip moving:: --skip a_flood_at --skip a_refusal_is_explained --skip rule_sets:: \
     --skip fifty_kills --skip of_a_tunnel_and --skip a_capture_has";
 
 fn lab_tests() -> PathBuf {
@@ -31,7 +32,7 @@ fn run_inside(linux: Linux, tests: &Path, arguments: &str) {
 }
 
 fn links(linux: Linux) {
-    run_inside(linux, &std::env::current_exe().unwrap(), "--ignored links::");
+    run_inside(linux, &std::env::current_exe().unwrap(), "--ignored ipsec:: links::");
 }
 
 #[test]

@@ -173,6 +173,23 @@ fn ipip_to_any_node() {
     move_bulk(&rig.far, "host", [plan::GATEWAY_LAN.port(Family::V4, OWN_PORT)]);
 }
 
+/// Clients in the VRF reach a backend in it, to which the main table has no route.
+#[test]
+#[ignore = "runs in guests"]
+fn a_vrf() {
+    let mut rig = Rig::new();
+    rig.net.gateway.ip("link add red up type vrf table 9");
+    rig.make_each(["ip link add it link under master red type macvlan", "ip link add it link under type macvlan"]);
+    for (link, own) in [("lan", plan::GATEWAY_LAN), ("pods", plan::GATEWAY_PODS)] {
+        rig.net.gateway.ip(&format!("address flush dev {link} scope global\nlink set {link} master red"));
+        rig.net.gateway.add_address(link, own);
+    }
+    exercise_service(&rig.far, "a", WEB.ports(80));
+    exercise_service(&rig.net.lan, "far", FAR.ports(80));
+    let from_main = Client::tcp(&rig.net.pod).probe(FAR.port(Family::V4, 80), Duration::from_secs(2));
+    assert_eq!(from_main.server(), None);
+}
+
 #[test]
 #[ignore = "runs in guests"]
 fn vxlan() {

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use causeway_dataplane::spec::{FrontendKind, PortSpec, Protocol, ServiceName};
-use causeway_dataplane::{DropReason, FlowTable, LinkId, Question, Tables, TablesBuilder, Tick, Verdict, explain};
+use causeway_dataplane::{
+    Consult, DropReason, FlowTable, LinkId, Question, Tables, TablesBuilder, Tick, Verdict, explain,
+};
 
 use super::{ExplainRequest, Explanation, Outcome, Step, Target};
 
@@ -34,6 +36,7 @@ impl ExplainRequest {
         node_port_addresses: &[IpAddr],
         table: &FlowTable,
         now: Tick,
+        consult: Consult<'_>,
     ) -> Result<Explanation, ExplainError> {
         let tables = builder.tables();
         let link = self.interface.as_deref().map(|name| link_named(tables, name)).transpose()?;
@@ -43,7 +46,7 @@ impl ExplainRequest {
         };
         frontends.retain(|frontend| frontend.is_ipv6() == self.from.is_ipv6());
         let from = SocketAddr::new(self.from, self.from_port.unwrap_or(ANY_PORT));
-        let ask = |&to: &SocketAddr| (to, explain(tables, table, now, &Question { protocol, from, to, link }));
+        let ask = |&to: &SocketAddr| (to, explain(tables, table, now, &Question { protocol, from, to, link }, consult));
         let mut answers: Vec<_> = frontends.iter().take(MAX_LISTED).map(ask).collect();
         // An outsider who names a Service means its node port rather than its ClusterIP.
         answers.sort_by_key(|(_, told)| told.verdict == Verdict::Dropped(DropReason::InternalOnly));

@@ -65,7 +65,9 @@ fn restrictions(_: &Config, root: &Field) -> Checked {
     let zones = root.get("zones").into_iter().flat_map(|zones| zones.named()).map(|(_, zone)| zone);
     let sections = zones.chain(root.get("nodePorts")).chain(root.get("externalIPs"));
     let blank = sections.flat_map(|section| section.keys()).find(|(_, list)| list.is_null());
-    blank.map_or(Ok(()), |(_, list)| Err(list.expected("a list, `[]` for none, or remove the key")))
+    let expected =
+        |is_flag| if is_flag { "`true`, or remove the key" } else { "a list, `[]` for none, or remove the key" };
+    blank.map_or(Ok(()), |(key, value)| Err(value.expected(expected(key == "ipsec"))))
 }
 
 fn zones(config: &Config, root: &Field) -> Checked {
@@ -74,7 +76,7 @@ fn zones(config: &Config, root: &Field) -> Checked {
         for (interface, field) in zone.interfaces.iter().flatten().zip(body.at("interfaces").items()) {
             listed(config, &owner, interface, &field)?;
         }
-        ensure(zone.interfaces.is_some() || zone.sources.is_some(), || {
+        ensure(zone.interfaces.is_some() || zone.sources.is_some() || zone.ipsec, || {
             name.fault(format!("{owner} gives no list, so it would hold everybody; add `interfaces` or `sources`"))
         })?;
     }

@@ -74,7 +74,7 @@ pub struct Config {
     /// The programs forward open flows.
     #[default(true)]
     pub kernel_path: bool,
-    pub routing: RoutingConfig,
+    pub firewall: FirewallMode,
     pub workers: WorkersConfig,
     #[serde(with = "As::<spelling::Path>")]
     #[default(DEFAULT_STATE_DIR.into())]
@@ -105,6 +105,15 @@ pub enum ApiAccess {
     #[default]
     InCluster,
     Kubeconfig(PathBuf),
+}
+
+/// Whether a new flow needs the host's netfilter to accept it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FirewallMode {
+    #[default]
+    Consult,
+    Bypass,
 }
 
 /// One entry of `interfaces`.
@@ -158,7 +167,7 @@ pub enum ReversePath {
     Loose,
 }
 
-/// One entry of `zones`. It gives at least one list.
+/// One entry of `zones`. It gives a list, or `ipsec`.
 #[derive(Clone, Debug, PartialEq, Eq, Default, Deserialize)]
 #[serde(default)]
 pub struct ZoneConfig {
@@ -169,6 +178,8 @@ pub struct ZoneConfig {
     pub interfaces: Option<Vec<String>>,
     #[serde(with = "As::<Option<Vec<Range>>>")]
     pub sources: Option<Vec<IpNet>>,
+    /// Only what the kernel has decrypted.
+    pub ipsec: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Default, Deserialize)]
@@ -244,14 +255,6 @@ struct TimeoutKeys {
     sctp: u32,
     #[serde(with = "As::<Timeout>")]
     icmp: u32,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct RoutingConfig {
-    /// The priorities of `ip rule`s that Service traffic may skip.
-    #[serde(with = "As::<Vec<Number<0, { u32::MAX }>>>")]
-    pub ignore_rules: Vec<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Default, Deserialize)]

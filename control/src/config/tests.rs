@@ -41,7 +41,7 @@ serviceCIDRs: [10.43.0.0/16]
 interfaces:
   - {name: "tun*", scheme: internal}
   - {name: eth9, scheme: internet-facing, internalSources: [10.0.0.0/8], snatAddresses: [10.0.0.7], attach: tc, reversePath: loose}
-zones: {vpn: {interfaces: [tun0]}, dc: {sources: [172.17.0.1]}}
+zones: {vpn: {interfaces: [tun0]}, dc: {sources: [172.17.0.1], ipsec: true}}
 nodePorts: {addresses: [192.168.50.0/24], sourceRanges: []}
 externalIPs: {allow: [192.0.2.0/24]}
 egress: [{from: [10.8.0.0/24], interface: eth9, except: [10.0.0.0/8], addresses: [203.0.113.2]}]
@@ -52,7 +52,7 @@ conntrack:
              udpExchange: 7, udpDns: 8, sctp: 1d, icmp: 0.5m}
 mssClamp: false
 kernelPath: false
-routing: {ignoreRules: [0, 5210]}
+firewall: bypass
 workers: {cores: [3, 1], busyPoll: true}
 stateDir: state
 healthzBindAddress: "[::]:1"
@@ -107,8 +107,8 @@ offline: {tun0: {addresses: [10.8.0.1/24], routes: [0.0.0.0/0], mtu: 1400}}
         service_cidrs: vec![net("10.43.0.0/16")],
         interfaces: vec![tunnels, nic],
         zones: vec![
-            ZoneConfig { name: "vpn".into(), interfaces: Some(vec!["tun0".into()]), sources: None },
-            ZoneConfig { name: "dc".into(), interfaces: None, sources: Some(vec![net("172.17.0.1/32")]) },
+            ZoneConfig { name: "vpn".into(), interfaces: Some(vec!["tun0".into()]), sources: None, ipsec: false },
+            ZoneConfig { name: "dc".into(), interfaces: None, sources: Some(vec![net("172.17.0.1/32")]), ipsec: true },
         ],
         node_ports: NodePortsConfig { addresses: Some(vec![net("192.168.50.0/24")]), source_ranges: Some(vec![]) },
         external_ips: ExternalIpsConfig { allow: Some(vec![net("192.0.2.0/24")]) },
@@ -122,7 +122,7 @@ offline: {tun0: {addresses: [10.8.0.1/24], routes: [0.0.0.0/0], mtu: 1400}}
         conntrack: ConntrackConfig { max_flows: 1024, timeouts },
         mss_clamp: false,
         kernel_path: false,
-        routing: RoutingConfig { ignore_rules: vec![0, 5210] },
+        firewall: FirewallMode::Bypass,
         workers: WorkersConfig { cores: vec![3, 1], busy_poll: true },
         state_dir: "/etc/cw/state".into(),
         data_dir: "/etc/cw/state/data".into(),

@@ -102,6 +102,7 @@ impl Gateway {
                     self.read_host_sockets();
                 },
                 changes = self.host.changed() => self.follow_kernel(changes),
+                () = self.datapath.revision_due() => self.datapath.revise(),
                 () = self.fleet.changed() => {}
                 Some(call) = self.servers.next_call() => self.answer(call),
                 _ = clock.tick() => {
@@ -216,7 +217,8 @@ impl Gateway {
             Request::Flows(query) => self.datapath.send_flows(query.clone(), call),
             Request::Samples(query) => self.datapath.send_samples(query.clone(), call),
             Request::Explain(request) => {
-                let reply = self.datapath.explain(request, self.host.policy());
+                let reply =
+                    self.datapath.explain(request, self.host.policy(), &|frame| self.host.consult_firewall(frame));
                 call.answer(reply);
             }
             &Request::Drain(draining) => {
@@ -252,6 +254,7 @@ impl Gateway {
             self.config.retry();
         }
         if ticks.is_multiple_of(RECONCILE_TICKS) {
+            self.host.verify_routes();
             self.follow_kernel(Changes::ALL);
         } else if self.host.is_unsettled() || is_new_second && !self.host.has_all_programs(&self.datapath) {
             self.reconcile();
@@ -259,6 +262,7 @@ impl Gateway {
         if ticks.is_multiple_of(REMINDER_TICKS) {
             self.notices.remind();
         }
+        self.host.check_firewall(&mut self.datapath);
         if is_new_second {
             self.datapath.check();
             self.host.ask_neighbours(self.datapath.builder());

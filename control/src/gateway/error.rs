@@ -16,8 +16,6 @@ use crate::kernel::KernelError;
 pub enum GatewayError {
     #[error("none of the `interfaces` ({listed}) exists; this host has {present}")]
     NoInterface { listed: String, present: String },
-    #[error("{0}")]
-    HostPolicy(String),
     #[error("{link:?}: {cause}")]
     Sockets { link: String, cause: WorkerError },
     #[error("`{key}`: {cause}")]

@@ -54,12 +54,13 @@ pub fn run(config_path: &Path, config: Config, log_lines_lost: impl Fn() -> u64)
     outcome
 }
 
-/// Removes what a gateway with this config put into the kernel, the state directory and the data directory.
+/// Hands the open flows to the kernel, and removes what a gateway with this config put there and into its directories.
 pub fn cleanup(config: &Config) -> Result<(), GatewayError> {
     kernel::check_capabilities()?;
     let state = StateDir::open(&config.state_dir)?;
     let _alone = NamespaceLock::take()?;
     let kernel = Kernel::open()?;
+    state.stored_flows().iter().for_each(|flows| datapath::move_out(flows, &config.conntrack.timeouts));
     kernel.cleanup(state.path()).and(kernel.reopen_frontends())?;
     if config.data_dir.exists() {
         StateDir::open_lasting(&config.data_dir)?.clear(&[])?;

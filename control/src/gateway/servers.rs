@@ -1,6 +1,7 @@
 //! Runs the health endpoints, the metrics endpoint and the control socket, and keeps current what they say.
 
 use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -34,7 +35,10 @@ impl Servers {
         let ((caller, calls), mut tasks) = (mpsc::channel(64), JoinSet::new());
         let listen = |key, address| Listener::bind(address).map_err(|cause| GatewayError::Listen { key, cause });
         if let Some(address) = config.healthz_bind_address {
-            let listener = listen("healthzBindAddress", address)?;
+            // A load balancer probes in either family, so `0.0.0.0` means both, as it does to kube-proxy.
+            let both = (address.ip() == Ipv4Addr::UNSPECIFIED).then(|| (Ipv6Addr::UNSPECIFIED, address.port()).into());
+            let listener = both.and_then(|both| Listener::bind(both).ok());
+            let listener = listener.map_or_else(|| listen("healthzBindAddress", address), Ok)?;
             tasks.spawn_local(http::serve_health(listener, health.subscribe(), audience.subscribe()));
         }
         if let Some(address) = config.metrics_bind_address {

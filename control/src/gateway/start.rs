@@ -61,7 +61,7 @@ fn resume(
             tracing::debug!("open flows are moving");
         }
         let restoring = scope.spawn(|| stored.restore(config));
-        let datapath = resuming.load_programs(config)?;
+        let datapath = resuming.load_programs(config, state)?;
         Ok((datapath, Catalogue::start(config, joined(restoring.join()), notices)))
     })
 }
@@ -76,6 +76,7 @@ fn attach(datapath: &mut Datapath, host: &mut Host, catalogue: &mut Catalogue) -
     services.extend(unplanned.map(|service| (service.name.clone(), None)));
     // The host's entries come first, in case the steering maps are full.
     host.compile(catalogue.planner(), datapath);
+    let is_first = !host.has_inherited();
     let are_lost = !catalogue.is_restored() && host.has_inherited();
     if are_lost && host.has_predecessor() {
         datapath.inherit_frontends(host.host_port());
@@ -83,7 +84,7 @@ fn attach(datapath: &mut Datapath, host: &mut Host, catalogue: &mut Catalogue) -
     // The new programs take some fragments unseen, so the tables must know every frontend first.
     datapath.set_first_services(services, are_lost);
     let _handover = host.replace_programs(datapath)?;
-    datapath.admit_new_flows();
+    datapath.admit_new_flows(is_first);
     host.reconcile(catalogue.planner(), datapath);
     catalogue.set_host(host.facts());
     // The last run's programs are on no link now, and this lets go of them.

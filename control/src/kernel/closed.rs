@@ -21,7 +21,7 @@ use super::error::{Context, Refusal, Result};
 use super::netlink::Request;
 use super::nftables::{Field, Rule, Table};
 
-const TABLE: Table = Table("causeway-closed");
+const TABLE: Table<'_> = Table::inet("causeway-closed");
 const INBOUND: [(&str, i32); 2] = [("prerouting", libc::NF_INET_PRE_ROUTING), ("input", libc::NF_INET_LOCAL_IN)];
 const OUTBOUND: (&str, i32) = ("output", libc::NF_INET_LOCAL_OUT);
 
@@ -76,14 +76,16 @@ impl Frontends {
         for (chain, _) in [INBOUND[0], OUTBOUND] {
             let rules = ranges.iter().map(in_range).chain([destination(&of_family).look_up(addresses, 0)]);
             table.extend(
-                rules.map(|rule| TABLE.drop_rule(chain, rule.destination_type().compare(libc::NFT_CMP_NEQ, &local))),
+                rules.map(|rule| {
+                    TABLE.rule(chain, rule.destination_type().compare(libc::NFT_CMP_NEQ, &local).discard())
+                }),
             );
         }
         let from_afar = of_family.meta(libc::NFT_META_IIF).compare(libc::NFT_CMP_NEQ, &LOOPBACK_INDEX.to_ne_bytes());
         let to_host = from_afar.clone().destination_type().is(&local);
         for (chain, _) in INBOUND {
-            table.push(TABLE.drop_rule(chain, port(destination(&from_afar)).look_up(ports, 0)));
-            table.push(TABLE.drop_rule(chain, port(to_host.clone()).look_up(node_ports, 0)));
+            table.push(TABLE.rule(chain, port(destination(&from_afar)).look_up(ports, 0).discard()));
+            table.push(TABLE.rule(chain, port(to_host.clone()).look_up(node_ports, 0).discard()));
         }
 
         let key = |&(address, protocol, port): &(IpAddr, Protocol, u16)| {
@@ -122,7 +124,7 @@ impl Kernel {
             }
             Ok(())
         };
-        close().context(|| format!("write the nftables table `inet {}`", TABLE.0))
+        close().context(|| format!("write the nftables table `inet {}`", TABLE.name))
     }
 
     pub fn reopen_frontends(&self) -> Result<()> {
@@ -131,6 +133,6 @@ impl Kernel {
         if !nftables.has_rules(TABLE).unwrap_or(true) {
             return Ok(());
         }
-        nftables.remove(TABLE).context(|| format!("remove the nftables table `inet {}`", TABLE.0))
+        nftables.remove(TABLE).context(|| format!("remove the nftables table `inet {}`", TABLE.name))
     }
 }

@@ -1,10 +1,13 @@
 //! Makes and repairs the host port: the veth pair that carries packets between the kernel and the workers.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 use std::{io, thread};
 
 use causeway_dataplane::spec::Mac;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::address::{AddressAttribute, AddressMessage, AddressScope};
 use netlink_packet_route::link::{
     AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo,
     LinkMessage,
@@ -27,6 +30,8 @@ pub const WORKER_END_MAC: Mac = [0x02, 0xca, 0x05, 0xe0, 0, 1];
 pub const MAX_QUEUES: u32 = 64;
 /// The pipeline enforces the real links' MTUs, so the host port must never be the narrower one.
 const MTU: u32 = 65535;
+/// On a link with no address, even a loose `rp_filter` is strict.
+const ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 202, 5, 1);
 const QUEUE_RELEASE_WAIT: Duration = Duration::from_millis(10);
 const QUEUE_RELEASE_ATTEMPTS: u32 = 200;
 
@@ -71,7 +76,35 @@ impl Kernel {
                 self.bring_up(end, MTU).context(|| format!("bring up {}", end.spec.name))?;
             }
         }
+        self.let_route(ends[0].spec.index).context(|| format!("let {KERNEL_END} route"))?;
         Ok(HostPort { kernel_end: ends[0].spec.index, worker_end: ends[1].spec.index })
+    }
+
+    /// Lets the kernel route what the workers give it, whose source may be the host's own or lie behind an IPsec tunnel.
+    fn let_route(&self, link: u32) -> Result<(), Refusal> {
+        // The greater of a link's `rp_filter` and that of `all` counts, and loose is the greatest.
+        let is_filtered = sysctl::read("net/ipv4/conf/all/rp_filter").is_ok_and(|value| value != "0");
+        let settings = [
+            ("ipv4", "rp_filter", if is_filtered { "2" } else { "0" }),
+            ("ipv4", "accept_local", "1"),
+            ("ipv4", "forwarding", "1"),
+            ("ipv4", "disable_policy", "1"),
+            ("ipv6", "disable_policy", "1"),
+        ];
+        for (family, name, value) in settings {
+            let path = format!("net/{family}/conf/{KERNEL_END}/{name}");
+            if sysctl::read(&path).is_ok_and(|found| found != value) {
+                sysctl::write(&path, value)?;
+            }
+        }
+        let mut message = AddressMessage::default();
+        (message.header.family, message.header.prefix_len, message.header.index) = (AddressFamily::Inet, 32, link);
+        (message.header.scope, message.attributes) =
+            (AddressScope::Host, vec![AddressAttribute::Local(ADDRESS.into())]);
+        tolerate(
+            self.route.change(Request::new(libc::RTM_NEWADDR, NLM_F_CREATE | NLM_F_EXCL, &message)),
+            &[libc::EEXIST],
+        )
     }
 
     /// Whether a `dpd` has run since the boot, and has not been cleaned up after.

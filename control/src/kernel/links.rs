@@ -14,6 +14,7 @@ use super::netlink::{FAMILIES, Request, address, attribute, number, text};
 use super::{Kernel, NoXdp};
 
 const IFLA_BR_VLAN_FILTERING: u16 = 7;
+const IFLA_VRF_TABLE: u16 = 1;
 const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
 const IFLA_XDP_HW_PROG_ID: u16 = 7;
@@ -33,6 +34,10 @@ pub struct LinkDetails {
     /// On a host with a shaper and without tcx: a classic filter runs here that ours cannot get ahead of.
     pub is_preceded: bool,
     pub ipvlan_parent: Option<u32>,
+    /// The routing table of a VRF's own device.
+    pub vrf_table: Option<u32>,
+    /// Its addresses that are no source while another is: deprecated and temporary ones.
+    pub shunned: Vec<IpAddr>,
     /// A bridge that gives its ports' untagged frames a VLAN.
     pub filters_vlans: bool,
     /// It has been set up, with or without a carrier.
@@ -54,6 +59,7 @@ pub(super) struct Link {
     pub details: LinkDetails,
     pub flags: LinkFlags,
     pub alias: Option<String>,
+    pub group: u32,
     /// The device beneath it, or a veth's peer, if that is in this namespace.
     pub lower: Option<u32>,
 }
@@ -81,8 +87,10 @@ impl Kernel {
         // Stable, so that among equals the kernel's own order decides.
         addresses.sort_by_key(|address| (address.net.addr().is_ipv6(), address.rank));
         for address in addresses {
-            if let Some(link) = links.get_mut(&address.link) {
+            // The host port's address serves only the kernel's reverse-path check.
+            if let Some(link) = links.get_mut(&address.link).filter(|link| link.spec.name != super::KERNEL_END) {
                 link.spec.addresses.push(address.net);
+                link.details.shunned.extend((address.rank.1 || address.rank.2).then_some(address.net.addr()));
             }
         }
         let vlans = links.values().filter(|link| link.details.kind.as_deref() == Some("vlan"));
@@ -109,14 +117,14 @@ pub(super) fn link_message(index: u32, attributes: Vec<LinkAttribute>) -> LinkMe
     message
 }
 
-fn query(index: u32, name: Option<&str>) -> Request {
+pub(super) fn query(index: u32, name: Option<&str>) -> Request {
     let mut attributes = vec![LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])];
     attributes.extend(name.map(|name| LinkAttribute::IfName(name.into())));
     Request::new(libc::RTM_GETLINK, 0, &link_message(index, attributes))
 }
 
 /// Picks out only what is needed: the rest is large, and changes shape with each kernel.
-fn parse_link(payload: &[u8]) -> Option<Link> {
+pub(super) fn parse_link(payload: &[u8]) -> Option<Link> {
     let header = LinkHeader::parse(payload).ok()?;
     let get = |kind| attribute(&payload[header.buffer_len()..], kind);
     let info = |kind| attribute(get(libc::IFLA_LINKINFO)?, kind);
@@ -142,6 +150,8 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
     let lower = get(libc::IFLA_LINK).and_then(number).filter(|_| get(libc::IFLA_LINK_NETNSID).is_none());
     let details = LinkDetails {
         ipvlan_parent: lower.filter(|_| device.as_deref() == Some("ipvlan")),
+        vrf_table: (info(libc::IFLA_INFO_DATA).filter(|_| device.as_deref() == Some("vrf")))
+            .and_then(|data| number(attribute(data, IFLA_VRF_TABLE)?)),
         kind: device,
         master: get(libc::IFLA_MASTER).and_then(number),
         filters_vlans: kind == LinkKind::Bridge
@@ -150,7 +160,8 @@ fn parse_link(payload: &[u8]) -> Option<Link> {
         xdp: get(libc::IFLA_XDP).and_then(parse_xdp),
         ..LinkDetails::default()
     };
-    Some(Link { spec, details, flags: header.flags, alias: get(libc::IFLA_IFALIAS).map(text), lower })
+    let (alias, group) = (get(libc::IFLA_IFALIAS).map(text), get(libc::IFLA_GROUP).and_then(number).unwrap_or(0));
+    Some(Link { spec, details, flags: header.flags, alias, group, lower })
 }
 
 fn parse_xdp(nested: &[u8]) -> Option<AttachedXdp> {
@@ -181,4 +192,10 @@ fn parse_address(payload: &[u8]) -> Option<Address> {
     let has = |flag| header.flags.contains(flag);
     let rank = (header.scope.into(), has(AddressHeaderFlags::Deprecated), has(AddressHeaderFlags::Secondary));
     Some(Address { link: header.index, net, rank })
+}
+
+/// The link of an IPv4 address, and the address with its prefix length.
+pub(super) fn parse_ipv4_address(payload: &[u8]) -> Option<(u32, (IpAddr, u8))> {
+    let Address { link, net, .. } = parse_address(payload).filter(|address| address.net.addr().is_ipv4())?;
+    Some((link, (net.addr(), net.prefix_len())))
 }

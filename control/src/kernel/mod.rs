@@ -2,34 +2,40 @@
 //!
 //! | Reads | Writes |
 //! |---|---|
-//! | `links`, `routes`, `neighbours`: the network | `hooks`, `filters`, `own_programs`: our XDP and tc programs |
-//! | `monitor`: when any of it changes | `host_port`, `own_routes`: the veth pair and what is routed into it |
-//! | `sockets`: the host's own ports | `reserved_ports`, `resets`: the SNAT ports, kept from the kernel |
-//! | `policy`, `requirements`: what would stop us | `export`: the routes that BIRD announces |
+//! | `links`, `routes`, `rules`, `neighbours`, `ipsec`: the network | `hooks`, `filters`, `own_programs`: our XDP and tc programs |
+//! | `monitor`, `mirror`: when any of it changes, and a copy of the routes | `host_port`, `own_routes`: the veth pair and what is routed into it |
+//! | `sockets`: the host's own ports | `reserved_ports`, `lasting_rules`: what the kernel is to leave to us |
+//! | `requirements`: what would stop us | `export`: the routes that BIRD announces |
 //! | `xdp_choice`: which links are to have XDP | `closed`: the last frontends, from the boot until a start |
+//! | `firewall`: whether netfilter could refuse a flow | `firewall`: the rules by which it is asked |
+//! | `conntrack`: the connections that its own NAT carries | `conntrack`: those that we take over, and hand back |
 //!
 //! `netlink`, `nftables` and `ethtool` carry the requests. Calls are synchronous, and none needs `CAP_SYS_ADMIN`. Nothing
 //! reads `/sys`, which shows the network namespace of whoever mounted it. Links are named by their interface index.
 
 mod closed;
+mod conntrack;
 mod error;
 mod ethtool;
 mod export;
 mod filters;
+mod firewall;
 mod hooks;
 mod host_port;
+mod ipsec;
+mod lasting_rules;
 mod links;
+mod mirror;
 mod monitor;
 mod neighbours;
 mod netlink;
 mod nftables;
 mod own_programs;
 mod own_routes;
-mod policy;
 mod requirements;
 mod reserved_ports;
-mod resets;
 mod routes;
+mod rules;
 mod sockets;
 pub mod sysctl;
 mod xdp_choice;
@@ -40,16 +46,20 @@ use std::path::Path;
 
 use causeway_runtime::pins::{Pinned, Pins};
 
-use causeway_dataplane::spec::{LinkSpec, NetworkSpec};
+use causeway_dataplane::spec::{LinkSpec, NetworkSpec, RouteSpec};
 use causeway_runtime::features;
 use netlink_sys::protocols::{NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_XFRM};
 use parking_lot::Mutex;
 
 pub use closed::Frontends;
+pub use conntrack::Conntrack;
 pub use error::{KernelError, Refusal};
+pub use firewall::{Explainer, Legacy, Questions, Survey, open_reports};
 pub use hooks::{Program, Programs};
 pub use host_port::{HostPort, KERNEL_END, KERNEL_END_MAC, MAX_QUEUES, WORKER_END, WORKER_END_MAC, is_own_link};
+pub use lasting_rules::LastingRules;
 pub use links::{AttachedXdp, LinkDetails};
+pub use mirror::{Mirror, News};
 pub use monitor::{Changes, Monitor};
 pub use requirements::{check_capabilities, check_kernel, check_requirements};
 pub use sockets::HostSocket;
@@ -72,7 +82,8 @@ pub struct Kernel {
     /// The ports that this process last reserved.
     reserved: Mutex<reserved_ports::Ports>,
     nftables: Mutex<nftables::Nftables>,
-    resets: Mutex<resets::Resets>,
+    /// What our lasting nftables table was last given.
+    lasting: Mutex<Option<LastingRules>>,
     /// Made when the first route is exported.
     export: Mutex<Option<export::Export>>,
 }
@@ -84,6 +95,8 @@ pub struct HostNetwork {
     pub spec: NetworkSpec,
     /// By interface index, for each of `spec.links`.
     pub details: BTreeMap<u32, LinkDetails>,
+    /// The routes that the kernel passes over while their link has no carrier.
+    pub dormant_routes: Vec<RouteSpec>,
     pub has_tcx: bool,
     pub has_multi_buffer_sockets: bool,
 }
@@ -91,6 +104,13 @@ pub struct HostNetwork {
 impl HostNetwork {
     pub fn link(&self, index: u32) -> Option<&LinkSpec> {
         self.spec.links.get(self.spec.links.binary_search_by_key(&index, |link| link.index).ok()?)
+    }
+
+    /// Takes the routes that plans go by.
+    pub fn set_routes(&mut self, mirror: &mut Mirror) {
+        let summary = mirror.summary();
+        (self.spec.routes, self.spec.local_ranges, self.dormant_routes) =
+            (summary.routes, summary.local_ranges, summary.dormant);
     }
 
     pub fn link_named(&self, name: &str) -> Option<&LinkSpec> {
@@ -108,8 +128,8 @@ impl Kernel {
             };
             let (route, diag) = (Netlink::open(NETLINK_ROUTE)?, Netlink::open(NETLINK_SOCK_DIAG)?);
             let has_tcx = features::has_tcx();
-            let (own, reserved, nftables, resets, export) = Default::default();
-            Ok(Self { route, diag, xfrm, has_tcx, own, reserved, nftables, resets, export })
+            let (own, reserved, nftables, lasting, export) = Default::default();
+            Ok(Self { route, diag, xfrm, has_tcx, own, reserved, nftables, lasting, export })
         };
         let kernel = open().context(|| "open a netlink socket")?;
         kernel.recall_programs()?;
@@ -121,23 +141,35 @@ impl Kernel {
         Self { has_tcx: false, ..self }
     }
 
-    /// Reads links, addresses, routes and neighbours. Open a [`Monitor`] first, so that no change is missed.
+    /// Reads the rules and every routing table. To follow them, open a [`Monitor`].
+    pub fn mirror(&self) -> Result<Mirror> {
+        Mirror::read(&self.route)
+    }
+
     pub fn network(&self) -> Result<HostNetwork> {
+        self.network_with(&mut self.mirror()?)
+    }
+
+    /// Reads links, addresses and neighbours, and adds the routes of `mirror`.
+    pub fn network_with(&self, mirror: &mut Mirror) -> Result<HostNetwork> {
         let has_multi_buffer_sockets = features::has_multi_buffer_sockets();
         let mut network = HostNetwork { has_tcx: self.has_tcx, has_multi_buffer_sockets, ..HostNetwork::default() };
         self.refresh_links(&mut network)?;
         self.refresh_neighbours(&mut network)?;
+        network.set_routes(mirror);
         Ok(network)
     }
 
-    /// Reads links, addresses and routes again, and says whether they differ. A failure leaves `network` as it was.
-    pub fn refresh_links(&self, network: &mut HostNetwork) -> Result<bool> {
-        let (links, details) = self.links_with_addresses()?;
-        let (routes, local_ranges, spec) = (self.best_routes()?, self.local_ranges()?, &mut network.spec);
-        let changed = (&links, &routes, &local_ranges) != (&spec.links, &spec.routes, &spec.local_ranges)
-            || details != network.details;
-        (spec.links, spec.routes, spec.local_ranges, network.details) = (links, routes, local_ranges, details);
-        Ok(changed)
+    /// Reads links and addresses again. A failure leaves `network` as it was.
+    pub fn refresh_links(&self, network: &mut HostNetwork) -> Result<()> {
+        (network.spec.links, network.details) = self.links_with_addresses()?;
+        let details = &network.details;
+        let vrf = |index: u32| Some((index, details.get(&index)?.vrf_table?));
+        let members =
+            details.iter().filter_map(|(&index, link)| Some((index, vrf(index).or_else(|| vrf(link.master?))?)));
+        network.spec.vrfs = members.collect();
+        network.spec.shunned_addresses = details.values().flat_map(|link| &link.shunned).copied().collect();
+        Ok(())
     }
 
     /// Reads neighbours again, and says whether any address or MAC differs.
@@ -160,7 +192,9 @@ impl Kernel {
         steps.push(self.keep_programs(BTreeSet::new()));
         Pins::of(state_dir).retain(Pinned::Map, |_| false);
         self.stop_exporting();
-        steps.push(self.allow_resets());
+        steps.push(self.remove_lasting_rules());
+        steps.push(self.survey_firewall(false).and_then(|survey| self.keep_last_accept(&survey, false)));
+        Legacy::keep_last_accept(false);
         steps.push(self.remove_host_port());
         steps.push(self.release_ports(state_dir));
         steps.into_iter().collect()

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use netlink_packet_core::{
     Emitable, NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
@@ -15,6 +15,8 @@ use parking_lot::Mutex;
 use super::error::Refusal;
 
 const HEADER_LEN: usize = 16;
+/// The size of `struct nfgenmsg`.
+pub(super) const NETFILTER_HEADER_LEN: usize = 4;
 const ERRNO_LEN: usize = 4;
 const NLMSGERR_ATTR_MSG: u16 = 1;
 /// Dumps come in 32 KiB datagrams, but one link's alternative names alone may take 64 KiB.
@@ -37,6 +39,12 @@ impl Request {
 
     pub fn raw(kind: u16, flags: u16, body: Vec<u8>) -> Self {
         Self { kind, flags, body }
+    }
+
+    /// A message to one of netfilter's subsystems. What `resource` numbers is the subsystem's own matter.
+    pub fn netfilter(subsystem: i32, kind: i32, flags: u16, family: i32, resource: u16, attributes: &[u8]) -> Self {
+        let body = [&[family as u8, 0], &resource.to_be_bytes()[..], attributes].concat();
+        Self::raw((subsystem << 8 | kind) as u16, flags, body)
     }
 
     fn append_to(&self, datagram: &mut Vec<u8>, flags: u16, sequence: u32) {
@@ -108,6 +116,11 @@ impl Netlink {
         Err(io::Error::other("the list kept changing while it was read").into())
     }
 
+    /// Shows `each` the objects as they come, for a caller that learns by events of those that change meanwhile.
+    pub fn stream(&self, request: Request, mut each: impl FnMut(&[u8])) -> Result<(), Refusal> {
+        self.converse(&[request], NLM_F_DUMP, &mut each).map(drop)
+    }
+
     /// Reads to the end of every request's replies, and says whether they were consistent.
     fn converse(&self, requests: &[Request], flags: u16, reply: &mut dyn FnMut(&[u8])) -> Result<bool, Refusal> {
         let mut sequence = self.sequence.lock();
@@ -141,6 +154,12 @@ impl Netlink {
             }
         }
         refused.map_or(Ok(consistent), Err)
+    }
+}
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 
@@ -186,6 +205,22 @@ pub(super) fn attribute(bytes: &[u8], kind: u16) -> Option<&[u8]> {
     let found = attributes(bytes).find(|attribute| attribute.kind() == kind)?;
     let length = usize::from(found.length());
     found.into_inner().get(netlink_packet_core::NLA_HEADER_SIZE..length)
+}
+
+/// One attribute, with its padding.
+pub(super) fn put(kind: u16, value: &[u8]) -> Vec<u8> {
+    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+/// One that holds others.
+pub(super) fn nest(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+    put(kind | netlink_packet_core::NLA_F_NESTED, &attributes.concat())
+}
+
+pub(super) fn big_endian(value: &[u8]) -> Option<u32> {
+    value.first_chunk().copied().map(u32::from_be_bytes)
 }
 
 pub(super) fn text(value: &[u8]) -> String {

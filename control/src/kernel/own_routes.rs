@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use causeway_dataplane::spec::{MAIN_TABLE, RouteSpec};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType};
 
 use super::error::{Context, Result, tolerate};
 use super::netlink::{Request, family};
-use super::routes::{MAIN_TABLE, Route};
+use super::routes::{Entry, Route};
 use super::{HostPort, Kernel};
 
 /// The `proto` of our routes, which no routing daemon has registered.
@@ -30,8 +31,9 @@ pub(super) struct OwnRoute {
 impl OwnRoute {
     /// `route` as one of ours, if it has our protocol and leads into `link`.
     pub fn recognise(route: &Route, table: u32, link: u32) -> Option<Self> {
-        let ours = route.protocol == PROTOCOL && matches!(&route.hops[..], [hop] if hop.spec.link == link);
-        ours.then_some(Self { table, destination: route.destination, link, metric: route.metric, mtu: route.mtu })
+        let Entry { protocol, hops, metric, mtu, .. } = &route.entry;
+        let ours = *protocol == PROTOCOL && matches!(&hops[..], [hop] if hop.spec.link == link);
+        ours.then_some(Self { table, destination: route.destination, link, metric: *metric, mtu: *mtu })
     }
 
     fn request(&self, kind: u16, flags: u16) -> Request {
@@ -39,7 +41,8 @@ impl OwnRoute {
         message.header.address_family = family(self.destination.addr());
         message.header.destination_prefix_length = self.destination.prefix_len();
         message.header.protocol = PROTOCOL.into();
-        message.header.scope = RouteScope::Link;
+        // With a narrower scope and `route_localnet`, the host would send from the host port's own address.
+        message.header.scope = if kind == libc::RTM_DELROUTE { RouteScope::NoWhere } else { RouteScope::Universe };
         message.header.kind = RouteType::Unicast;
         message.attributes = vec![
             RouteAttribute::Table(self.table),
@@ -55,19 +58,25 @@ impl OwnRoute {
 impl Kernel {
     /// Routes exactly `ranges` into the host port, and says whether that took any change.
     ///
-    /// Ours have the best metric there is, so others' routes to the same prefix stay but are not used.
-    pub fn set_service_routes(&self, port: HostPort, ranges: &[IpNet], mtu: u32) -> Result<bool> {
+    /// Ours have the best metric there is, so others' routes to the same prefix stay but are not used. Where the `known`
+    /// routes show that all is right, the table is not read.
+    pub fn set_service_routes(&self, port: HostPort, ranges: &[IpNet], mtu: u32, known: &[RouteSpec]) -> Result<bool> {
         let route = |range: &IpNet| {
             // IPv6 takes a metric of zero to mean its default, 1024.
             let (metric, least_mtu) = if range.addr().is_ipv4() { (0, 0) } else { (1, SMALLEST_IPV6_MTU) };
             let mtu = Some(mtu.clamp(least_mtu, LARGEST_MTU)).filter(|&mtu| mtu != 0);
             OwnRoute { table: MAIN_TABLE, destination: range.trunc(), link: port.kernel_end, metric, mtu }
         };
+        let own = known.iter().filter(|it| it.next_hops.iter().any(|next| next.link == port.kernel_end));
+        let wanted = BTreeSet::from_iter(ranges.iter().map(route).map(|it| (it.destination, it.mtu)));
+        if !known.is_empty() && wanted == own.map(|it| (it.destination, it.mtu)).collect() {
+            return Ok(false);
+        }
         let mut missing: BTreeSet<OwnRoute> = ranges.iter().map(route).collect();
         let mut changed = false;
         let mut seen = HashSet::new();
         for found in self.routes(MAIN_TABLE)? {
-            let leads = seen.insert((found.destination, found.metric));
+            let leads = seen.insert((found.destination, found.entry.metric));
             let Some(own) = OwnRoute::recognise(&found, MAIN_TABLE, port.kernel_end) else { continue };
             let right = route(&own.destination);
             let needed = missing.contains(&right) && own.metric == right.metric;

@@ -33,6 +33,7 @@ pub fn policy(config: &Config, network: &NetworkSpec, planner: &Planner) -> (Pol
         name: zone.name.clone(),
         links: zone.interfaces.as_deref().map(links),
         sources: zone.sources.clone(),
+        ipsec: zone.ipsec,
     });
     let egress = config.egress.iter().flat_map(|rule| {
         links(std::slice::from_ref(&rule.interface)).into_iter().map(|link| EgressSpec {

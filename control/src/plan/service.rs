@@ -21,6 +21,7 @@ use crate::config::{Config, ZoneConfig, name_matches};
 
 /// Enough to act on. A Service with thousands of bad entries must not flood the log and the API server.
 const MAX_WARNINGS: usize = 16;
+pub(super) const DNS_PORT: u16 = 53;
 
 pub(super) const INVALID: &str = "InvalidService";
 const REFUSED: &str = "FrontendRefused";
@@ -159,6 +160,11 @@ impl Context<'_> {
         let mut frontends = Vec::with_capacity(1);
         for (kind, frontend @ (ip, number, protocol)) in wanted(service, port, cluster_ip) {
             let address = SocketAddr::new(ip, number);
+            // A DNS cache on the node, such as NodeLocal DNSCache, takes the ClusterIP by holding it.
+            let is_dns = kind == FrontendKind::ClusterIp && number == DNS_PORT;
+            if is_dns && self.host.addresses.contains(&ip) && self.host.listens_on(protocol, address) {
+                continue;
+            }
             let on_node_port = kind > FrontendKind::NodePort && self.host.node_port_addresses.contains(&ip);
             let node_port =
                 on_node_port.then(|| self.index.claims.on((node_port_address(ip.is_ipv6()), number, protocol)).first());

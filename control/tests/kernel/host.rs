@@ -77,38 +77,29 @@ fn listeners_and_used_ports_are_found_in_both_families() {
 }
 
 #[test]
-fn rules_conflict_unless_accepted() {
+fn ipsec_policies_are_read_in_the_kernels_order_without_those_of_xfrm_interfaces() {
     in_host(|host, kernel| {
-        host.ip("rule add pref 100 lookup local");
-        assert_eq!(kernel.policy_conflicts(&[]).unwrap(), [""; 0]);
-        host.sh("ip rule add pref 10 from 10.0.0.0/8 lookup 7
-                 ip rule add pref 11 lookup main suppress_prefixlength 0
-                 ip rule add pref 32766 fwmark 1 lookup main
-                 ip -6 rule add pref 12 lookup 1000");
-        assert_eq!(kernel.policy_conflicts(&[]).unwrap().len(), 4);
-        let left = kernel.policy_conflicts(&[10, 11, 32766]).unwrap();
-        assert_eq!(left.len(), 1);
-        assert_mentions(&left[0], &["`ip -6 rule`", "add 12 to `routing.ignoreRules`"]);
-    });
-}
-
-#[test]
-fn only_ipsec_policies_that_we_would_bypass_conflict() {
-    in_host(|host, kernel| {
-        let tunnel = "tmpl src 192.0.2.1 dst 192.0.2.2 proto esp mode tunnel";
+        let tunnel = "tmpl src 192.0.2.1 dst 192.0.2.2 proto esp reqid 9 mode tunnel";
         host.ip(&format!(
-            "xfrm policy add dst 10.1.0.0/16 dir in {tunnel}
-             xfrm policy add dst 10.2.0.0/16 dir out
-             xfrm policy add dst 10.3.0.0/16 dir out if_id 7 {tunnel}"
+            "xfrm policy add src 10.1.0.0/16 dir in {tunnel}
+             xfrm policy add dst 10.2.0.0/16 dir out priority 20
+             xfrm policy add dst 10.3.0.0/16 dir out if_id 7 {tunnel}
+             xfrm policy add dst 10.4.0.0/16 dir out priority 20 action block
+             xfrm policy add dst 10.5.0.0/16 dir out priority 10 {tunnel}
+             xfrm policy add src fd00:6::/64 dir fwd action block"
         ));
-        assert_eq!(kernel.policy_conflicts(&[]).unwrap(), [""; 0]);
-        host.sh(&format!(
-            "ip xfrm policy add src 10.4.0.0/24 dst 10.5.0.0/16 dir out {tunnel}
-             ip xfrm policy add dst fd00:6::/64 dir fwd action block"
-        ));
-        let conflicts = kernel.policy_conflicts(&[]).unwrap();
-        assert_eq!(conflicts.len(), 2);
-        assert_mentions(conflicts.join("\n"), &["src 10.4.0.0/24 dst 10.5.0.0/16 dir out", "dst fd00:6::/64 dir fwd"]);
+        let ipsec = kernel.ipsec().unwrap();
+        let found = Vec::from_iter(ipsec.by_peer().map(|(peers, policy)| format!("{peers} {:?}", policy.action)));
+        let expected = [
+            "10.5.0.0/16 Protect(Some(TunnelId(9)))",
+            "10.2.0.0/16 Bypass",
+            "10.4.0.0/16 Block",
+            "fd00:6::/64 Block",
+            "10.1.0.0/16 Protect(Some(TunnelId(9)))",
+        ];
+        assert_eq!(found, expected);
+        host.ip("xfrm policy flush\nxfrm policy setdefault fwd block");
+        assert_eq!(kernel.ipsec().unwrap().forwarded.len(), 2, "one block for each family");
     });
 }
 

@@ -31,7 +31,7 @@ fn the_pair_is_made_bare_and_adopted_with_other_queue_counts() {
         for end in [KERNEL_END, WORKER_END] {
             let shown = host.run(&format!("ip -d addr show dev {end}"));
             assert_mentions(&shown, &["NOARP", ",UP", "mtu 65535", "numrxqueues 64"]);
-            assert!(!shown.contains("inet"), "{shown}");
+            assert!(!shown.contains("inet6") && !shown.contains("scope global"), "{shown}");
         }
         let offloads = |end| kernel.offloads(end).unwrap().join(" ");
         assert_mentions(offloads(WORKER_END), &["tx-checksum-ip-generic", "tx-tcp-segmentation"]);
@@ -73,8 +73,8 @@ fn service_routes_win_over_others_and_never_delete_them() {
         let before = routes(host);
         let port = kernel.ensure_host_port(1).unwrap();
         for mtu in [1400, 1300, 65535] {
-            assert!(kernel.set_service_routes(port, &ranges(), mtu).unwrap());
-            assert!(!kernel.set_service_routes(port, &ranges(), mtu).unwrap());
+            assert!(kernel.set_service_routes(port, &ranges(), mtu, &[]).unwrap());
+            assert!(!kernel.set_service_routes(port, &ranges(), mtu, &[]).unwrap());
             assert_eq!(routes(host).matches(&format!("mtu {}", mtu.min(65520))).count(), 2, "{}", routes(host));
             assert_eq!(routes(host).matches(KERNEL_END).count(), 2);
         }
@@ -85,11 +85,11 @@ fn service_routes_win_over_others_and_never_delete_them() {
         }
 
         host.ip("route prepend 10.43.0.0/16 dev wan\nroute del fd00:43::/112 dev causeway0");
-        assert!(kernel.set_service_routes(port, &ranges(), 1400).unwrap());
+        assert!(kernel.set_service_routes(port, &ranges(), 1400, &[]).unwrap());
         assert_eq!([device_for(host, "10.43.0.10"), device_for(host, "fd00:43::a")], [KERNEL_END; 2]);
         host.ip("route del 10.43.0.0/16 dev wan");
 
-        assert!(kernel.set_service_routes(port, &[], 1400).unwrap());
+        assert!(kernel.set_service_routes(port, &[], 1400, &[]).unwrap());
         assert_eq!(routes(host), before);
     });
 }
@@ -98,9 +98,9 @@ fn service_routes_win_over_others_and_never_delete_them() {
 fn ipv6_routes_work_where_new_links_start_without_ipv6() {
     in_host(|host, kernel| {
         host.sysctl("net/ipv6/conf/default/disable_ipv6", "1");
-        kernel.set_service_routes(kernel.ensure_host_port(1).unwrap(), &ranges(), 1500).unwrap();
+        kernel.set_service_routes(kernel.ensure_host_port(1).unwrap(), &ranges(), 1500, &[]).unwrap();
         assert_eq!(device_for(host, "fd00:43::a"), KERNEL_END);
-        assert!(!host.ip("addr show dev causeway0").contains("inet"));
+        assert!(!host.ip("addr show dev causeway0").contains("inet6"));
     });
 }
 
@@ -123,7 +123,7 @@ fn cleanup_leaves_the_host_as_it_was_found() {
             kernel.attach(link, programs.all()).unwrap();
         }
         kernel.attach(host.index("lo"), programs.tc()).unwrap();
-        kernel.set_service_routes(port, &ranges(), 1500).unwrap();
+        kernel.set_service_routes(port, &ranges(), 1500, &[]).unwrap();
         kernel.reserve_ports(49152..=65535, &[].into(), state.path()).unwrap();
         for _ in 0..2 {
             without(&[CAP_SYS_ADMIN], || Kernel::open().unwrap().cleanup(state.path()).unwrap());
@@ -139,13 +139,14 @@ fn checking_what_is_already_right_announces_nothing() {
     in_host(|host, kernel| {
         let (lan, programs) = (host.index("lan"), Generation::load());
         let reconcile = || {
-            kernel.set_service_routes(kernel.ensure_host_port(2).unwrap(), &ranges(), 1500).unwrap();
+            kernel.set_service_routes(kernel.ensure_host_port(2).unwrap(), &ranges(), 1500, &[]).unwrap();
             kernel.set_export_routes(200, &[(parse("192.0.2.1"), causeway_dataplane::spec::Scheme::Internal)]).unwrap();
             if !kernel.is_attached(lan, programs.all()).unwrap() {
                 kernel.attach(lan, programs.all()).unwrap();
             }
             assert_eq!(kernel.hooked_links().unwrap(), [lan]);
-            kernel.policy_conflicts(&[]).unwrap();
+            kernel.ipsec().unwrap();
+            kernel.survey_firewall(true).unwrap();
         };
         runtime().block_on(async {
             let mut monitor = Monitor::open().unwrap();

@@ -7,6 +7,7 @@ mod host;
 mod host_port;
 mod network;
 mod program;
+mod routing;
 
 use std::fmt::Debug;
 use std::str::FromStr;

@@ -1,6 +1,6 @@
 //! Reading links, routes and neighbours, and hearing of their changes.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use causeway_control::kernel::{Changes, Kernel, Monitor};
 use causeway_dataplane::spec::{LinkKind, NeighbourSpec};
@@ -64,7 +64,6 @@ fn each_prefix_has_its_best_route() {
                  route add blackhole 10.12.0.0/16\nroute add unreachable fd00:12::/64
                  route add 10.13.0.0/16 encap ip id 1 dst 10.1.0.9 dev lan
                  route add 10.14.0.0/16 dev lan table 7
-                 route add fd00:15::/64 from fd00:1::/64 dev lan
                  nexthop add id 1 via 10.2.0.8 dev wan\nroute add 10.16.0.0/16 nhid 1
                  route add 10.17.0.0/16 dev lan");
         let holds = |expected: &[(&str, Option<&str>)]| {
@@ -81,30 +80,29 @@ fn each_prefix_has_its_best_route() {
             ("10.11.0.0/16", Some("lan>fe80::9")),
             ("10.12.0.0/16", Some("")),
             ("fd00:12::/64", Some("")),
-            ("10.13.0.0/16", Some("")),
+            ("10.13.0.0/16", Some("lan")),
             ("10.14.0.0/16", None),
-            ("fd00:15::/64", None),
             ("10.16.0.0/16", Some("wan>10.2.0.8")),
         ]);
         host.ip("link set lan-peer down");
+        holds(&[("0.0.0.0/0", Some("lan>10.1.0.9 1400")), ("10.17.0.0/16", Some("lan"))]);
+        for family in ["ipv4", "ipv6"] {
+            host.sysctl(&format!("net/{family}/conf/all/ignore_routes_with_linkdown"), "1");
+        }
         holds(&[
             ("0.0.0.0/0", Some("wan>10.2.0.9")),
             ("10.10.0.0/16", Some("wan>10.2.0.9")),
             ("fd00:10::/64", Some("wan>fd00:2::9")),
-            ("10.17.0.0/16", Some("")),
+            ("10.17.0.0/16", None),
         ]);
     });
 }
 
 #[test]
-fn a_refresh_says_whether_anything_differs() {
+fn a_refresh_says_whether_any_neighbour_differs() {
     in_host(|host, kernel| {
         eventually("the links settle", || !host.ip("link").contains("NO-CARRIER"));
         let mut network = kernel.network().unwrap();
-        assert!(!kernel.refresh_links(&mut network).unwrap());
-        host.ip(&(0..3000).map(|n| format!("route add 10.{}.{}.0/24 dev lan\n", n / 256, n % 256)).collect::<String>());
-        assert!(kernel.refresh_links(&mut network).unwrap());
-        assert_eq!(network.spec.routes.len(), 3000);
         assert!(!kernel.refresh_neighbours(&mut network).unwrap());
         host.ip("neigh add 10.0.0.9 lladdr 02:00:00:00:00:09 dev lan");
         assert!(kernel.refresh_neighbours(&mut network).unwrap());
@@ -155,21 +153,27 @@ fn the_monitor_names_what_changed() {
     host.enter(|| {
         runtime().block_on(async {
             let mut monitor = Monitor::open().unwrap();
+            monitor.mirror().take_news();
             for (command, expected) in [
-                ("ip link set lan mtu 1400", Changes { links: true, routes: true, ..none }),
+                ("ip link set lan mtu 1400", Changes { links: true, ..none }),
                 ("ip addr add 10.1.0.1/24 dev lan", Changes { addresses: true, routes: true, ..none }),
                 ("ip route add blackhole 10.9.0.0/16", Changes { routes: true, ..none }),
                 ("ip neigh add 10.1.0.3 lladdr 02:00:00:00:00:03 dev lan", Changes { neighbours: true, ..none }),
-                ("ip -6 rule add pref 10 lookup 7", Changes { rules: true, ..none }),
-                ("ip xfrm policy add dst 10.2.0.0/16 dir out", Changes { rules: true, ..none }),
+                ("ip -6 rule add pref 10 lookup 7", Changes { routes: true, ..none }),
+                ("ip xfrm policy add dst 10.2.0.0/16 dir out", Changes { ipsec: true, ..none }),
+                ("nft add table inet filter", Changes { firewall: true, ..none }),
                 ("tc qdisc add dev lan clsact", Changes { tc: true, ..none }),
             ] {
                 host.run(command);
                 assert_eq!(tokio::time::timeout(DEADLINE, monitor.changed()).await.unwrap(), expected, "{command}");
+                monitor.mirror().take_news();
             }
-            let flood = (0..20_000).map(|n| format!("route add blackhole 11.{}.{}.0/24\n", n / 256, n % 256));
+            let flood = (0..150_000).map(|n| format!("route add blackhole {}\n", Ipv4Addr::from_bits(11 << 24 | n)));
             host.ip(&flood.collect::<String>());
             assert_eq!(tokio::time::timeout(DEADLINE, monitor.changed()).await.unwrap(), Changes::ALL);
+            while monitor.mirror().listing().len() < 150_000 {
+                tokio::time::timeout(DEADLINE, monitor.changed()).await.expect("what was lost is read afresh");
+            }
         });
     });
 }

@@ -56,6 +56,21 @@ impl Flags {
     pub const SUPERSEDED: Self = Self(FLAG_SUPERSEDED);
     /// A SYN or an INIT came on an open connection, and the backend has not yet said what it thinks of it.
     pub const SYN_AGAIN: Self = Self(FLAG_SYN_AGAIN);
+    /// The client's packets come out of an IPsec tunnel, so the replies must go into one.
+    pub const DECRYPTED: Self = Self(FLAG_DECRYPTED);
+    /// All the bits of `choices`.
+    pub const CHOICES: Self = Self(FLAG_FORWARD_CHOICE | FLAG_REPLY_CHOICE);
+
+    /// For each direction: which of the routes that marks lead to is its own.
+    #[inline(always)]
+    pub(crate) fn choices(self) -> [u8; 2] {
+        [FLAG_FORWARD_CHOICE, FLAG_REPLY_CHOICE].map(|mask| field(self.0, mask) as u8)
+    }
+
+    #[inline(always)]
+    pub(crate) fn of_choices([forward, reply]: [u8; 2]) -> Self {
+        Self(placed(forward.into(), FLAG_FORWARD_CHOICE) | placed(reply.into(), FLAG_REPLY_CHOICE))
+    }
 
     #[inline(always)]
     pub fn has(self, any_of: Self) -> bool {
@@ -157,7 +172,8 @@ impl Meta {
 
     #[inline(always)]
     pub fn protocol(self) -> Protocol {
-        [Protocol::Tcp, Protocol::Udp, Protocol::Sctp, Protocol::Icmp][field(self.0, META_PROTOCOL) as usize % 4]
+        let all = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp, Protocol::Icmp, Protocol::Other];
+        all[field(self.0, META_PROTOCOL).min(Protocol::Other as u64) as usize]
     }
 
     #[inline(always)]

@@ -3,10 +3,12 @@
 //! A `record` is the one home of a flow. The `index` finds it from either direction's tuple, and is rebuilt from the
 //! records at every start. `table` ties the two together, `room` hands records out and takes them back, and `phase` follows
 //! a connection's life. Outside the table a flow is `portable`: `events` tell of it in that form, and `adoption` brings it
-//! in. `upkeep` is what the control thread does: expiry, listing and deleting.
+//! in. `upkeep` is what the control thread does: expiry, listing and deleting. `bystanders` are the connections
+//! that are not ours.
 
 mod adoption;
 mod affinity;
+mod bystanders;
 mod cursors;
 mod events;
 mod index;
@@ -33,7 +35,7 @@ pub(crate) use meta::{Direction, Meta};
 pub use phase::{Lifetimes, Phase};
 pub(crate) use phase::{Signal, advance_seq, catch_up};
 pub use portable::PortableFlow;
-pub(crate) use record::Flow;
+pub(crate) use record::{Flow, Record};
 pub use shortcut::CounterId;
 pub(crate) use shortcut::{ArrivalId, HopId, Shortcut};
 pub use storage::{FlowTable, Memory, Storage, TableSize};

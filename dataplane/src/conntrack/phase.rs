@@ -104,6 +104,7 @@ impl Lifetimes {
 fn seconds(meta: Meta, timeouts: &Timeouts) -> u32 {
     match (meta.phase(), meta.protocol()) {
         (_, Protocol::Icmp) => timeouts.icmp,
+        (_, Protocol::Other) => timeouts.udp,
         (Phase::Opening | Phase::Accepted | Phase::MidStream, _) => timeouts.tcp_opening,
         (Phase::Established | Phase::Deleted, Protocol::Sctp) => timeouts.sctp,
         (Phase::Established | Phase::Deleted, _) => timeouts.tcp_established,
@@ -195,8 +196,20 @@ impl Progress {
         self.meta.phase().is_over() && matches!(signal, Signal::Tcp(tcp) if is_new(tcp))
     }
 
+    /// Whether it is a connection that has been taken over from the kernel, and has not spoken since.
+    #[inline]
+    pub fn lacks_sequences(&self) -> bool {
+        self.sequences == [0; 2] && (self.meta.protocol(), self.meta.phase()) == (Protocol::Tcp, Phase::Established)
+    }
+
     /// Takes one packet into account.
     pub fn observe(&mut self, direction: Direction, signal: Signal) {
+        if let Signal::Tcp(tcp) = signal
+            && tcp.is_ack()
+            && self.lacks_sequences()
+        {
+            self.sequences = if direction == Direction::Forward { [tcp.seq, tcp.ack] } else { [tcp.ack, tcp.seq] };
+        }
         let phase = match signal {
             Signal::Tcp(tcp) if tcp.is_rst() => self.after_reset(direction, tcp),
             Signal::Tcp(tcp) if tcp.is_syn() => self.after_syn(direction, tcp),

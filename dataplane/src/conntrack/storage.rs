@@ -11,7 +11,7 @@ use super::key::HashKey;
 use super::room::Room;
 use super::table::Flows;
 use super::word::Line;
-use crate::layout::{BUCKET_SLOTS, REPLIER_LINES};
+use crate::layout::{BUCKET_SLOTS, BYSTANDERS, REPLIER_LINES};
 
 /// A run of words that starts on a cache line, such as a mapping of a file.
 pub trait Memory: Send + Sync {
@@ -83,6 +83,7 @@ pub struct FlowTable {
     room: Room,
     cursors: Cursors,
     events: OnceLock<Events>,
+    bystanders: OnceLock<Box<dyn Memory>>,
     takes_ipv6: AtomicBool,
 }
 
@@ -106,6 +107,7 @@ impl FlowTable {
             room: Room::new(size),
             cursors: Cursors::new(),
             events: OnceLock::new(),
+            bystanders: OnceLock::new(),
             takes_ipv6: AtomicBool::new(true),
         }
     }
@@ -138,6 +140,11 @@ impl FlowTable {
         self.takes_ipv6.store(takes, Ordering::SeqCst);
     }
 
+    /// Gives the table the programs' memory of the connections that are not ours. Until then it knows of none.
+    pub fn set_bystanders(&self, memory: Box<dyn Memory>) {
+        self.bystanders.get_or_init(|| memory);
+    }
+
     /// The table's events. The first call starts them, with room for `capacity`; until then they cost nothing.
     pub fn events(&self, capacity: usize) -> &Events {
         self.events.get_or_init(|| Events::new(capacity))
@@ -157,6 +164,7 @@ impl FlowTable {
             room: &self.room,
             cursors: &self.cursors,
             events: self.events.get(),
+            bystanders: self.bystanders.get().map_or(&[], |memory| lines(memory.as_ref(), BYSTANDERS)),
             takes_ipv6: self.takes_ipv6.load(Ordering::SeqCst),
         }
     }

@@ -69,6 +69,7 @@ pub(crate) struct Flows<'t> {
     pub(super) records: &'t [Line],
     pub(super) wide: &'t [Line],
     pub(super) direct_repliers: &'t [AtomicU64],
+    pub(super) bystanders: &'t [Line],
     pub(super) room: &'t Room,
     pub(super) events: Option<&'t Events>,
     pub(super) takes_ipv6: bool,

@@ -7,7 +7,7 @@ use super::events::Ending;
 use super::meta::{Direction, Life};
 use super::phase::{Lifetimes, Phase, Progress};
 use super::portable::PortableFlow;
-use super::record::Flow;
+use super::record::{Flow, Record};
 use super::shortcut::Shortcut;
 use super::storage::FlowTable;
 use super::table::Flows;
@@ -95,21 +95,22 @@ impl FlowTable {
 }
 
 impl Flows<'_> {
-    /// Has `renew` replace each shortcut among `records` that is missing or stale. It is given the old one.
-    pub fn renew_stale(
+    /// Has `renew` replace the shortcuts among `records` of each direction that `is_due`. It is given both old ones.
+    pub fn renew(
         &self,
         records: Range<usize>,
-        stamps: &[u16],
-        mut renew: impl FnMut(&Flow, Direction, Shortcut) -> Option<Shortcut>,
+        is_due: impl Fn(Record<'_>) -> [bool; 2],
+        mut renew: impl FnMut(&Flow, Direction, [Shortcut; 2]) -> Option<Shortcut>,
     ) {
         for id in self.used(records) {
             let Some(record) = self.record(id).filter(|record| record.meta().is(Life::Live)) else { continue };
-            for direction in Direction::BOTH {
-                let old = record.shortcut(direction);
-                let Some(flow) = (!old.is_current(stamps)).then(|| self.get(id)).flatten() else { continue };
+            let due = is_due(record);
+            let Some(flow) = due.contains(&true).then(|| self.get(id)).flatten() else { continue };
+            let old = Direction::BOTH.map(|direction| record.shortcut(direction));
+            for direction in Direction::BOTH.into_iter().filter(|&direction| due[direction as usize]) {
                 match renew(&flow, direction, old) {
                     Some(new) => record.set_shortcut(flow.meta, direction, new),
-                    None if old != Shortcut::NONE => record.clear_shortcut(direction),
+                    None if old[direction as usize] != Shortcut::NONE => record.clear_shortcut(direction),
                     None => {}
                 }
             }
@@ -118,7 +119,7 @@ impl Flows<'_> {
 
     /// `false` if the flow changed since it was read.
     fn delete(&self, flow: &Flow, now: Tick) -> bool {
-        if matches!(flow.meta.protocol(), Protocol::Udp | Protocol::Icmp) || flow.meta.phase().is_over() {
+        if !flow.meta.protocol().has_connections() || flow.meta.phase().is_over() {
             return self.remove(flow, Ending::Deleted);
         }
         self.advance(

@@ -2,16 +2,18 @@
 
 use std::net::SocketAddr;
 
-use super::{Action, Context, Decider, Note, Observer, Query};
+use super::{Action, Context, Decider, Note, Observer, Permit, Query};
 use crate::acl::{self, Client};
 use crate::address::Tuple;
 use crate::clock::Tick;
-use crate::conntrack::{FlowTable, Signal};
+use crate::conntrack::{Direction, FlowTable, Signal};
+use crate::layout::EXPLAINER;
 use crate::lb::BackendSet;
 use crate::packet::label::Hook;
-use crate::packet::{Packet, Sctp, Tcp};
-use crate::route::{Arrival, Exit, LinkId};
-use crate::spec::{FrontendKind, Protocol, ServiceName};
+use crate::packet::question::{MAX_QUESTION, read_report};
+use crate::packet::{Packet, Sctp, Tcp, rewrite};
+use crate::route::{Arrival, Ends, Exit, LinkId, NextHop};
+use crate::spec::{FrontendKind, LOCAL_TABLE, MAIN_TABLE, Protocol, RuleAction, ServiceName};
 use crate::tables::{Frontend, Tables};
 use crate::verdict::{DropReason, Verdict};
 
@@ -29,7 +31,7 @@ pub struct Question {
 /// One decision.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
-    /// `interface`, `zone`, `service`, `access`, `flow`, `egress`, `backend`, `source`, `next hop` or `verdict`.
+    /// `interface`, `zone`, `service`, `access`, `flow`, `egress`, `backend`, `firewall`, `source`, `route`, `next hop` or `verdict`.
     pub topic: &'static str,
     pub text: String,
 }
@@ -47,8 +49,17 @@ pub struct Explanation {
     pub source: Option<SocketAddr>,
 }
 
+/// Sends a frame into the host port, and gives the packet that netfilter reports for it, if any.
+pub type Consult<'a> = &'a dyn Fn(&[u8]) -> Option<Vec<u8>>;
+
 /// Says what the pipeline would do now with the first packet of a connection. It changes nothing.
-pub fn explain(tables: &Tables, table: &FlowTable, now: Tick, question: &Question) -> Explanation {
+pub fn explain(
+    tables: &Tables,
+    table: &FlowTable,
+    now: Tick,
+    question: &Question,
+    consult: Consult<'_>,
+) -> Explanation {
     let tuple = match question.protocol {
         Protocol::Icmp => Tuple { dst_port: 0, ..Tuple::new(Protocol::Icmp, question.from, question.to) },
         protocol => Tuple::new(protocol, question.from, question.to),
@@ -57,21 +68,23 @@ pub fn explain(tables: &Tables, table: &FlowTable, now: Tick, question: &Questio
         Some(link) => tables.network.arrival(Hook::Capture, link, LinkId::UNKNOWN),
         None => tables.captured_arrival(Some(question.from.ip())),
     };
-    let arrival = tables.routed(arrival, question.to.ip());
+    let arrival = tables.routed(arrival, question.from.ip(), question.to.ip());
     let packet = Packet::imagined(&tuple);
     let signal = match tuple.protocol {
         Protocol::Tcp => Signal::Tcp(Tcp::OPENING),
         Protocol::Sctp => Signal::Sctp(Sctp::OPENING),
-        Protocol::Udp | Protocol::Icmp => Signal::Datagram,
+        Protocol::Udp | Protocol::Icmp | Protocol::Other => Signal::Datagram,
     };
     let query = Query {
         packet: &packet,
         arrival,
+        tunnel: None,
         tuple: Some(tuple),
         quoted: None,
         signal,
         unsplittable: 0,
         came_in_pieces: false,
+        permit: None,
     };
 
     let told = Explanation {
@@ -82,17 +95,37 @@ pub fn explain(tables: &Tables, table: &FlowTable, now: Tick, question: &Questio
         backend: None,
         source: None,
     };
-    let mut narrator = Narrator { tables, tuple, told };
+    let mut narrator = Narrator { tables, tuple, from: arrival.link, ends: None, told };
     narrator.arrived(arrival, question.link.is_some());
     let context = Context { tables, flows: table.flows(), now };
     let mut decider = Decider::new(&context, narrator);
-    let action = decider.decide(&query);
+    let mut action = decider.decide(&query);
+    if let Action::Ask(ask, hop) = action {
+        let mut frame = [0; MAX_QUESTION];
+        let len = ask.write(&mut frame, EXPLAINER, 0);
+        rewrite::set_macs(&mut frame, hop.macs);
+        let report = consult(&frame[..len]).and_then(|report| read_report(&report));
+        let permit = report.map(|(_, marks)| Permit { backend: ask.backend, marks });
+        let (verb, backend) = (
+            if permit.is_some() { "lets" } else { "does not let" },
+            SocketAddr::new(ask.backend.0.ip(), ask.backend.1),
+        );
+        decider.observer.say("firewall", format!("the host's netfilter {verb} {} reach {backend}", question.from.ip()));
+        action = if permit.is_some() {
+            decider.decide(&Query { permit, ..query })
+        } else {
+            Action::Drop(DropReason::Firewall)
+        };
+    }
     decider.observer.conclude(action)
 }
 
 struct Narrator<'a> {
     tables: &'a Tables,
     tuple: Tuple,
+    from: LinkId,
+    /// Known once there is a backend.
+    ends: Option<Ends>,
     told: Explanation,
 }
 
@@ -103,7 +136,9 @@ impl Observer for Narrator<'_> {
         match note {
             Note::Vetted(client) => self.vetted(client),
             Note::Matched(frontend, client) => self.matched(frontend, client),
+            Note::Routed(ends) => self.ends = Some(*ends),
             Note::Known(flow) => {
+                self.ends = Some(Ends::of(flow));
                 let text = format!("an open flow ({}) already leads to {}", flow.meta.phase(), flow.reply().source());
                 self.say("flow", text);
             }
@@ -122,7 +157,8 @@ impl Observer for Narrator<'_> {
                 let address = SocketAddr::new(backend.address.ip(), backend.port);
                 let set = if set == BackendSet::Local { "this node's backends" } else { "the cluster's backends" };
                 let how = if by_affinity { "the client's affinity" } else { "Maglev" };
-                self.told.backend = Some(address);
+                (self.told.backend, self.ends) =
+                    (Some(address), Some(Ends::new(&self.tuple, (backend.address, backend.port))));
                 self.say("backend", format!("{address}, chosen by {how} among {set}"));
             }
             Note::Source(rule, reply) if rule.translates() => {
@@ -133,7 +169,7 @@ impl Observer for Narrator<'_> {
     }
 }
 
-impl Narrator<'_> {
+impl<'a> Narrator<'a> {
     fn say(&mut self, topic: &'static str, text: String) {
         let step = Step { topic, text };
         // A flow that has ended sends the packet round a second time.
@@ -148,7 +184,7 @@ impl Narrator<'_> {
 
     fn arrived(&mut self, arrival: Arrival, given: bool) {
         let (source, name) = (self.tuple.src, self.link_name(arrival.link));
-        let back: Vec<_> = self.tables.network.next_hops(source).iter().map(|next| self.link_name(next.link)).collect();
+        let back: Vec<_> = self.tables.network.route(source).ways().map(|next| self.link_name(next.link)).collect();
         let text = match () {
             () if arrival.is_host() => "it comes from the host itself".to_owned(),
             () if back.is_empty() => format!("it arrives on {name}, and there is no route back to {}", source.ip()),
@@ -164,7 +200,8 @@ impl Narrator<'_> {
         let zones = self.tables.policy.gate.zones.iter().filter(|zone| zone.holds(client));
         let zones: Vec<_> = zones.map(|zone| zone.name.as_str()).collect();
         let zones = if zones.is_empty() { "no zone".to_owned() } else { format!("zone {}", zones.join(", ")) };
-        self.say("zone", format!("it counts as {}, and is in {zones}", client.scheme));
+        let how = if client.is_decrypted { "it must come out of an IPsec tunnel; " } else { "" };
+        self.say("zone", format!("{how}it counts as {}, and is in {zones}", client.scheme));
     }
 
     fn matched(&mut self, frontend: &Frontend, client: &Client) {
@@ -211,10 +248,40 @@ impl Narrator<'_> {
         self.say("access", text);
     }
 
-    fn next_hop(&mut self, exit: Exit, destination: &Tuple) {
-        let name = self.link_name(exit.link());
-        let gateway = self.tables.network.next_hops(destination.dst).iter().find(|next| next.link == exit.link());
-        let text = match gateway.and_then(|next| next.gateway) {
+    /// Names the rule and the route of each direction, and gives the next hop towards the backend.
+    fn routes(&mut self) -> Option<&'a NextHop> {
+        let (network, ends) = (&*self.tables.network, self.ends?);
+        let onward = network.route_of(&ends, Direction::Forward, self.from);
+        let back = network.route_back(&ends, Direction::Forward, self.from);
+        for (route, address) in [(onward, ends.tuple.dst), (back, ends.tuple.src)] {
+            let text = match route.origin(address) {
+                None => "no rule finds one".to_owned(),
+                Some((rule, None)) => format!("rule {} refuses it", rule.priority),
+                Some((rule, Some(prefix))) => {
+                    let table = match rule.action {
+                        RuleAction::Lookup(MAIN_TABLE) => "table main".to_owned(),
+                        RuleAction::Lookup(LOCAL_TABLE) => "table local".to_owned(),
+                        RuleAction::Lookup(table) => format!("table {table}"),
+                        _ => "the VRF's table".to_owned(),
+                    };
+                    let links = listed(&Vec::from_iter(route.hops.iter().map(|next| self.link_name(next.link))));
+                    let way = if route.hops.is_empty() { String::new() } else { format!(", by {links}") };
+                    format!("rule {} finds {prefix} in {table}{way}", rule.priority)
+                }
+            };
+            let doubt = if route.doubt.is_some() { "; only the kernel can tell whether another applies" } else { "" };
+            self.say("route", format!("to {}: {text}{doubt}", address.ip()));
+        }
+        network.next_hop(&onward, ends.addresses(Direction::Forward), LinkId::UNKNOWN)
+    }
+
+    fn next_hop(&mut self, exit: Exit, destination: &Tuple, next: Option<&NextHop>) {
+        let (network, name) = (&self.tables.network, self.link_name(exit.link()));
+        let text = match next.filter(|next| next.link == exit.link()).and_then(|next| next.gateway) {
+            _ if next.is_some_and(|next| network.encrypts(destination, next.link) == Ok(true)) => {
+                "handed to the kernel, which encrypts it as an IPsec policy asks".to_owned()
+            }
+            _ if network.is_host_port(exit.link()) => "handed to the kernel, which routes it".to_owned(),
             _ if exit.into_kernel => "delivered to the host".to_owned(),
             Some(gateway) if destination.dst != self.tuple.dst || self.told.backend.is_none() => {
                 format!("out of {name} by way of {}, MTU {}", gateway.ip(), exit.hop.mtu)
@@ -225,9 +292,10 @@ impl Narrator<'_> {
     }
 
     fn conclude(mut self, action: Action) -> Explanation {
+        let next = self.routes();
         let (verdict, text) = match action {
             Action::Forward(forward) => {
-                self.next_hop(forward.exit, &forward.to);
+                self.next_hop(forward.exit, &forward.to, next);
                 self.told.source = Some(forward.to.source());
                 self.told.backend.get_or_insert(forward.to.destination());
                 (Verdict::Forwarded, "forwarded".to_owned())
@@ -246,6 +314,7 @@ impl Narrator<'_> {
                     Some("If this should be a Service, check its address and port in `dpctl services`.".into());
                 (Verdict::Passed, "left to the kernel: it goes to no frontend, and no egress rule matches".to_owned())
             }
+            Action::Ask(..) => return self.conclude(Action::Drop(DropReason::Firewall)),
             Action::Unreachable => return self.conclude(Action::Drop(DropReason::NoRoute)),
             Action::Drop(reason) => {
                 self.told.remedy.get_or_insert_with(|| reason.remedy().into());

@@ -1,10 +1,10 @@
 //! A packet of a known flow that the fast path would not take: check everything afresh, and leave a shortcut.
 
+use super::tftp::as_requested;
 use super::{Action, Decider, Forward, Note, Observer, Query, Stop};
 use crate::acl::Client;
-use crate::address::Addr;
-use crate::conntrack::{CounterId, Direction, Ending, Flags, Flow, Phase};
-use crate::route::{Arrival, Exit, LinkId};
+use crate::conntrack::{CounterId, Direction, Ending, Flags, Flow, Phase, Shortcut};
+use crate::route::{Arrival, Ends, Exit, LinkId, NextHop, Route};
 use crate::spec::{Protocol, Scheme};
 use crate::tables::Readiness;
 use crate::verdict::DropReason;
@@ -20,7 +20,7 @@ fn scheme(internal: bool) -> Scheme {
     if internal { Scheme::Internal } else { Scheme::InternetFacing }
 }
 
-impl<O: Observer> Decider<'_, '_, O> {
+impl<'a, O: Observer> Decider<'_, 'a, O> {
     /// `None` if the flow has ended, and the packet is to be decided as if it had none.
     #[inline]
     pub(super) fn known(
@@ -30,8 +30,11 @@ impl<O: Observer> Decider<'_, '_, O> {
         direction: Direction,
     ) -> Result<Option<Action>, Stop> {
         let (flows, now) = (&self.context.flows, self.context.now);
-        let sender = self.vet(query, direction)?;
-        if !self.is_expected(flow, direction, &sender) {
+        let back = self.context.tables.network.route_back(&Ends::of(flow), direction, query.arrival.link);
+        // What the host's own NAT has translated has the host's address, whatever link it came in on.
+        let is_translated = back.is_local && direction == Direction::Forward && flow.meta.has(Flags::EGRESS);
+        let sender = if is_translated { self.vet(query, direction)? } else { self.vet_by(query, direction, &back)? };
+        if !self.is_expected(flow, direction, &sender, &back) {
             return Err(DropReason::Spoofed.into());
         }
         if direction == Direction::Reply && flow.progress().is_anothers_answer(query.signal) {
@@ -51,6 +54,10 @@ impl<O: Observer> Decider<'_, '_, O> {
         }
         if standing.orphaned && meta.protocol() == Protocol::Udp {
             self.end(flow, Ending::BackendGone)?;
+            return Ok(None);
+        }
+        if direction == Direction::Forward && self.has_lost_source(flow, query.arrival) {
+            self.end(flow, Ending::Replaced)?;
             return Ok(None);
         }
         self.observer.note(Note::Known(flow));
@@ -81,9 +88,8 @@ impl<O: Observer> Decider<'_, '_, O> {
         if !flows.advance(flow, progress) {
             return Err(Stop::Again);
         }
-        if let (Some(shortcut), Some(record)) =
-            (self.context.shortcut(query.arrival, exit, standing.counter), flows.record(flow.id))
-        {
+        let shortcut = self.context.shortcut(self.vetted_arrival(query.arrival, &sender), exit, standing.counter);
+        if let Some((shortcut, record)) = shortcut.zip(flows.record(flow.id)) {
             record.set_shortcut(meta, direction, shortcut);
         }
         Ok(Some(action))
@@ -92,23 +98,19 @@ impl<O: Observer> Decider<'_, '_, O> {
     /// A direction must keep to the scheme that it first came by, while any route back has that scheme. The first reply
     /// may not come from further out than the backend lies.
     #[inline]
-    pub(super) fn is_expected(&self, flow: &Flow, direction: Direction, sender: &Client) -> bool {
-        let meta = flow.meta;
-        let keeps_to = |flag: Flags, source: Addr| {
-            let mut ways = self.context.tables.network.next_hops(source).iter();
-            sender.scheme == scheme(meta.has(flag))
-                || ways.all(|next| self.context.tables.scheme_on(next.link, source) == sender.scheme)
-        };
+    pub(super) fn is_expected(&self, flow: &Flow, direction: Direction, sender: &Client, back: &Route<'_>) -> bool {
+        let (meta, source) = (flow.meta, flow.tuples[direction as usize].src);
+        let has_its_scheme = |next: &NextHop| self.context.tables.scheme_on(next.link, source) == sender.scheme;
+        let keeps_to = |flag: Flags| sender.scheme == scheme(meta.has(flag)) || back.ways().all(has_its_scheme);
         match direction {
             Direction::Forward => {
-                keeps_to(Flags::CLIENT_INTERNAL, flow.forward().src) && sender.is_host() == meta.has(Flags::FROM_HOST)
+                keeps_to(Flags::CLIENT_INTERNAL)
+                    && sender.is_host() == meta.has(Flags::FROM_HOST)
+                    && (sender.is_decrypted || !meta.has(Flags::DECRYPTED))
             }
-            Direction::Reply if meta.has(Flags::REPLIED) => keeps_to(Flags::REPLY_INTERNAL, flow.reply().src),
+            Direction::Reply if meta.has(Flags::REPLIED) => keeps_to(Flags::REPLY_INTERNAL),
             Direction::Reply => {
-                let backend = flow.reply().src;
-                let mut ways = self.context.tables.network.next_hops(backend).iter();
-                sender.scheme == Scheme::Internal
-                    || ways.any(|next| self.context.tables.scheme_on(next.link, backend) == sender.scheme)
+                sender.scheme == Scheme::Internal || sender.is_decrypted || back.ways().any(has_its_scheme)
             }
         }
     }
@@ -126,59 +128,110 @@ impl<O: Observer> Decider<'_, '_, O> {
             return Ok(Standing { counter: CounterId::EGRESS, orphaned: false });
         }
         let is_certain = tables.readiness == Readiness::Synced;
-        let Some(frontend) = tables.frontend(flow.forward()) else {
+        let [forward, reply] = as_requested(flow);
+        let Some(frontend) = tables.frontend(&forward) else {
             let unserved = Standing { counter: CounterId::NONE, orphaned: is_certain };
             return if tables.has_lost_services { Err(DropReason::Starting) } else { Ok(unserved) };
         };
-        let client = if direction == Direction::Forward { *sender } else { self.client_of(flow) };
+        let client = if direction == Direction::Forward { *sender } else { self.client_of(flow, sender.link) };
         self.service = frontend.port.id;
         self.observer.note(Note::Matched(frontend, &client));
         frontend.port.access.admit(&tables.policy.gate, frontend.kind, &client)?;
-        let backend = frontend.port.backend(flow.reply().src, flow.reply().src_port);
+        let backend = frontend.port.backend(reply.src, reply.src_port);
         Ok(Standing {
             counter: backend.map_or(frontend.port.counter, |backend| backend.counter),
             orphaned: backend.is_none() && is_certain,
         })
     }
 
-    /// The client as far as it can be known without a packet from it.
-    pub fn client_of(&self, flow: &Flow) -> Client {
-        let (address, meta) = (flow.forward().src, flow.meta);
-        let link = if meta.has(Flags::FROM_HOST) {
-            Some(LinkId::HOST)
+    /// Whether a flow that can start afresh has a translated source that no new flow would get on its way out.
+    #[inline]
+    pub(super) fn has_lost_source(&self, flow: &Flow, arrival: Arrival) -> bool {
+        let (tables, meta, client, reply) = (self.context.tables, flow.meta, flow.forward().src, flow.reply());
+        let (network, is_egress) = (&tables.network, meta.has(Flags::EGRESS));
+        let is_translated = reply.dst != client && !meta.has(Flags::DIRECT);
+        if !is_translated || meta.protocol().has_connections() || !tables.readiness.admits_new_flows() {
+            return false;
+        }
+        let out = if is_egress {
+            arrival.out_link
         } else {
-            self.context.tables.network.only_link_from(address)
+            network.link_of(&Ends::of(flow), Direction::Forward, arrival.link)
         };
-        let tables = self.context.tables;
+        let Some(link) = network.link(out).filter(|_| out != LinkId::HOST) else { return false };
+        let rule = tables.policy.egress_rule(client, reply.src, out);
+        let of_rule = rule.map_or(&[][..], |rule| rule.addresses_or(&[], reply.src));
+        let of_link = link.snat_addresses().filter(|_| !is_egress || of_rule.is_empty());
+        !of_rule.iter().chain(of_link).any(|source| source.address == reply.dst)
+    }
+
+    /// The link by which a direction's packets came last, or else should come, if any route depends on that.
+    pub(super) fn last_link(&self, flow: &Flow, direction: Direction) -> LinkId {
+        let (network, source) = (&self.context.tables.network, flow.tuples[direction as usize].src);
+        if !network.heeds_links() {
+            return LinkId::HOST;
+        }
+        let shortcut = self.context.flows.record(flow.id).map(|record| record.shortcut(direction));
+        let last =
+            shortcut.filter(|shortcut| *shortcut != Shortcut::NONE).map(|shortcut| LinkId::of(shortcut.arrival()));
+        last.unwrap_or_else(|| network.presumed_link(&network.route(source), source, LinkId::UNKNOWN))
+    }
+
+    /// The route of replies that come in on `from`, or else where they last did.
+    pub(super) fn route_to_client(&self, flow: &Flow, from: Option<LinkId>) -> Route<'a> {
+        let from = from.unwrap_or_else(|| self.last_link(flow, Direction::Reply));
+        self.context.tables.network.route_of(&Ends::of(flow), Direction::Reply, from)
+    }
+
+    /// The client as far as it can be known without a packet from it. `replies_from` is as for `route_to_client`.
+    pub fn client_of(&self, flow: &Flow, replies_from: Option<LinkId>) -> Client {
+        let (tables, address, meta) = (self.context.tables, flow.forward().src, flow.meta);
+        let back = self.route_to_client(flow, replies_from);
+        let link = if meta.has(Flags::FROM_HOST) { Some(LinkId::HOST) } else { tables.network.only_link_of(&back) };
         let is_inside = |link| tables.scheme_on(link, address) == Scheme::Internal;
         let may_be_internal = || {
-            let ways = tables.network.next_hops(address);
             let by_loose_link = || tables.network.links().any(|(id, link)| link.loose && is_inside(id));
-            ways.iter().any(|next| is_inside(next.link))
-                || meta.has(Flags::CLIENT_INTERNAL) && (ways.is_empty() || by_loose_link())
+            back.ways().any(|next| is_inside(next.link))
+                || meta.has(Flags::CLIENT_INTERNAL) && (back.hops.is_empty() || by_loose_link())
         };
-        Client { address, scheme: scheme(link.map_or_else(may_be_internal, is_inside)), link }
+        let scheme = scheme(link.map_or_else(may_be_internal, is_inside));
+        Client { address, scheme, link, is_decrypted: meta.has(Flags::DECRYPTED) }
     }
 
     #[inline]
     pub(super) fn exit_of(&self, arrival: Arrival, flow: &Flow, direction: Direction) -> Result<Exit, DropReason> {
-        let network = &self.context.tables.network;
-        let (forward, reply) = (flow.forward(), flow.reply());
-        match direction {
-            Direction::Forward if flow.meta.has(Flags::DIRECT) => {
+        let (network, meta, ends) = (&self.context.tables.network, flow.meta, Ends::of(flow));
+        let (forward, reply, leaving) = (flow.forward(), flow.reply(), flow.translated(direction));
+        let exit = match direction {
+            Direction::Forward if meta.has(Flags::DIRECT) => {
                 return network.exit_at(reply.dst).ok_or(DropReason::NoNeighbour);
             }
             Direction::Forward if network.is_local(reply.src) => {
                 let translated = network.is_local(reply.dst);
                 network.inject(if translated { LinkId::HOST } else { arrival.link })
             }
-            Direction::Forward => {
-                let routed = if flow.meta.has(Flags::EGRESS) { arrival.out_link } else { LinkId::UNKNOWN };
-                network.exit_to(reply.src, routed)
+            Direction::Forward if meta.has(Flags::EGRESS) => self.exit_taken(&ends, arrival),
+            Direction::Reply if meta.has(Flags::EGRESS) && !arrival.is_after_routing() => {
+                network.inject_to(arrival.link, !network.is_local(forward.src))
             }
-            Direction::Reply if flow.meta.has(Flags::VIA_KERNEL) => network.inject_from(forward.dst, forward.src),
-            Direction::Reply => network.exit_to(forward.src, LinkId::UNKNOWN),
+            Direction::Reply if meta.has(Flags::VIA_KERNEL) => network.inject_from(forward.dst, forward.src),
+            _ => network.exit_by(
+                &network.route_of(&ends, direction, arrival.link),
+                ends.addresses(direction),
+                LinkId::UNKNOWN,
+            ),
+        };
+        let exit = exit.ok_or(DropReason::NoRoute)?;
+        if direction == Direction::Reply && meta.has(Flags::DECRYPTED) {
+            network.check_encrypted(&leaving, exit.link())?;
         }
-        .ok_or(DropReason::NoRoute)
+        network.protect(exit, &leaving)
+    }
+
+    /// The way on for a packet that the kernel has routed.
+    pub(super) fn exit_taken(&self, ends: &Ends, arrival: Arrival) -> Option<Exit> {
+        let network = &self.context.tables.network;
+        let next = network.hop_taken(ends, arrival);
+        next.map_or_else(|| network.out_of(arrival.out_link), |(next, _)| network.exit(next, ends.tuple.dst))
     }
 }

@@ -1,27 +1,32 @@
 //! Decides what to do with a whole packet. It reads the tables and keeps the flows, and never touches the packet's bytes.
 //!
-//! This file finds out whether the packet is ours, and vets its source. `new_flow` has the steps for one that has no
-//! flow, which `staged` also runs over a batch. `known` decides about one that has a flow, and `relay` about an ICMP error
-//! that quotes one. `explain`, `review` and `foresight` ask without a packet.
+//! This file finds out whether the packet is ours, and `vetting` who sent it. `new_flow` has the steps for one that has no
+//! flow, with `plan` for its way and its source, and `staged` runs them over a batch. `known` decides about one that has a flow, and `relay` about an ICMP error
+//! that quotes one. `tftp` opens the flow on which such a server answers. `explain`, `review`, `foresight` and `takeover`
+//! ask without a packet.
 
 mod explain;
 mod foresight;
 mod known;
 mod new_flow;
 mod observer;
+mod plan;
 mod query;
 mod relay;
 mod review;
 mod staged;
+mod takeover;
+mod tftp;
+mod vetting;
 
-pub use self::explain::{Explanation, Question, Step, explain};
-pub use self::foresight::{is_carried, renew_shortcuts};
+pub use self::explain::{Consult, Explanation, Question, Step, explain};
+pub use self::foresight::{is_carried, renew_shortcuts, revise_shortcuts};
 pub(crate) use self::observer::Counting;
 use self::observer::{Note, Observer};
-pub(crate) use self::query::{Action, Forward, Query};
+pub(crate) use self::query::{Action, Forward, Permit, Query};
 pub use self::review::{Refuser, end_refused};
 pub(crate) use self::staged::{Decided, Stages};
-use crate::acl::Client;
+pub use self::takeover::{Connection, Remains, take_over};
 use crate::address::{Addr, Tuple};
 use crate::clock::Tick;
 use crate::conntrack::{CounterId, Direction, Ending, Flags, Flow, Flows, Shortcut, Signal};
@@ -31,7 +36,7 @@ use crate::packet::label::Hook;
 use crate::packet::rewrite::LEAST_TTL;
 use crate::packet::{Body, Packet};
 use crate::route::{Arrival, Exit, LinkId};
-use crate::spec::Scheme;
+use crate::spec::Protocol;
 use crate::tables::{EgressRule, Frontend, FrontendAddress, Readiness, Tables};
 use crate::verdict::DropReason;
 
@@ -55,7 +60,7 @@ impl Context<'_> {
     pub fn mss_limit(&self, arrival: Arrival, exit: Exit, destination: Addr) -> Option<u16> {
         let (network, policy) = (&self.tables.network, &self.tables.policy);
         (policy.mss_clamp || arrival.hook == Hook::Loopback || exit.link() == LinkId::HOST).then(|| {
-            let onward = exit.into_kernel.then(|| network.exit_to(destination, LinkId::UNKNOWN)).flatten();
+            let onward = exit.into_kernel.then(|| network.exit_to(destination)).flatten();
             network.link(arrival.link).map_or(u16::MAX, |link| link.mtu).min(onward.unwrap_or(exit).hop.mtu)
         })
     }
@@ -85,7 +90,9 @@ enum Target<'a> {
     NodePortElsewhere(&'a Frontend),
     /// An address that is all ours, on a port or protocol that no Service lists.
     Address(&'a FrontendAddress),
-    Egress(&'a EgressRule, LinkId),
+    Egress(&'a EgressRule),
+    /// Somebody else's, but about to leave with the tuple that a flow's packets have.
+    Clash,
     /// Ours, and nothing can come of it.
     Void(DropReason),
 }
@@ -93,7 +100,9 @@ enum Target<'a> {
 /// The kernel's firewall must see masqueraded packets first. They come back at the egress hook.
 #[inline]
 fn is_early(query: &Query<'_>, flow: &Flow, direction: Direction) -> bool {
-    query.arrival.hook == Hook::Ingress && direction == Direction::Forward && flow.meta.has(Flags::EGRESS)
+    matches!(query.arrival.hook, Hook::Ingress | Hook::Decrypted)
+        && direction == Direction::Forward
+        && flow.meta.has(Flags::EGRESS)
 }
 
 pub(crate) struct Decider<'c, 'a, O> {
@@ -145,6 +154,9 @@ impl<'c, 'a, O: Observer> Decider<'c, 'a, O> {
                 return Err(DropReason::NoFlow.into());
             }
         }
+        if let Some(request) = self.tftp_request(query) {
+            return Err(self.open_transfer(query, &request).err().unwrap_or(Stop::Again));
+        }
         match self.target(query) {
             Some(Target::Frontend(_) | Target::Address(_)) if self.poses_as_host(query) => {
                 Err(DropReason::Spoofed.into())
@@ -165,7 +177,7 @@ impl<'c, 'a, O: Observer> Decider<'c, 'a, O> {
 
     /// Whether a datagram that begins with this fragment is ours.
     pub fn is_ours(&self, query: &Query<'_>) -> bool {
-        self.flow_of(query).is_some() || self.target(query).is_some()
+        self.flow_of(query).is_some() || self.target(query).is_some() || self.tftp_request(query).is_some()
     }
 
     /// Whether a datagram between these addresses could be ours, whatever its ports.
@@ -223,50 +235,23 @@ impl<'c, 'a, O: Observer> Decider<'c, 'a, O> {
 
     #[inline]
     fn egress_target(&self, query: &Query<'_>) -> Option<Target<'a>> {
-        let (policy, packet, link) = (&self.context.tables.policy, query.packet, query.arrival.routed_to()?);
-        policy.egress_rule(packet.src, packet.dst, link).map(|rule| Target::Egress(rule, link))
+        let (tables, packet, link) = (self.context.tables, query.packet, query.arrival.routed_to()?);
+        let rule = tables.policy.egress_rule(packet.src, packet.dst, link);
+        let clashes = || {
+            let (holder, direction) = self.context.flows.find(&query.tuple?.reversed())?;
+            let is_live =
+                !holder.meta.phase().is_over() && !tables.lifetimes().is_expired(holder.meta, self.context.now);
+            let is_new =
+                holder.meta.protocol() != Protocol::Other && !matches!(query.signal, Signal::Tcp(tcp) if !tcp.opens());
+            (direction == Direction::Reply && is_live && is_new).then_some(Target::Clash)
+        };
+        rule.filter(|_| !tables.network.is_delivered_here(packet.src)).map(Target::Egress).or_else(clashes)
     }
 
     /// Steering cannot tell whose fragments and ICMP errors are, so it takes all that go to the host or may be replies.
     fn is_taken_unseen(&self, packet: &Packet) -> bool {
         (packet.fragment.is_some() || packet.body == Body::IcmpError)
             && (self.context.tables.network.is_local(packet.dst) || self.context.flows.may_be_replier(packet.src))
-    }
-
-    /// The checks that every packet of ours must pass. XDP runs before `rp_filter`, and every ACL rests on the source.
-    #[inline]
-    fn vet(&mut self, query: &Query<'_>, direction: Direction) -> Result<Client, DropReason> {
-        let (tables, packet, id) = (self.context.tables, query.packet, query.arrival.link);
-        match () {
-            () if tables.halted => return Err(DropReason::HostPolicy),
-            () if packet.malformed => return Err(DropReason::Malformed),
-            () if packet.source_routed => return Err(DropReason::SourceRoute),
-            () => {}
-        }
-        let client = self.vouch_for(packet.src, id, direction)?;
-        self.observer.note(Note::Vetted(&client));
-        Ok(client)
-    }
-
-    /// Whether `source` belongs on the link that it came in on.
-    #[inline(always)]
-    fn vouch_for(&self, source: Addr, id: LinkId, direction: Direction) -> Result<Client, DropReason> {
-        let tables = self.context.tables;
-        let mut client = Client { address: source, scheme: Scheme::Internal, link: Some(id) };
-        if !client.is_host() {
-            let link = tables.network.link(id).ok_or(DropReason::Spoofed)?;
-            client.scheme = tables.scheme_on(id, source);
-            // Where the network itself routes to pods, their answers come by the uplink.
-            let may_be_pod =
-                client.scheme == Scheme::Internal || direction == Direction::Reply && link.scheme.is_none();
-            if !source.is_routable()
-                || !tables.network.has_reverse_path(source, id, link)
-                || !may_be_pod && tables.policy.cluster_cidrs.contains(source)
-            {
-                return Err(DropReason::Spoofed);
-            }
-        }
-        Ok(client)
     }
 
     /// Forwards the packet by `exit`, unless it has no hop left or does not fit.

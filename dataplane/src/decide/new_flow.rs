@@ -1,43 +1,23 @@
 //! A packet of ours that has no flow: admit it, choose its backend and its source, and make the flow.
 
+use super::plan::{Plan, Sources};
 use super::{Action, Context, Decider, Note, Observer, Query, Stop, Target};
 use crate::acl::Client;
-use crate::address::{Addr, Tuple};
-use crate::conntrack::{Change, Conflict, CounterId, Direction, Ending, Flags, Flow, Keys, Meta, Shortcut, Signal};
+use crate::address::Tuple;
+use crate::conntrack::{
+    Change, Conflict, CounterId, Direction, Ending, Flags, Flow, Keys, Meta, Phase, Shortcut, Signal,
+};
 use crate::lb::{Backend, BackendSet};
-use crate::nat::{Circumstances, PortSearch, SourceRule};
+use crate::nat::{PortSearch, SourceRule};
 use crate::packet::Body;
-use crate::route::{Attachment, Exit, LinkId, NextHop, Route, SnatAddress};
-use crate::spec::{Forwarding, FrontendKind, LinkKind, Protocol, Scheme};
-use crate::tables::{EgressRule, Frontend, FrontendAddress, ServicePort};
+use crate::packet::question::Ask;
+use crate::route::{Ends, Key, LinkId, SnatAddress};
+use crate::spec::{FrontendKind, Protocol, Scheme};
+use crate::tables::{EgressRule, Firewall, Frontend, FrontendAddress};
 use crate::verdict::DropReason;
 
 /// The Services on a shared address that are asked whether they admit a ping or a rejection.
 const MAX_OWNERS: usize = 64;
-const DNS_PORT: u16 = 53;
-
-/// A flow that is decided but for its SNAT port.
-pub(super) struct Plan<'a> {
-    backend: (Addr, u16),
-    rule: SourceRule,
-    /// The addresses to translate to; for direct server return, the one neighbour to send to.
-    pub sources: Sources<'a>,
-    pub exit: Exit,
-    counter: CounterId,
-}
-
-pub(super) enum Sources<'a> {
-    Kept,
-    Snat(&'a [SnatAddress]),
-    Direct(Addr),
-}
-
-impl<'a> Plan<'a> {
-    #[inline(always)]
-    fn new(backend: &Backend, rule: SourceRule, sources: Sources<'a>, exit: Exit) -> Self {
-        Self { backend: (backend.address, backend.port), rule, sources, exit, counter: backend.counter }
-    }
-}
 
 impl<'a, O: Observer> Decider<'_, 'a, O> {
     #[inline]
@@ -45,19 +25,33 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         if let Target::Frontend(frontend) | Target::NodePortElsewhere(frontend) = target {
             self.service = frontend.port.id;
         }
-        let client = self.vet(query, Direction::Forward)?;
-        match (target, query.tuple) {
+        let (network, client) = (&self.context.tables.network, self.vet(query, Direction::Forward)?);
+        if let (Target::Clash, Some(tuple)) = (&target, query.tuple) {
+            return self.open(query, &tuple, &client, &self.plan_egress(query.arrival, &tuple, None, &client)?);
+        }
+        let answered = Key { src: query.packet.dst, ..Key::towards(query.packet.src) };
+        let answered = query.tuple.map_or(answered, |tuple| Key::new(&tuple.reversed(), LinkId::HOST));
+        let is_astray = !self.is_on_path(&client, &network.lookup(&answered));
+        // Where the way back depends on the backend, the flow's plan has the last word.
+        if is_astray && !network.is_selective() {
+            return Err(DropReason::Spoofed.into());
+        }
+        self.observer.note(Note::Vetted(&client));
+        let outcome = match (target, query.tuple) {
             (Target::Void(reason), _) => Err(reason.into()),
             _ if !self.context.tables.readiness.admits_new_flows() => Err(DropReason::Starting.into()),
             (Target::Frontend(frontend), Some(tuple)) => self.balance(query, &tuple, frontend, &client),
             (Target::Frontend(frontend), None) => self.relay_without_flow(query, frontend, &client),
             (Target::NodePortElsewhere(frontend), _) => self.node_port_elsewhere(frontend, &client),
             (Target::Address(address), _) => self.unlisted(query, address, &client),
-            (Target::Egress(rule, link), Some(tuple)) if !matches!(query.packet.body, Body::EchoReply(_)) => {
-                self.masquerade(query, &tuple, rule, link, &client)
+            (Target::Egress(rule), Some(tuple)) if !matches!(query.packet.body, Body::EchoReply(_)) => {
+                self.masquerade(query, &tuple, rule, &client)
             }
-            (Target::Egress(..), _) => Err(DropReason::NoFlow.into()),
-        }
+            (Target::Egress(_) | Target::Clash, _) => Err(DropReason::NoFlow.into()),
+        };
+        let is_planned =
+            query.tuple.is_some() && matches!(outcome, Ok(Action::Forward(_) | Action::Ask(..)) | Err(Stop::Again));
+        if is_astray && !is_planned { Err(DropReason::Spoofed.into()) } else { outcome }
     }
 
     #[inline]
@@ -79,7 +73,14 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
             return Ok(reject(query, DropReason::NoBackend));
         }
         let backend = self.choose(tuple, frontend, client).ok_or(DropReason::NoLocalBackend)?;
-        let plan = match self.plan(query.arrival.link, tuple, frontend, client, backend) {
+        let permit = query.permit.filter(|permit| permit.backend == (backend.address, backend.port));
+        let plan = self.plan(tuple, frontend, client, backend, permit.map(|permit| permit.marks));
+        // The host's own packets have been through its output chains. A mark may give a route where there seems to be none.
+        let is_unasked = context.tables.firewall != Firewall::Open && permit.is_none() && !client.is_host();
+        if is_unasked && (plan.is_ok() || context.tables.network.heeds_marks()) {
+            return self.ask(query, tuple, frontend, client, backend);
+        }
+        let plan = match plan {
             Ok(plan) => plan,
             Err(reason) => return Ok(self.without_route(reason)),
         };
@@ -89,6 +90,25 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
             context.flows.affinity.remember(key, backend.fingerprint(), context.now);
         }
         Ok(action)
+    }
+
+    #[inline(never)]
+    fn ask(
+        &self,
+        query: &Query<'_>,
+        tuple: &Tuple,
+        frontend: &Frontend,
+        client: &Client,
+        backend: &Backend,
+    ) -> Result<Action, Stop> {
+        let (tables, backend) = (self.context.tables, (backend.address, backend.port));
+        let is_masqueraded = self.own_mark(&Ends::new(tuple, backend), frontend, client) != 0;
+        let (_, [seq, _]) = query.signal.start(!is_masqueraded).ok_or(DropReason::NoFlow)?;
+        let hop = tables
+            .network
+            .ask_on(query.arrival.link, client.is_decrypted)
+            .filter(|_| tables.firewall == Firewall::Asked);
+        Ok(Action::Ask(Ask { tuple: *tuple, seq, backend, is_masqueraded }, hop.ok_or(DropReason::Firewall)?))
     }
 
     /// Under external policy Local the host and pods still use the cluster set, and so does direct server return, which
@@ -120,110 +140,11 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         Some(backend)
     }
 
-    /// Another machine can answer for a frontend only if the address is not the gateway's own.
-    #[inline(always)]
-    fn may_return_directly(&self, tuple: &Tuple, frontend: &Frontend, client: &Client) -> bool {
-        frontend.port.forwarding == Some(Forwarding::Dsr)
-            && !client.is_host()
-            && !self.context.tables.network.is_local(tuple.dst)
-    }
-
-    /// The neighbour for direct server return, unless this flow must be translated after all.
-    #[inline]
-    pub(super) fn direct_neighbour(
-        &self,
-        tuple: &Tuple,
-        frontend: &Frontend,
-        client: &Client,
-        backend: &Backend,
-    ) -> Result<Option<Addr>, DropReason> {
-        if !self.may_return_directly(tuple, frontend, client) {
-            return Ok(None);
-        }
-        let (network, node) = (&self.context.tables.network, frontend.port.node_of(backend));
-        if backend.address == client.address
-            || [Some(backend.address), node].into_iter().flatten().any(|at| network.is_local(at))
-        {
-            return Ok(None);
-        }
-        network.direct_neighbour(backend.address, node).map(Some).ok_or(DropReason::NoNeighbour)
-    }
-
-    #[inline]
-    fn plan(
-        &self,
-        from: LinkId,
-        tuple: &Tuple,
-        frontend: &Frontend,
-        client: &Client,
-        backend: &Backend,
-    ) -> Result<Plan<'a>, DropReason> {
-        let network = &self.context.tables.network;
-        if let Some(neighbour) = self.direct_neighbour(tuple, frontend, client, backend)? {
-            let exit = network.exit_at(neighbour).ok_or(DropReason::NoNeighbour)?;
-            return Ok(Plan::new(backend, SourceRule::Direct, Sources::Direct(neighbour), exit));
-        }
-        self.plan_by(network.route(backend.address).ok_or(DropReason::NoRoute)?, from, frontend, client, backend)
-    }
-
-    /// The plan for a flow that is translated, given the route to its backend.
-    #[inline(always)]
-    pub(super) fn plan_by(
-        &self,
-        route: &'a Route,
-        from: LinkId,
-        frontend: &Frontend,
-        client: &Client,
-        backend: &Backend,
-    ) -> Result<Plan<'a>, DropReason> {
-        let (tables, port): (_, &ServicePort) = (self.context.tables, &frontend.port);
-        let network = &tables.network;
-        let next = route.next_hop(backend.address, LinkId::UNKNOWN);
-        let replies_bypass = match next {
-            None => network.link(from).is_some_and(|link| link.attachment == Attachment::Unhooked),
-            Some(next) => {
-                next.link == from && network.link(from).is_some_and(|link| link.kind == Some(LinkKind::Bridge))
-            }
-        };
-        let rule = SourceRule::choose(&Circumstances {
-            kind: frontend.kind,
-            forwarding: port.forwarding,
-            external_local: port.external_local,
-            snat_always: tables.policy.snat_always,
-            from_host: client.is_host(),
-            from_cluster: frontend.kind == FrontendKind::ClusterIp
-                && tables.policy.cluster_cidrs.contains(client.address),
-            reaches_itself: backend.address == client.address,
-            backend_on_host: matches!(route, Route::Local(_)),
-            replies_bypass,
-        });
-        if rule.yields_to_egress()
-            && let Some(next) = next
-            && let Some(egress) = tables.policy.egress_rule(client.address, backend.address, next.link)
-        {
-            let exit = network.exit(next, backend.address).ok_or(DropReason::NoRoute)?;
-            return Ok(Plan::new(
-                backend,
-                SourceRule::BackendBeyondEgress,
-                masquerade_as(egress, next, backend.address),
-                exit,
-            ));
-        }
-        let (exit, addresses): (_, &[SnatAddress]) = match (route, next) {
-            (Route::Local(own), _) => (network.inject(if rule.translates() { LinkId::HOST } else { from }), own),
-            (_, Some(next)) => (network.exit(next, backend.address), &next.snat),
-            (_, None) => (None, &[]),
-        };
-        let sources = if rule.translates() { Sources::Snat(addresses) } else { Sources::Kept };
-        Ok(Plan::new(backend, rule, sources, exit.ok_or(DropReason::NoRoute)?))
-    }
-
     fn masquerade(
         &mut self,
         query: &Query<'_>,
         tuple: &Tuple,
         rule: &'a EgressRule,
-        link: LinkId,
         client: &Client,
     ) -> Result<Action, Stop> {
         self.observer.note(Note::Masqueraded(rule));
@@ -231,17 +152,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         if matches!(query.signal, Signal::Tcp(tcp) if !tcp.opens()) {
             return Err(DropReason::NoFlow.into());
         }
-        let network = &self.context.tables.network;
-        let next =
-            network.route(tuple.dst).and_then(|route| route.next_hop(tuple.dst, link)).ok_or(DropReason::NoRoute)?;
-        let plan = Plan {
-            backend: (tuple.dst, tuple.dst_port),
-            rule: SourceRule::Egress,
-            sources: masquerade_as(rule, next, tuple.dst),
-            exit: network.exit(next, tuple.dst).ok_or(DropReason::NoRoute)?,
-            counter: CounterId::EGRESS,
-        };
-        self.open(query, tuple, client, &plan)
+        self.open(query, tuple, client, &self.plan_egress(query.arrival, tuple, Some(rule), client)?)
     }
 
     /// Makes the flow, unless the packet cannot be forwarded: a refusal leaves no state.
@@ -249,15 +160,22 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
     fn open(&mut self, query: &Query<'_>, tuple: &Tuple, client: &Client, plan: &Plan<'_>) -> Result<Action, Stop> {
         let (flows, tables, now) = (&self.context.flows, self.context.tables, self.context.now);
         let (phase, sequences) = query.signal.start(!plan.rule.translates()).ok_or(DropReason::NoFlow)?;
-        let (reply, displaced) = self.reply_tuple(tuple, plan)?;
+        let (reply, displaced) = self.reply_tuple(tuple, plan, phase)?;
         self.observer.note(Note::Source(plan.rule, &reply));
         let to = if plan.rule == SourceRule::Direct { *tuple } else { reply.reversed() };
-        let action = self.forward(query, to, plan.exit, plan.counter.directed(Direction::Forward));
+        let exit = if plan.rule == SourceRule::Direct { plan.exit } else { tables.network.protect(plan.exit, &to)? };
+        self.observer.note(Note::Routed(&plan.ends));
+        let action = self.forward(
+            query,
+            to,
+            tables.network.for_first_packet(exit, to.dst),
+            plan.counter.directed(Direction::Forward),
+        );
         if !matches!(action, Action::Forward(_)) {
             return Ok(action);
         }
 
-        let flags = opening_flags(tuple, client, plan) | Flags::VIA_KERNEL.when(query.arrival.is_after_routing());
+        let flags = plan.flags(tuple, client) | Flags::VIA_KERNEL.when(query.arrival.is_after_routing());
         let meta = Meta::new(tuple.src.is_v6(), tuple.protocol, phase, flags, now);
         if O::DRY_RUN {
             let fits = displaced.is_some() || flows.has_room(tuple, meta, now, tables.lifetimes());
@@ -266,7 +184,8 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         if let Some(displaced) = displaced {
             self.end(&displaced, Ending::Replaced)?;
         }
-        let shortcut = self.context.shortcut(query.arrival, plan.exit, plan.counter).unwrap_or(Shortcut::NONE);
+        let arrival = self.vetted_arrival(query.arrival, client);
+        let shortcut = self.context.shortcut(arrival, exit, plan.counter).unwrap_or(Shortcut::NONE);
         match self.commit(meta, &flows.keys(&[*tuple, reply]), sequences, shortcut, (query.arrival.link, plan.counter))
         {
             Ok(()) => Ok(action),
@@ -290,7 +209,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         let id = flows.claim(&tuple(&keys.wires[0]), meta, *now, tables.lifetimes()).ok_or(Conflict::NoRoom)?;
         let flow = |meta| Flow { id, meta, tuples: keys.wires.each_ref().map(tuple), sequences, created: *now };
         // With the reply's shortcut made now, a whole connection may need no other trip to a worker.
-        let foreseen = (tables.epoch != 0).then(|| self.foresee(&flow(meta), Direction::Reply, None)).flatten();
+        let foreseen = (tables.epoch != 0).then(|| self.foresee(&flow(meta), Direction::Reply, None, link)).flatten();
         let (meta, reply) = foreseen.map_or((meta, Shortcut::NONE), |(reply, flag)| (meta.with(flag), reply));
         flows.insert(id, meta, keys, sequences, *now, [shortcut, reply])?;
         flows.report(Change::Opened, || Some(flow(meta)));
@@ -300,16 +219,22 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
 
     /// The tuple that replies will arrive with, and the flow that has to give it up.
     #[inline]
-    fn reply_tuple(&self, tuple: &Tuple, plan: &Plan<'_>) -> Result<(Tuple, Option<Flow>), Stop> {
+    fn reply_tuple(&self, tuple: &Tuple, plan: &Plan<'_>, phase: Phase) -> Result<(Tuple, Option<Flow>), Stop> {
         let (flows, tables, now) = (&self.context.flows, self.context.tables, self.context.now);
-        let kept = tuple.answered_by(plan.backend);
+        let kept = tuple.answered_by(plan.backend());
         let search = |addresses: &[SnatAddress]| {
-            let (pool, lifetimes, backend) = (&*tables.ports, tables.lifetimes(), plan.backend);
+            let (pool, lifetimes, backend) = (&*tables.ports, tables.lifetimes(), plan.backend());
             PortSearch { flows, pool, lifetimes, now, addresses, forward: tuple, backend, dry_run: O::DRY_RUN }.run()
         };
+        let other_port = || search(&[SnatAddress { address: tuple.src, is_local: tables.network.is_local(tuple.src) }]);
+        // A connection that is picked up half way is the very one that the kernel was carrying.
+        let may_move = plan.rule != SourceRule::AnnotatedNat && matches!(phase, Phase::Opening | Phase::OneWay);
         match plan.sources {
             Sources::Direct(neighbour) => Ok((Tuple { dst: neighbour, ..kept }, None)),
             Sources::Kept => match flows.find(&kept).map(|(holder, _)| holder) {
+                None if may_move && flows.answers_bystander(&kept, now) => {
+                    other_port().ok_or(DropReason::FlowClash.into())
+                }
                 None => Ok((kept, None)),
                 Some(holder) if holder.meta.phase().is_over() || tables.lifetimes().is_expired(holder.meta, now) => {
                     Ok((kept, Some(holder)))
@@ -325,11 +250,14 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
                 // The client is using this port towards the same backend through another frontend, so it gets another, as
                 // under Linux. Not with `nat`, where any gateway must be able to pick the flow up with no state.
                 Some(_) => (plan.rule != SourceRule::AnnotatedNat)
-                    .then(|| search(&[SnatAddress { address: tuple.src, is_local: false }]))
+                    .then(other_port)
                     .flatten()
                     .ok_or(DropReason::FlowClash.into()),
             },
             Sources::Snat([]) => Err(DropReason::NoSnatAddress.into()),
+            Sources::Snat(addresses) if tuple.protocol == Protocol::Other => {
+                search(addresses).ok_or(DropReason::FlowClash.into())
+            }
             Sources::Snat(addresses) => search(addresses).ok_or(DropReason::SnatExhausted.into()),
         }
     }
@@ -354,26 +282,12 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         Ok(match query.packet.body {
             Body::Ports(Protocol::Icmp, ..) if admitting.any(|owner| owner.port.has_backends()) => Action::Echo,
             Body::Ports(Protocol::Icmp, ..) => Action::Drop(DropReason::NoBackend),
+            Body::Ports(Protocol::Other, ..) => Action::Drop(DropReason::NoService),
             Body::Ports(..) => reject(query, DropReason::NoService),
             Body::IcmpError => Action::Drop(DropReason::NoFlow),
             Body::EchoReply(_) | Body::Other => Action::Drop(DropReason::NoService),
         })
     }
-}
-
-/// The rule's own addresses, else those of the way out.
-fn masquerade_as<'a>(rule: &'a EgressRule, next: &'a NextHop, destination: Addr) -> Sources<'a> {
-    let fixed = &rule.addresses[usize::from(destination.is_v6())];
-    Sources::Snat(if fixed.is_empty() { &next.snat } else { fixed })
-}
-
-#[inline(always)]
-pub(super) fn opening_flags(tuple: &Tuple, client: &Client, plan: &Plan<'_>) -> Flags {
-    Flags::DNS.when(tuple.dst_port == DNS_PORT || plan.backend.1 == DNS_PORT)
-        | Flags::FROM_HOST.when(client.is_host())
-        | Flags::EGRESS.when(plan.rule == SourceRule::Egress)
-        | Flags::DIRECT.when(plan.rule == SourceRule::Direct)
-        | Flags::CLIENT_INTERNAL.when(client.scheme == Scheme::Internal)
 }
 
 /// A reset is never answered.

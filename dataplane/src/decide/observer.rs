@@ -6,7 +6,7 @@ use crate::conntrack::{CounterId, Flow};
 use crate::counters::Counters;
 use crate::lb::{Backend, BackendSet};
 use crate::nat::SourceRule;
-use crate::route::LinkId;
+use crate::route::{Ends, LinkId};
 use crate::tables::{EgressRule, Frontend};
 
 /// One step of a decision, for `explain`.
@@ -18,6 +18,7 @@ pub(crate) enum Note<'a> {
     Masqueraded(&'a EgressRule),
     Chose { backend: &'a Backend, set: BackendSet, by_affinity: bool },
     Source(SourceRule, &'a Tuple),
+    Routed(&'a Ends),
 }
 
 pub(crate) trait Observer {

@@ -4,13 +4,17 @@ use crate::address::{Addr, Tuple};
 use crate::conntrack::Signal;
 use crate::packet::Packet;
 use crate::packet::answer::IcmpError;
-use crate::route::{Arrival, Exit};
+use crate::packet::question::Ask;
+use crate::route::{Arrival, Exit, Hop};
+use crate::spec::TunnelId;
 use crate::verdict::DropReason;
 
 /// What is known of a packet.
 pub(crate) struct Query<'q> {
     pub packet: &'q Packet,
     pub arrival: Arrival,
+    /// The IPsec tunnel that it came out of.
+    pub tunnel: Option<TunnelId>,
     pub tuple: Option<Tuple>,
     /// The tuple of the packet that an ICMP error quotes.
     pub quoted: Option<Tuple>,
@@ -18,6 +22,15 @@ pub(crate) struct Query<'q> {
     /// The size that must fit the next link, or zero if the packet may be split.
     pub unsplittable: usize,
     pub came_in_pieces: bool,
+    pub permit: Option<Permit>,
+}
+
+/// The firewall lets the packet's flow reach this backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Permit {
+    pub backend: (Addr, u16),
+    /// What netfilter marks each direction with.
+    pub marks: [u32; 2],
 }
 
 impl Query<'_> {
@@ -38,6 +51,8 @@ pub(crate) enum Action {
     Unreachable,
     /// A reset to the sender, and another the way that the packet would have gone.
     Sever(Forward),
+    /// The packet waits, while this question goes to the firewall on this hop.
+    Ask(Ask, Hop),
     Echo,
     Error {
         error: IcmpError,

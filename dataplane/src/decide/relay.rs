@@ -6,7 +6,7 @@ use super::{Action, Decider, Forward, Observer, Query, Stop};
 use crate::acl::Client;
 use crate::address::Tuple;
 use crate::conntrack::{Direction, Flags, Flow};
-use crate::route::Exit;
+use crate::route::{Ends, Exit};
 use crate::spec::Scheme;
 use crate::tables::Frontend;
 use crate::verdict::DropReason;
@@ -15,15 +15,17 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
     /// `direction` is the one in which the error travels.
     pub(super) fn relay(&mut self, query: &Query<'_>, flow: &Flow, direction: Direction) -> Result<Action, Stop> {
         // The sender is any router on the path. It may be nearer than the peer, but never further out.
-        let router = self.vet(query, direction)?;
-        if router.scheme != Scheme::Internal && !self.is_expected(flow, direction, &router) {
+        let (came, network) = (flow.tuples[direction as usize], &self.context.tables.network);
+        let to_peer = network.route_back(&Ends::of(flow), direction, query.arrival.link);
+        let back = if query.packet.src == came.src { to_peer } else { network.route(query.packet.src) };
+        let router = self.vet_by(query, direction, &back)?;
+        if router.scheme != Scheme::Internal && !self.is_expected(flow, direction, &router, &to_peer) {
             return Err(DropReason::Spoofed.into());
         }
-        let standing = self.standing(flow, direction, &self.client_of(flow))?;
-        let (came, network) = (flow.tuples[direction as usize], &self.context.tables.network);
+        let standing = self.standing(flow, Direction::Forward, &self.client_of(flow, None))?;
         let to = if flow.meta.has(Flags::DIRECT) { came } else { flow.translated(direction) };
         let mut exit = self.exit_of(query.arrival, flow, direction)?;
-        if exit.into_kernel && to.src == came.src {
+        if exit.into_kernel && to.src == came.src && !network.is_host_port(exit.link()) {
             // The error keeps the router's address, so that is the source that the kernel will check.
             exit = network.inject_from(router.address, flow.forward().src).ok_or(DropReason::NoRoute)?;
         }

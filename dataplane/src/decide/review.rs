@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::observer::Nobody;
+use super::tftp::as_requested;
 use super::{Context, Decider};
 use crate::clock::Tick;
 use crate::conntrack::{Flags, FlowTable};
@@ -24,14 +25,14 @@ pub fn end_refused(tables: &Tables, table: &FlowTable, now: Tick, is_final: impl
     let context = Context { tables, flows: table.flows(), now };
     let decider = Decider::new(&context, Nobody);
     table.end_each(0..usize::MAX, now, tables.lifetimes(), |flow| {
-        let mut tuple = *flow.forward();
+        let [mut tuple, _] = as_requested(flow);
         let Some(frontend) = tables.frontend(&tuple).filter(|_| !flow.meta.has(Flags::EGRESS)) else { return false };
-        let client = decider.client_of(flow);
+        let client = decider.client_of(flow, None);
         let Err(reason) = frontend.port.access.admit(&tables.policy.gate, frontend.kind, &client) else { return false };
         if frontend.kind == FrontendKind::NodePort {
             tuple.dst = tuple.dst.unspecified();
         }
-        let is_away = !client.is_host() && tables.network.next_hops(tuple.src).is_empty();
+        let is_away = !client.is_host() && decider.route_to_client(flow, None).hops.is_empty();
         let is_unplaced = is_away && matches!(reason, DropReason::Zone | DropReason::NodePortRange);
         let (service, is_closed) = (&frontend.port.service.name, reason == DropReason::ServiceClosed);
         !is_unplaced && is_final(Refuser { service, frontend: (tuple.protocol, tuple.destination()), is_closed })

@@ -5,7 +5,7 @@
 
 use arrayvec::ArrayVec;
 
-use super::new_flow::{Sources, opening_flags};
+use super::plan::Sources;
 use super::{Context, Counting, Decider};
 use crate::acl::Client;
 use crate::address::Tuple;
@@ -15,11 +15,12 @@ use crate::cpu::Cpu;
 use crate::frame::{Frame, MAX_BATCH};
 use crate::hint::{expect, prefetch, usually};
 use crate::lb::Backend;
-use crate::nat::Tries;
+use crate::nat::{Tries, is_privileged};
+use crate::packet::label::Hook;
 use crate::packet::plain::{Plain, WireTuple};
-use crate::route::{Arrival, LinkId, Route, SnatAddress};
+use crate::route::{Arrival, Key, LinkId, SnatAddress};
 use crate::spec::{Forwarding, Scheme};
-use crate::tables::Frontend;
+use crate::tables::{Firewall, Frontend};
 
 /// The frames that go through the stages together. Their candidates, and what is fetched for them, fit the nearest cache.
 const WINDOW: usize = 64;
@@ -35,7 +36,7 @@ struct Candidate<'a> {
     frontend: Option<&'a Frontend>,
     maglev_slot: Option<&'a u16>,
     backend: Option<&'a Backend>,
-    route: Option<&'a Route>,
+    is_admitted: bool,
     snat: Option<&'a [SnatAddress]>,
     flags: Flags,
     shortcut: Shortcut,
@@ -80,7 +81,8 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         mut flowless: impl FnMut(usize) -> Option<u64>,
         decided: &mut ArrayVec<Decided<'a>, MAX_BATCH>,
     ) {
-        if self.context.tables.halted || !self.context.tables.readiness.admits_new_flows() {
+        let tables = self.context.tables;
+        if !tables.readiness.admits_new_flows() || tables.network.ipsec.is_in_use || tables.firewall != Firewall::Open {
             return;
         }
         for (from, frames) in (from..).step_by(WINDOW).zip(frames.get(from..).unwrap_or_default().chunks(WINDOW)) {
@@ -129,13 +131,24 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
     #[inline(always)]
     fn ends(&self, candidate: &Candidate<'_>) -> (Tuple, Client) {
         let tuple = Tuple { protocol: Plain::<V6, TCP>::PROTOCOL, ..candidate.tuple.in_family::<V6>() };
-        (tuple, Client { address: tuple.src, scheme: candidate.scheme, link: Some(candidate.arrival.link) })
+        (
+            tuple,
+            Client {
+                address: tuple.src,
+                scheme: candidate.scheme,
+                link: Some(candidate.arrival.link),
+                is_decrypted: false,
+            },
+        )
     }
 
     #[inline(always)]
     fn candidate(&self, position: u8, hash: u64, frame: &Frame<'_>) -> Option<Candidate<'a>> {
         let tuple = Tuple::from_wire(&Plain::<V6, TCP>::tuple(frame.bytes)?, V6, Plain::<V6, TCP>::PROTOCOL);
-        frame.arrival.id().filter(|_| tuple.src.is_v6() == V6 && tuple.dst.is_v6() == V6)?;
+        frame
+            .arrival
+            .id()
+            .filter(|_| frame.arrival.hook != Hook::Decrypted && tuple.src.is_v6() == V6 && tuple.dst.is_v6() == V6)?;
         Some(Candidate {
             position,
             hash,
@@ -146,7 +159,7 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
             frontend: None,
             maglev_slot: None,
             backend: None,
-            route: None,
+            is_admitted: false,
             snat: None,
             flags: Flags::NONE,
             shortcut: Shortcut::NONE,
@@ -158,7 +171,10 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         let (tuple, _) = self.ends(candidate);
         let frontend = self.context.tables.fetched_frontend(&tuple, candidate.frontend_hint)?;
         frontend.port.prefetch();
-        candidate.scheme = self.decider().vouch_for(tuple.src, candidate.arrival.link, Direction::Forward).ok()?.scheme;
+        let client = self.decider().sender(tuple.src, candidate.arrival.link, false, Direction::Forward).ok()?;
+        let back = self.context.tables.network.lookup(&Key::new(&tuple.reversed(), LinkId::HOST));
+        expect(self.decider().is_on_path(&client, &back))?;
+        candidate.scheme = client.scheme;
         candidate.frontend = Some(frontend);
         Some(())
     }
@@ -191,22 +207,23 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         self.counters.prefetch(backend.counter);
         self.context.tables.prefetch_stamp(backend.counter);
         frontend.port.access.admit(&self.context.tables.policy.gate, frontend.kind, &self.ends(candidate).1).ok()?;
-        candidate.route = self.context.tables.network.route(backend.address.in_family::<V6>());
+        candidate.is_admitted = true;
         Some(())
     }
 
     #[inline(always)]
     fn plan(&self, candidate: &mut Candidate<'a>) -> Option<()> {
-        let (route, frontend, chosen) = (candidate.route?, candidate.frontend?, candidate.backend?);
+        let (frontend, chosen) = candidate.frontend.zip(candidate.backend).filter(|_| candidate.is_admitted)?;
         let ((tuple, client), arrival) = (self.ends(candidate), candidate.arrival);
         let backend = Backend { address: chosen.address.in_family::<V6>(), ..*chosen };
-        let plan = self.decider().plan_by(route, arrival.link, frontend, &client, &backend).ok()?;
+        let plan = self.decider().plan_translation(&tuple, frontend, &client, &backend, None).ok()?;
         candidate.snat = match plan.sources {
             Sources::Kept => None,
             Sources::Snat(addresses) => Some(addresses),
             Sources::Direct(_) => return None,
         };
-        candidate.flags = opening_flags(&tuple, &client, &plan);
+        expect(!is_privileged(&tuple) && !self.context.tables.network.is_unresolved(plan.exit, backend.address))?;
+        candidate.flags = plan.flags(&tuple, &client);
         candidate.shortcut = self.context.shortcut(arrival, plan.exit, backend.counter)?;
         Some(())
     }
@@ -248,9 +265,9 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
     #[cold]
     #[inline(never)]
     fn free_reply(&self, flow: &Decided<'_>) -> Option<(WireTuple, u64)> {
-        let (Context { tables, flows, .. }, first) = (&self.context, Self::tuple_of(&flow.reply));
+        let (Context { tables, flows, now }, first) = (&self.context, Self::tuple_of(&flow.reply));
         let reply = match flow.snat {
-            Some(tries) => tries.first_free(flows, &tables.ports, first)?.in_family::<V6>(),
+            Some(tries) => tries.first_free(flows, &tables.ports, first, *now)?.in_family::<V6>(),
             None => Some(first).filter(|_| !flows.index.has_tag(flow.hashes[1]))?,
         };
         Some((reply.to_wire(), self.key.hash(&reply)))
@@ -268,8 +285,9 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
             (keys.wires[1], keys.hashes[1]) = self.free_reply(flow)?;
             keys.vacancies[1] = index.vacancy(keys.hashes[1]);
         }
+        expect(!self.context.flows.answers_bystander(&Self::tuple_of(&keys.wires[1]), self.context.now))?;
         // A translated flow from a wire to a frontend has no other flags, and saying so spares the tests for them.
-        let flags = flow.flags.only(Flags::DNS | Flags::CLIENT_INTERNAL);
+        let flags = flow.flags.only(Flags::DNS | Flags::CLIENT_INTERNAL | Flags::CHOICES);
         let meta = Meta::new(V6, Plain::<V6, TCP>::PROTOCOL, phase, flags, self.context.now);
         self.decider().commit(meta, &keys, sequences, flow.shortcut, (link, flow.shortcut.counter())).ok()?;
         Some(keys.wires[1])

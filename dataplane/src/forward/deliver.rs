@@ -2,15 +2,16 @@
 
 use super::Outbox;
 use super::limiter::{Kind, Limiter};
-use crate::address::{Addr, mix};
+use crate::address::{Addr, Tuple, mix};
 use crate::conntrack::Signal;
 use crate::decide::{Action, Context, Forward, Query};
 use crate::frame::{Outcome, ServiceId};
 use crate::packet::answer::{self, IcmpError, MAX_ANSWER};
 use crate::packet::fragment::{self, Stem};
-use crate::packet::label::Hook;
+use crate::packet::label::{self, Hook};
 use crate::packet::{ETHERNET_LEN, Packet, rewrite};
-use crate::route::{Arrival, Exit};
+use crate::route::{Arrival, Exit, Key, LinkId};
+use crate::spec::Protocol;
 use crate::verdict::{DropReason, Verdict};
 
 /// A whole packet in its frame.
@@ -34,11 +35,13 @@ impl Datagram<'_> {
         Query {
             packet,
             arrival,
+            tunnel: (arrival.hook == Hook::Decrypted).then(|| label::tunnel(self.frame)),
             tuple: packet.tuple(),
             quoted: packet.quoted(ip).and_then(|quoted| quoted.tuple()).filter(|quoted| quoted.src == packet.dst),
             signal: tcp.map(Signal::Tcp).or_else(|| packet.sctp(ip).map(Signal::Sctp)).unwrap_or(Signal::Datagram),
             unsplittable: if packet.may_fragment || own { 0 } else { largest },
             came_in_pieces: self.pieces.is_some(),
+            permit: None,
         }
     }
 }
@@ -81,6 +84,8 @@ impl Delivery<'_> {
                 Ok(Some(exit)) => self.send(datagram, exit, Verdict::Passed, 0, None),
                 other => other.map(|_| Outcome::unsent(Verdict::Passed)),
             },
+            // The general path keeps such a packet for itself.
+            Action::Ask(..) => Err(DropReason::Firewall),
             Action::Drop(reason) => Err(reason),
         };
         result.unwrap_or_else(|reason| Outcome::dropped(reason, service))
@@ -108,13 +113,25 @@ impl Delivery<'_> {
 
     /// The way for an answer from `source` to the packet's sender.
     fn way_back(&self, datagram: &Datagram<'_>, source: Addr) -> Result<Exit, DropReason> {
-        let (network, arrival) = (&self.context.tables.network, datagram.arrival);
+        let (network, arrival, packet) = (&self.context.tables.network, datagram.arrival, &datagram.packet);
         if arrival.is_after_routing() {
-            network.inject_from(source, datagram.packet.src)
-        } else {
-            network.exit_to(datagram.packet.src, arrival.link)
+            return network.inject_from(source, packet.src).ok_or(DropReason::NoRoute);
         }
-        .ok_or(DropReason::NoRoute)
+        let portless = Tuple { src: source, dst: packet.src, src_port: 0, dst_port: 0, protocol: Protocol::Icmp };
+        let leaving = packet.tuple().map_or(portless, |tuple| Tuple { src: source, ..tuple.reversed() });
+        let back = network.lookup(&Key::new(&leaving, LinkId::HOST));
+        // The sender has been vetted, perhaps by a rule that is for its flow's replies alone.
+        let exit = match network.link(arrival.link) {
+            Some(link) if back.leads_back(arrival.link, link) => {
+                network.exit_by(&back, [source, packet.src], arrival.link)
+            }
+            _ => network.out_of(arrival.link),
+        };
+        let exit = exit.ok_or(DropReason::NoRoute)?;
+        if arrival.hook == Hook::Decrypted {
+            network.check_encrypted(&leaving, exit.link())?;
+        }
+        network.protect(exit, &leaving)
     }
 
     #[inline]

@@ -2,7 +2,8 @@
 //!
 //! `lookahead` finds the flows of a batch's plain packets. `fast` forwards those that have a shortcut, and `opening` those
 //! that start ordinary flows. Every other packet takes the general path: it is parsed in full, waits in `reassembly` if
-//! it is a fragment, is decided singly, and is rewritten or answered by `deliver`.
+//! it is a fragment, is decided singly, and is rewritten or answered by `deliver`. A first packet may be `waiting` for
+//! the host's firewall in between.
 
 mod deliver;
 mod fast;
@@ -13,11 +14,11 @@ mod outbox;
 mod reassembly;
 #[cfg(test)]
 mod tests;
+mod waiting;
 
 use std::sync::Arc;
 
 pub use outbox::Outbox;
-pub use reassembly::Abandoned;
 
 use self::deliver::{Datagram, Delivery};
 use self::fast::Fast;
@@ -25,16 +26,29 @@ use self::limiter::Limiter;
 use self::lookahead::Lookahead;
 use self::opening::Openings;
 use self::reassembly::Reassembly;
+use self::waiting::{Losses, Released, Waiting};
 use crate::carried::Holds;
 use crate::clock::Tick;
 use crate::conntrack::FlowTable;
 use crate::counters::Counters;
 use crate::cpu::Cpu;
-use crate::decide::{Context, Counting, Decider};
-use crate::frame::{Frame, MAX_BATCH, Outcome};
-use crate::packet::{Packet, rewrite};
+use crate::decide::{Action, Context, Counting, Decider, Permit, Query};
+use crate::frame::{Frame, MAX_BATCH, Outcome, ServiceId};
+use crate::packet::question::{Ask, MAX_QUESTION};
+use crate::packet::{Packet, Summary, rewrite};
+use crate::route::{Arrival, Hop, LinkId};
 use crate::tables::Tables;
-use crate::verdict::Verdict;
+use crate::verdict::{DropReason, Verdict};
+
+/// A packet that was dropped after it had been held, and so with no frame to carry the verdict.
+#[derive(Clone, Copy, Debug)]
+pub struct Abandoned {
+    pub link: LinkId,
+    pub reason: DropReason,
+    /// Of a datagram's first fragment if that came, else of another.
+    pub summary: Option<Summary>,
+    pub bytes: usize,
+}
 
 /// One worker's pipeline. After `new` it never allocates.
 pub struct Pipeline {
@@ -45,6 +59,11 @@ pub struct Pipeline {
     outbox: Outbox,
     limiter: Limiter,
     reassembly: Reassembly,
+    waiting: Waiting,
+    /// For each frame of the next batch, if that is one of released packets.
+    released: Vec<Released>,
+    /// It never grows: a batch that refuses more only counts them.
+    refused: Vec<Abandoned>,
 }
 
 /// The general path: all that a packet may touch when it is not plain, or its flow is not settled.
@@ -53,6 +72,8 @@ struct General<'a> {
     counters: &'a Counters,
     outbox: &'a mut Outbox,
     limiter: &'a mut Limiter,
+    waiting: &'a mut Waiting,
+    refused: &'a mut Vec<Abandoned>,
 }
 
 impl Pipeline {
@@ -65,7 +86,30 @@ impl Pipeline {
             outbox: Outbox::new(),
             limiter: Limiter::new(),
             reassembly: Reassembly::new(),
+            waiting: Waiting::new(0),
+            released: Vec::with_capacity(MAX_BATCH),
+            refused: Vec::with_capacity(MAX_BATCH),
         }
+    }
+
+    /// The pipeline of the worker with this number, which its questions to the firewall bear.
+    pub fn numbered(mut self, number: u8) -> Self {
+        self.waiting.asker = number;
+        self
+    }
+
+    /// Whether any packet is waiting for the firewall.
+    pub fn is_asking(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Takes netfilter's report of a question. If its packet is still waiting, that is copied to the start of `to`, and its
+    /// length and arrival are returned. The next batch must be just the packets that were released so, in their order.
+    pub fn release_permitted(&mut self, report: &[u8], to: &mut [u8]) -> Option<(usize, Arrival)> {
+        let (len, arrival, released) =
+            (self.released.len() < MAX_BATCH).then(|| self.waiting.release(report, to))??;
+        self.released.push(released);
+        Some((len, arrival))
     }
 
     /// This pipeline's counts. The caller adds each batch with `Counters::record`, once it has tried to send it.
@@ -77,12 +121,19 @@ impl Pipeline {
     ///
     /// What is to be sent for a frame is the frame itself if `Frame::outgoing` says so, else its entries in `outbox`.
     pub fn run(&mut self, tables: &Tables, now: Tick, frames: &mut [Frame<'_>]) {
-        let Self { cpu, table, counters, lookahead, outbox, limiter, reassembly } = self;
+        let Self { cpu, table, counters, lookahead, outbox, limiter, reassembly, waiting, released, refused } = self;
         outbox.clear();
         reassembly.abandoned.clear();
         reassembly.expire(now, counters);
+        refused.clear();
+        waiting.expire(now, &mut Losses { counters, abandoned: refused });
         let context = Context { tables, flows: table.flows(), now };
-        let mut general = General { context: &context, counters, outbox, limiter };
+        let mut general = General { context: &context, counters, outbox, limiter, waiting, refused };
+        if !released.is_empty() {
+            lookahead.begin(*cpu, &context.flows, &mut []);
+            let batch = frames.iter_mut().zip(released.drain(..)).enumerate();
+            return batch.for_each(|(position, (frame, released))| general.resume(position, frame, released));
+        }
         let fast = Fast::new(&context);
         for (part, frames) in frames.chunks_mut(MAX_BATCH).enumerate() {
             lookahead.begin(*cpu, &context.flows, frames);
@@ -112,9 +163,9 @@ impl Pipeline {
         &mut self.outbox
     }
 
-    /// The incomplete datagrams that the last batch gave up. They are counted already.
-    pub fn abandoned(&self) -> &[Abandoned] {
-        &self.reassembly.abandoned
+    /// The incomplete datagrams and the refused packets that the last batch gave up. They are counted already.
+    pub fn abandoned(&self) -> impl Iterator<Item = &Abandoned> {
+        self.reassembly.abandoned.iter().chain(&self.refused)
     }
 
     /// Counts every fragment that is still held as dropped, as at the end of a capture.
@@ -130,25 +181,56 @@ impl General<'_> {
         frame.outcome = match Packet::from_frame(frame.bytes) {
             None => self.delivery(position).hand_back(frame.bytes, arrival),
             Some(packet) if packet.fragment.is_some() => reassembly.take(self, position, frame, &packet),
-            Some(packet) => self.settle(position, &mut Datagram { frame: frame.bytes, packet, arrival, pieces: None }),
+            Some(packet) => {
+                self.settle(position, &mut Datagram { frame: frame.bytes, packet, arrival, pieces: None }, None)
+            }
         };
         if frame.outcome.verdict() != Verdict::Forwarded && frame.outcome.len == 0 {
             frame.outcome.len = len as u32;
         }
     }
 
+    /// Goes on with a packet that the firewall has let through.
+    fn resume(&mut self, position: usize, frame: &mut Frame<'_>, Released { permit, pieces }: Released) {
+        let (arrival, len) = (frame.arrival, frame.bytes.len() as u32);
+        let Some(packet) = Packet::from_frame(frame.bytes) else { return };
+        let outcome =
+            self.settle(position, &mut Datagram { frame: frame.bytes, packet, arrival, pieces }, Some(permit));
+        frame.outcome = Outcome { len, ..outcome };
+    }
+
     /// Decides about a whole datagram and carries the decision out.
     #[inline]
-    fn settle(&mut self, position: usize, datagram: &mut Datagram<'_>) -> Outcome {
+    fn settle(&mut self, position: usize, datagram: &mut Datagram<'_>, permit: Option<Permit>) -> Outcome {
         let ip = rewrite::ip_of(datagram.frame);
-        if datagram.arrival.is_virtual {
+        if datagram.arrival.is_virtual && permit.is_none() {
             rewrite::finish_checksum(ip, &datagram.packet);
         }
-        let query = datagram.query();
+        let query = Query { permit, ..datagram.query() };
         let mut decider = Decider::new(self.context, Counting(self.counters));
         let action = decider.decide(&query);
-        let service = decider.service();
-        self.delivery(position).carry_out(datagram, action, service)
+        match (action, decider.service()) {
+            (Action::Ask(ask, hop), service) => self.ask(position, datagram, (&ask, hop), service),
+            (_, service) => self.delivery(position).carry_out(datagram, action, service),
+        }
+    }
+
+    fn ask(
+        &mut self,
+        position: usize,
+        datagram: &Datagram<'_>,
+        (ask, hop): (&Ask, Hop),
+        service: ServiceId,
+    ) -> Outcome {
+        let (waiting, losses) = (&mut *self.waiting, &mut Losses { counters: self.counters, abandoned: self.refused });
+        let build = |frame: &mut [u8]| {
+            let ticket = waiting.hold(datagram, (service, ask.backend), self.context.now, losses);
+            let len = ask.write(frame, waiting.asker, ticket);
+            rewrite::set_macs(frame, hop.macs);
+            len
+        };
+        let asked = self.outbox.push(position, hop.out_port, MAX_QUESTION, build);
+        asked.map_or(Outcome::dropped(DropReason::RingFull, service), |()| Outcome::unsent(Verdict::Held))
     }
 
     #[inline]

@@ -3,8 +3,8 @@
 //! Nothing leaves before the whole datagram has been decided, so no fragment gets round an ACL, and one overlap
 //! discards them all (RFC 5722). Fragments of a datagram that turns out not to be ours go on as they came.
 
-use super::General;
 use super::deliver::{Datagram, Pieces};
+use super::{Abandoned, General};
 use crate::address::Addr;
 use crate::clock::Tick;
 use crate::counters::Counters;
@@ -52,15 +52,6 @@ struct Span {
     start: u16,
     end: u16,
     more: bool,
-}
-
-/// A datagram whose fragments were dropped after they had been held, and so with no frame to carry the verdict.
-#[derive(Clone, Copy, Debug)]
-pub struct Abandoned {
-    pub link: LinkId,
-    /// Of its first fragment if that came, else of another.
-    pub summary: Option<Summary>,
-    pub bytes: usize,
 }
 
 struct Entry {
@@ -163,7 +154,12 @@ impl Reassembly {
             self.entries.swap(at, self.used);
             let entry = &mut self.entries[self.used];
             if !entry.spans.is_empty() && self.abandoned.len() < self.abandoned.capacity() {
-                self.abandoned.push(Abandoned { link: entry.key.link, summary: entry.summary, bytes: entry.bytes });
+                self.abandoned.push(Abandoned {
+                    link: entry.key.link,
+                    reason: DropReason::FragmentIncomplete,
+                    summary: entry.summary,
+                    bytes: entry.bytes,
+                });
             }
             entry.discard(DropReason::FragmentIncomplete, counters);
         }
@@ -258,7 +254,7 @@ impl Reassembly {
         } else if stem.join(rewrite::ip_of(whole), held, entry.congested)
             && let Some(packet) = Packet::from_frame(whole).filter(|packet| packet.fragment.is_none())
         {
-            general.settle(position, &mut Datagram { frame: whole, packet, arrival, pieces: Some(pieces) })
+            general.settle(position, &mut Datagram { frame: whole, packet, arrival, pieces: Some(pieces) }, None)
         } else {
             dropped(DropReason::Malformed)
         };

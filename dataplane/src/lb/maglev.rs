@@ -2,6 +2,7 @@
 //!
 //! Gateways agree without talking only while the hashes and sizes here stay as they are, across releases too.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use ahash::HashMap;
@@ -12,8 +13,18 @@ const SEED: u64 = 0x6d61_676c_6576_0001;
 /// The most backends for each table size. With these, under 4% of the others' flows move when one backend leaves.
 const STEPS: [(usize, usize); 2] = [(16, 2048), (128, 8192)];
 const LARGEST: usize = 65521;
+/// The counts of backends whose table may be left for later, and its size.
+const DEFERRABLE: RangeInclusive<usize> = 2..=STEPS[0].0;
+const SMALLEST: usize = STEPS[0].1;
 
-/// A table from hash to backend.
+/// The next slot that a backend asks for. Its draws start from its identity.
+#[inline(always)]
+fn next_slot(draw: &mut u64, size: usize) -> usize {
+    *draw = draw.wrapping_add(1);
+    spread(mix(*draw ^ SEED), size)
+}
+
+/// A table from hash to backend. One that is left for later has only the backends' positions, in the order of their turns.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Maglev(Arc<[u16]>);
 
@@ -35,8 +46,7 @@ impl Maglev {
         for turn in (0..members.len()).cycle().take(size) {
             let (position, draw) = &mut members[turn];
             let slot = loop {
-                *draw = draw.wrapping_add(1);
-                let slot = spread(mix(*draw ^ SEED), size);
+                let slot = next_slot(draw, size);
                 if table[slot] == FREE {
                     break slot;
                 }
@@ -44,6 +54,37 @@ impl Maglev {
             table[slot] = *position;
         }
         Self(table.into())
+    }
+
+    fn deferred(members: &[(u16, u64)]) -> Self {
+        let mut members = members.to_vec();
+        members.sort_unstable_by_key(|member| member.1);
+        Self(members.iter().map(|&(position, _)| position).collect())
+    }
+
+    #[inline(always)]
+    pub fn is_deferred(&self) -> bool {
+        DEFERRABLE.contains(&self.0.len())
+    }
+
+    /// What the table will have in the hash's slot. It fills one in thought up to that slot, which takes microseconds.
+    #[cold]
+    fn foretell(&self, hash: u64, identity: impl Fn(u16) -> u64) -> Option<&u16> {
+        let (wanted, mut taken, mut draws) = (spread(hash, SMALLEST), [0u64; SMALLEST / 64], [0; *DEFERRABLE.end()]);
+        draws.iter_mut().zip(&*self.0).for_each(|(draw, &position)| *draw = identity(position));
+        for turn in (0..self.0.len()).cycle().take(SMALLEST) {
+            let slot = loop {
+                let slot = next_slot(draws.get_mut(turn)?, SMALLEST);
+                let (word, bit) = (taken.get_mut(slot / 64)?, 1 << (slot % 64));
+                if std::mem::replace(word, *word | bit) & bit == 0 {
+                    break slot;
+                }
+            };
+            if slot == wanted {
+                return self.0.get(turn);
+            }
+        }
+        None
     }
 
     fn size(members: usize, fixed_size: bool) -> usize {
@@ -56,28 +97,39 @@ impl Maglev {
         self.0.is_empty()
     }
 
+    /// `identity` gives that of the backend at a position.
     #[inline(always)]
-    pub fn slot(&self, hash: u64) -> Option<&u16> {
-        self.0.get(spread(hash, self.0.len()))
+    pub fn slot(&self, hash: u64, identity: impl Fn(u16) -> u64) -> Option<&u16> {
+        if self.is_deferred() { self.foretell(hash, identity) } else { self.0.get(spread(hash, self.0.len())) }
     }
 }
 
 /// The tables of one Service, which its ports share where they have the same members.
-#[derive(Default)]
-pub(crate) struct Maglevs(HashMap<Vec<(u16, u64)>, Maglev>);
+pub(crate) struct Maglevs {
+    by_members: HashMap<Vec<(u16, u64)>, Maglev>,
+    may_defer: bool,
+}
 
 impl Maglevs {
     /// Past this many different tables, 32 MiB of them, the size follows the count after all.
     const MOST_FIXED: usize = 256;
 
+    pub fn new(may_defer: bool) -> Self {
+        Self { by_members: HashMap::default(), may_defer }
+    }
+
     /// `earlier` is a table that was made for the same members.
     pub fn get(&mut self, members: Vec<(u16, u64)>, fixed_size: bool, earlier: Option<&Maglev>) -> Maglev {
-        let fixed_size = fixed_size && self.0.len() < Self::MOST_FIXED;
+        let fixed_size = fixed_size && self.by_members.len() < Self::MOST_FIXED;
+        let is_deferred = self.may_defer && !fixed_size && DEFERRABLE.contains(&members.len());
         let make = |members: &Vec<_>| {
             let fitting = earlier.filter(|table| table.0.len() == Maglev::size(members.len(), fixed_size));
-            fitting.cloned().unwrap_or_else(|| Maglev::new(members.iter().copied(), fixed_size))
+            let new = || {
+                if is_deferred { Maglev::deferred(members) } else { Maglev::new(members.iter().copied(), fixed_size) }
+            };
+            fitting.cloned().unwrap_or_else(new)
         };
-        self.0.entry(members).or_insert_with_key(make).clone()
+        self.by_members.entry(members).or_insert_with_key(make).clone()
     }
 }
 
@@ -113,6 +165,17 @@ mod tests {
     }
 
     #[test]
+    fn a_deferred_table_chooses_as_the_finished_one_does() {
+        for members in [2, 3, 16].map(|count| members(count, 3)) {
+            let tables = [Maglev::deferred(&members), Maglev::new(members.iter().copied(), false)];
+            for hash in (0..1000).map(mix) {
+                let [early, late] = tables.each_ref().map(|it| it.slot(hash, |at| members[usize::from(at)].1).unwrap());
+                assert_eq!(early, late);
+            }
+        }
+    }
+
+    #[test]
     fn the_order_of_backends_does_not_matter() {
         let forward = Maglev::new(members(40, 2).into_iter(), false);
         assert_eq!(forward.0, Maglev::new(members(40, 2).into_iter().rev(), false).0);
@@ -138,7 +201,7 @@ mod tests {
         let table = Maglev::new(members(10, 0).into_iter(), true);
         let choice = |port: u16| {
             let client = ([198, 51, 100, 7], port).into();
-            *table.slot(flow_hash(&Tuple::new(Protocol::Tcp, client, ([203, 0, 113, 1], 443).into()))).unwrap()
+            *table.slot(flow_hash(&Tuple::new(Protocol::Tcp, client, ([203, 0, 113, 1], 443).into())), |_| 0).unwrap()
         };
         assert_eq!([4000, 4001, 4002, 4003, 4004, 4005].map(choice), [3, 7, 3, 9, 0, 3]);
     }

@@ -2,7 +2,7 @@
 
 mod ports;
 
-pub(crate) use ports::{PortPool, PortSearch, Tries};
+pub(crate) use ports::{PortPool, PortSearch, Tries, is_privileged};
 
 use crate::spec::{Forwarding, FrontendKind};
 
@@ -23,6 +23,9 @@ pub(crate) enum SourceRule {
     AnnotatedNat,
     InsideCluster,
     PolicyLocal,
+    InsideTunnel,
+    /// Not our traffic, but for its tuple, which a flow has. It gets another port.
+    Clash,
     Direct,
 }
 
@@ -64,7 +67,13 @@ impl SourceRule {
     pub fn translates(self) -> bool {
         !matches!(
             self,
-            Self::BackendOnHost | Self::AnnotatedNat | Self::InsideCluster | Self::PolicyLocal | Self::Direct
+            Self::BackendOnHost
+                | Self::AnnotatedNat
+                | Self::InsideCluster
+                | Self::PolicyLocal
+                | Self::InsideTunnel
+                | Self::Clash
+                | Self::Direct
         )
     }
 
@@ -89,6 +98,8 @@ impl SourceRule {
             Self::AnnotatedNat => "the Service has `causeway/forwarding: nat`",
             Self::InsideCluster => "the source is in `clusterCIDRs`",
             Self::PolicyLocal => "the external traffic policy is Local",
+            Self::InsideTunnel => "an IPsec policy covers the flow only with the client's own address",
+            Self::Clash => "only the port must change, as another flow has it",
             Self::Direct => "the Service has `causeway/forwarding: dsr`",
         }
     }

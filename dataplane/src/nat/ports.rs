@@ -19,6 +19,8 @@ const STRETCH: u32 = 64;
 const MAX_ADDRESSES: usize = 16;
 /// What an address that is not the host's own may also use, once the configured range is taken.
 const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65535;
+/// A privileged port stays one, as under Linux, since servers such as NFS's trust only those.
+const PRIVILEGED: [RangeInclusive<u16>; 2] = [1..=511, 600..=1023];
 /// A handshake that has hung this long gives up its port when none is free.
 const STALLED: u32 = Tick::span(30);
 
@@ -91,10 +93,20 @@ impl<'a> Tries<'a> {
         )
     }
 
-    /// The first of the `replies` that no flow has.
-    pub fn first_free(self, flows: &Flows<'_>, pool: &PortPool, from_backend: Tuple) -> Option<Tuple> {
-        self.replies(pool, from_backend).find(|reply| !flows.index.has_tag(flows.key.hash(reply)))
+    /// The first of the `replies` that nobody has.
+    pub fn first_free(self, flows: &Flows<'_>, pool: &PortPool, from_backend: Tuple, now: Tick) -> Option<Tuple> {
+        self.replies(pool, from_backend).find(|reply| is_free(flows, reply, now))
     }
+}
+
+#[inline]
+fn is_free(flows: &Flows<'_>, reply: &Tuple, now: Tick) -> bool {
+    !flows.index.has_tag(flows.key.hash(reply)) && !flows.answers_bystander(reply, now)
+}
+
+#[inline(always)]
+pub(crate) fn is_privileged(tuple: &Tuple) -> bool {
+    tuple.protocol.has_ports() && (1..*UNPRIVILEGED.start()).contains(&tuple.src_port)
 }
 
 /// One flow's search for a port.
@@ -118,18 +130,34 @@ impl PortSearch<'_> {
 
     /// A reply tuple, and the flow that must be removed first if one holds it.
     pub fn run(&self) -> Option<(Tuple, Option<Flow>)> {
-        let tries = Tries::new(self.flows.key, self.addresses, self.forward)?;
-        let free = tries.first_free(self.flows, self.pool, self.forward.answered_by(self.backend));
-        free.map(|reply| (reply, None)).or_else(|| self.walk())
+        let (tries, port) = (Tries::new(self.flows.key, self.addresses, self.forward)?, self.forward.src_port);
+        if self.forward.protocol == Protocol::Other {
+            return self.walk(self.sources().map(|source| (source, port..=port)));
+        }
+        if is_privileged(self.forward) {
+            let range = &PRIVILEGED[usize::from(!PRIVILEGED[0].contains(&port))];
+            let ranges = [port..=port, range.clone()].into_iter();
+            if let found @ Some(_) =
+                self.walk(ranges.flat_map(|range| self.sources().map(move |it| (it, range.clone()))))
+            {
+                return found;
+            }
+        }
+        let free = tries.first_free(self.flows, self.pool, self.forward.answered_by(self.backend), self.now);
+        let configured = self.sources().map(|source| (source, self.pool.range.clone()));
+        let wider = self.sources().filter(|source| !source.is_local).map(|source| (source, UNPRIVILEGED));
+        free.map(|reply| (reply, None)).or_else(|| self.walk(configured.chain(wider)))
     }
 
-    fn walk(&self) -> Option<(Tuple, Option<Flow>)> {
+    /// The addresses to try, the client's own first.
+    fn sources(&self) -> impl Iterator<Item = SnatAddress> {
         let home = spread(self.flows.key.hash_address(self.forward.src, 0), self.addresses.len());
-        let sources = || self.addresses.iter().cycle().skip(home).take(self.addresses.len().min(MAX_ADDRESSES));
-        let configured = sources().map(|&source| (source, self.pool.range.clone()));
-        let wider = sources().filter(|source| !source.is_local).map(|&source| (source, UNPRIVILEGED));
+        self.addresses.iter().copied().cycle().skip(home).take(self.addresses.len().min(MAX_ADDRESSES))
+    }
+
+    fn walk(&self, ranges: impl Iterator<Item = (SnatAddress, RangeInclusive<u16>)>) -> Option<(Tuple, Option<Flow>)> {
         let mut oldest: Option<(Tuple, Flow)> = None;
-        for (source, range) in configured.chain(wider) {
+        for (source, range) in ranges {
             let (first, len) = (*range.start(), range.len() as u32);
             let secret = mix(self.flows.key.hash(&self.reply(source, first)));
             let cursor = self.flows.cursors.of(secret)?;
@@ -142,10 +170,11 @@ impl PortSearch<'_> {
             };
             for step in 0..STRETCH.min(len) {
                 let port = first + shuffle((start + step) % len, len, secret) as u16;
-                if !self.pool.allows(source, port) {
+                let reply = self.reply(source, port);
+                let is_allowed = self.forward.protocol == Protocol::Other || self.pool.allows(source, port);
+                if !is_allowed || self.flows.answers_bystander(&reply, self.now) {
                     continue;
                 }
-                let reply = self.reply(source, port);
                 let holder = self.flows.find(&reply).map(|(holder, _)| holder);
                 let Some(holder) = holder.filter(|holder| !self.lifetimes.is_expired(holder.meta, self.now)) else {
                     advance(step + 1);

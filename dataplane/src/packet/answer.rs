@@ -25,7 +25,7 @@ pub(crate) enum IcmpError {
 }
 
 /// Writes the Ethernet type and an IP header, and returns where the payload starts.
-fn start(frame: &mut [u8], src: Addr, dst: Addr, protocol: Protocol, payload_len: usize) -> usize {
+pub(super) fn start(frame: &mut [u8], src: Addr, dst: Addr, protocol: Protocol, payload_len: usize) -> usize {
     let v6 = src.is_v6();
     let header = if v6 { v6::LEN } else { v4::LEN };
     part_mut(frame, 0, ETHERNET_LEN + header + payload_len).fill(0);

@@ -29,8 +29,9 @@ pub struct Summary {
 pub fn inspect(frame: &[u8]) -> Option<Summary> {
     let packet = Packet::from_frame(frame)?;
     let ip = frame.get(ETHERNET_LEN..)?;
-    let (tuple, tcp) = (packet.tuple(), packet.tcp(ip));
-    let quoted = packet.quoted(ip).and_then(|quoted| quoted.tuple());
+    let tuple_of = |packet: Packet| packet.tuple().filter(|tuple| tuple.protocol != Protocol::Other);
+    let (tuple, tcp) = (tuple_of(packet), packet.tcp(ip));
+    let quoted = packet.quoted(ip).and_then(tuple_of);
     Some(Summary {
         protocol: tuple.map(|tuple| tuple.protocol),
         ip_protocol: packet.protocol,

@@ -1,14 +1,15 @@
 //! What frames on the host port carry in place of MACs. The steering program has the other half of this format.
 //!
 //! Towards the workers: `02 HOOK exit-ifindex 02 00 ingress-ifindex`. From them: `destination-MAC 02 ORDER ifindex`.
-//! Interface indexes are little-endian. Where the kernel finds the destination MAC, that field is `02 NEXT address`: a hint
+//! A decrypted packet has its tunnel in place of the exit. Numbers are little-endian. Where the kernel finds the destination MAC, that field is `02 NEXT address`: a hint
 //! that spares it the search for a route, and that earlier programs ignore.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use super::offsets::{get, get8, put};
+use crate::address::Addr;
 use crate::layout::*;
-use crate::spec::Mac;
+use crate::spec::{Mac, TunnelId};
 
 const HOOK: usize = 1;
 const EXIT: usize = 2;
@@ -20,6 +21,8 @@ const INGRESS: usize = 8;
 pub(crate) enum Hook {
     /// XDP or tc ingress: the kernel has not seen the packet.
     Ingress,
+    /// tc ingress again, now that the kernel has taken the packet out of an IPsec tunnel.
+    Decrypted,
     /// tc egress: the kernel made or forwarded it.
     Egress,
     /// tc egress of `lo`: the host is talking to one of its own addresses.
@@ -38,6 +41,10 @@ pub(crate) enum Order {
     Inject = ORDER_INJECT,
     /// Send it out of the interface, to the destination MAC that it has.
     Send = ORDER_SEND,
+    /// Receive it on the host port, untracked, and route it.
+    Route = ORDER_ROUTE,
+    /// Receive it on the interface, as a question to the firewall.
+    Ask = ORDER_ASK,
 }
 
 fn source_field(order: Order, ifindex: u32) -> Mac {
@@ -62,9 +69,14 @@ pub(crate) fn next_hop_field(neighbour: Option<IpAddr>) -> Mac {
     let (kind, [a, b, c, d]) = match neighbour {
         None => (NEXT_DESTINATION, [0; 4]),
         Some(IpAddr::V4(gateway)) => (NEXT_GATEWAY, gateway.octets()),
-        Some(IpAddr::V6(_)) => (0, [0; 4]),
+        Some(IpAddr::V6(gateway)) => (NEXT_GATEWAY_V6, gateway_number(gateway).to_le_bytes()),
     };
     [LABEL_MARKER, kind, a, b, c, d]
+}
+
+/// What stands for an IPv6 gateway in a label, which has no room for its address. The programs have a map of them.
+pub fn gateway_number(gateway: Ipv6Addr) -> u32 {
+    Addr(gateway.to_bits()).stable_hash(0) as u32
 }
 
 /// Makes a frame that was ready for the wire of `ifindex` fit to go there through the host port.
@@ -76,9 +88,15 @@ pub fn divert_to_host_port(frame: &mut [u8], ifindex: u32) {
 pub(crate) fn read(frame: &[u8]) -> Option<(Hook, u32, u32)> {
     let hook = match (get8(frame, 0), get8(frame, HOOK)) {
         (LABEL_MARKER, HOOK_INGRESS) => Hook::Ingress,
+        (LABEL_MARKER, HOOK_DECRYPTED) => Hook::Decrypted,
         (LABEL_MARKER, HOOK_EGRESS) => Hook::Egress,
         (LABEL_MARKER, HOOK_LOOPBACK) => Hook::Loopback,
         _ => return None,
     };
     Some((hook, u32::from_le_bytes(get(frame, INGRESS)), u32::from_le_bytes(get(frame, EXIT))))
+}
+
+/// The tunnel of a frame that `Hook::Decrypted` caught.
+pub(crate) fn tunnel(frame: &[u8]) -> TunnelId {
+    TunnelId(u32::from_le_bytes(get(frame, EXIT)))
 }

@@ -119,6 +119,7 @@ impl Protocol {
             Self::Sctp => number::SCTP,
             Self::Icmp if v6 => number::ICMPV6,
             Self::Icmp => number::ICMP,
+            Self::Other => crate::layout::PORTLESS,
         }
     }
 }

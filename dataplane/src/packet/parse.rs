@@ -7,11 +7,11 @@ use crate::spec::Protocol;
 /// What follows the IP headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Body {
-    /// TCP, UDP, SCTP or an echo request, with its source and destination ports.
+    /// Any protocol but ICMP, or an echo request, with its source and destination ports.
     Ports(Protocol, u16, u16),
     EchoReply(u16),
     IcmpError,
-    /// Another protocol, or no transport header at all.
+    /// Other ICMP, or no transport header at all.
     Other,
 }
 
@@ -188,7 +188,8 @@ impl Packet {
             number::UDP => (ports(Protocol::Udp), udp::LEN, get16(segment, udp::LENGTH).into()),
             number::SCTP => (ports(Protocol::Sctp), sctp::LEN, sctp::LEN),
             other if other == Protocol::Icmp.number(self.v6) => (icmp_body(segment, self.v6), icmp::LEN, icmp::LEN),
-            _ => return,
+            _ if self.malformed => return,
+            other => (Body::Ports(Protocol::Other, other.into(), other.into()), 0, 0),
         };
         self.body = body;
         self.malformed |= claimed < least || claimed > segment.len();

@@ -43,7 +43,7 @@ pub(crate) fn finish_checksum(ip: &mut [u8], packet: &Packet) {
         Protocol::Sctp if get32(segment, sctp::CHECKSUM) == 0 => {
             return put(segment, sctp::CHECKSUM, checksum::sctp_crc(segment).to_le_bytes());
         }
-        Protocol::Sctp | Protocol::Icmp => return,
+        Protocol::Sctp | Protocol::Icmp | Protocol::Other => return,
     };
     if checksum::is_unfinished(checksum::read(segment, at), pseudo, 0) {
         finish_sum(segment, at, protocol == Protocol::Udp);
@@ -98,7 +98,7 @@ pub(crate) fn translate(ip: &mut [u8], packet: &Packet, to: &Tuple) {
             let added = difference(old, sum(&get::<2>(segment, icmp::ID)));
             checksum::patch_icmp(segment, if packet.v6 { checksum::add(added, pseudo) } else { added });
         }
-        Body::IcmpError | Body::Other => {}
+        Body::Ports(Protocol::Other, ..) | Body::IcmpError | Body::Other => {}
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{LinkId, Network, Route};
 use crate::address::Addr;
 use crate::conntrack::ArrivalId;
-use crate::layout::ARRIVAL_AFTER_ROUTING;
+use crate::layout::ARRIVAL_VIA_KERNEL;
 use crate::packet::label::{self, Hook};
 
 /// Where a frame came from. It is only good with the `Tables` that made it.
@@ -47,11 +47,11 @@ impl Arrival {
         (self.id != ArrivalId::NONE).then_some(self.id)
     }
 
-    /// What a shortcut remembers of it. After routing, only the programs can use that.
+    /// What a shortcut remembers of it. After routing or decryption, only the programs can use that.
     #[inline]
     pub(crate) fn remembered(&self) -> Option<ArrivalId> {
-        let is_known = self.is_after_routing() && self.link != LinkId::UNKNOWN;
-        self.id().or(is_known.then_some(ArrivalId(self.link.0 | ARRIVAL_AFTER_ROUTING as u16)))
+        let is_known = (self.is_after_routing() || self.hook == Hook::Decrypted) && self.link != LinkId::UNKNOWN;
+        self.id().or(is_known.then_some(ArrivalId(self.link.0 | ARRIVAL_VIA_KERNEL as u16)))
     }
 }
 
@@ -60,7 +60,9 @@ impl Network {
     pub fn arrival(&self, hook: Hook, link: LinkId, out_link: LinkId) -> Arrival {
         let is_virtual = self.link(link).is_none_or(|link| link.is_virtual);
         let mut arrival = Arrival { id: ArrivalId::NONE, link, out_link, hook, is_virtual };
-        if !arrival.is_after_routing() && link != LinkId::UNKNOWN {
+        // All that an IPsec device brings has been decrypted. On any other link, cleartext may claim the same flow.
+        let is_alike = hook != Hook::Decrypted || self.is_tunnel(link);
+        if !arrival.is_after_routing() && link != LinkId::UNKNOWN && is_alike {
             arrival.id = ArrivalId(link.0);
         }
         arrival
@@ -73,16 +75,20 @@ impl Network {
             // A route into `lo` also takes packets that came from elsewhere.
             Some((Hook::Loopback, ingress, _)) => self.arrival(Hook::Egress, self.link_id(ingress), LinkId::HOST),
             Some((Hook::Egress, 0, out_link)) => self.arrival(Hook::Egress, LinkId::HOST, self.link_id(out_link)),
+            Some((Hook::Decrypted, ingress, _)) => {
+                self.arrival(Hook::Decrypted, self.link_id(ingress), LinkId::UNKNOWN)
+            }
             Some((hook, ingress, out_link)) => self.arrival(hook, self.link_id(ingress), self.link_id(out_link)),
             None => self.arrival(Hook::Ingress, LinkId::UNKNOWN, LinkId::UNKNOWN),
         }
     }
 
-    /// The link that a packet from `source` is taken to come in on: that of the route back, else `otherwise`.
-    pub fn presumed_link(&self, source: Addr, otherwise: LinkId) -> LinkId {
-        match self.route(source) {
-            Some(Route::Local(_)) => LinkId::HOST,
-            route => route.and_then(|route| route.next_hop(source, otherwise)).map_or(otherwise, |next| next.link),
+    /// The link that a packet is taken to come in on: that of the route `back` to its source, else `otherwise`.
+    pub fn presumed_link(&self, back: &Route<'_>, source: Addr, otherwise: LinkId) -> LinkId {
+        if back.is_local {
+            LinkId::HOST
+        } else {
+            back.next_hop([source; 2], otherwise).map_or(otherwise, |next| next.link)
         }
     }
 }

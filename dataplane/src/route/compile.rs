@@ -6,9 +6,17 @@ use std::sync::Arc;
 use ahash::{HashMap, HashSet};
 use ipnet::IpNet;
 
+use super::lookup::{Rule, Way};
+use super::selector::Matcher;
 use super::*;
 use crate::layout::LOOPBACK_INDEX;
-use crate::spec::{InterfaceSpec, LinkSpec, NeighbourSpec, NetworkSpec, NextHopSpec, PolicySpec, RouteSpec};
+use crate::spec::{
+    InterfaceSpec, LinkSpec, NeighbourSpec, NetworkSpec, NextHopSpec, PolicySpec, Rest, RuleAction, RuleSpec, Selector,
+    WaySpec,
+};
+
+/// The marks that are tried for a flow's route.
+const MOST_MARKS: usize = 32;
 
 /// How the gateway is attached to the kernel, by interface index.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,7 +51,7 @@ impl LinkIds {
     }
 }
 
-/// What routes are compiled against.
+/// What links are compiled against.
 struct Host<'a> {
     spec: &'a NetworkSpec,
     policy: &'a PolicySpec,
@@ -56,41 +64,33 @@ impl Host<'_> {
         self.interfaces.get(&index).copied()
     }
 
-    /// The prefixes that lie inside, and now have only a default route that leads outside.
-    ///
-    /// Pods do lie that way if the link has them among its internal sources, unless they have just been elsewhere.
-    fn stranded(&self) -> impl Iterator<Item = IpNet> {
-        let routes: HashMap<IpNet, &RouteSpec> = self.spec.routes.iter().map(|it| (it.destination, it)).collect();
-        let lost = self.spec.lost_routes.iter().map(|&prefix| (prefix, true));
-        let prefixes = lost.chain(self.policy.cluster_cidrs.iter().map(|&prefix| (prefix, false)));
-        prefixes.filter_map(move |(prefix, is_lost)| {
-            let mut covering = std::iter::successors(Some(prefix.trunc()), IpNet::supernet);
-            let route = covering.find_map(|it| routes.get(&it)).filter(|route| route.destination.prefix_len() == 0)?;
-            let overlaps = |sources: &IpNet| sources.contains(&prefix) || prefix.contains(sources);
-            let leads_out = |next: &NextHopSpec| {
-                self.interface(next.link).map_or(is_lost, |interface| {
-                    interface.scheme == Scheme::InternetFacing
-                        && (is_lost || !interface.internal_sources.iter().any(overlaps))
-                })
-            };
-            (route.destination != prefix && route.next_hops.iter().all(leads_out)).then_some(prefix)
-        })
-    }
-
-    /// The configured addresses, else the link's own (on the next hop's subnet, if one is), else the Node's, else any.
-    fn snat_addresses(&self, link: &Link, towards: IpAddr, v6: bool) -> Box<[SnatAddress]> {
+    /// The configured addresses, else one of the link's own, else of the Node's, else of any link's.
+    fn sources(&self, link: &LinkSpec, v6: bool) -> Sources {
         let fits = |address: &IpAddr| address.is_ipv6() == v6 && !address.is_loopback();
+        let is_local = |address: &IpAddr| self.local.contains(address);
         let configured = self.interface(link.index).into_iter().flat_map(|interface| &interface.snat_addresses);
-        let mut addresses: Vec<IpAddr> = configured.copied().filter(fits).collect();
-        if addresses.is_empty() {
-            let near = link.addresses.iter().filter(|own| own.contains(&towards));
-            let own = near.chain(&link.addresses).map(IpNet::addr);
-            let node = self.policy.own_node_addresses.iter().copied().filter(|address| self.local.contains(address));
-            let any = self.spec.links.iter().flat_map(|link| &link.addresses).map(IpNet::addr);
-            let declared = self.policy.own_node_addresses.iter().copied();
-            addresses.extend(own.chain(node).chain(any).chain(declared).find(fits));
+        let configured = Vec::from_iter(configured.copied().filter(fits));
+        if !configured.is_empty() {
+            return Sources::all_of(&configured, is_local);
         }
-        addresses.into_iter().map(|ip| SnatAddress { address: ip.into(), is_local: self.local.contains(&ip) }).collect()
+        let own = || link.addresses.iter().copied();
+        let node = || self.policy.own_node_addresses.iter().copied().map(IpNet::from);
+        let candidates: [&mut dyn Iterator<Item = IpNet>; 5] = [
+            &mut own().filter(|own| !self.spec.shunned_addresses.contains(&own.addr())),
+            &mut own(),
+            &mut node().filter(|own| is_local(&own.addr())),
+            &mut self
+                .spec
+                .links
+                .iter()
+                .flat_map(|link| &link.addresses)
+                .copied()
+                .filter(|own| fits(&own.addr()))
+                .take(8),
+            &mut node(),
+        ];
+        let mut candidates = candidates.into_iter().map(|all| Vec::from_iter(all.filter(|own| fits(&own.addr()))));
+        Sources::one_of(&candidates.find(|some| !some.is_empty()).unwrap_or_default(), is_local)
     }
 
     fn link(&self, spec: &LinkSpec, wiring: &Wiring) -> Link {
@@ -102,6 +102,7 @@ impl Host<'_> {
             kind: Some(spec.kind),
             mac: spec.mac,
             mtu: capped(spec.mtu),
+            is_up: spec.up,
             is_virtual: spec.is_virtual,
             attachment: match () {
                 () if wiring.host_port.is_none() || wiring.direct.contains(&spec.index) => Attachment::Direct,
@@ -111,6 +112,8 @@ impl Host<'_> {
             is_zero_copy: wiring.zero_copy.contains(&spec.index),
             injections: [None; 2],
             addresses: spec.addresses.clone(),
+            sources: [false, true].map(|v6| self.sources(spec, v6)),
+            vrf: None,
             scheme: interface.map(|interface| interface.scheme),
             internal_sources: PrefixSet::new(inside.map_or(&[], Vec::as_slice)),
             loose: interface.is_some_and(|interface| interface.loose_reverse_path),
@@ -123,6 +126,7 @@ fn capped(mtu: u32) -> u16 {
 }
 
 impl Network {
+    /// A network with no routes yet.
     pub fn new(spec: &NetworkSpec, policy: &PolicySpec, wiring: &Wiring, ids: &mut LinkIds) -> Self {
         let local = spec.links.iter().flat_map(|link| &link.addresses).map(IpNet::addr).collect();
         let interfaces = policy.interfaces.iter().map(|interface| (interface.link, interface)).collect();
@@ -140,44 +144,128 @@ impl Network {
             by_index.insert(link.index, id);
         }
 
-        let offline = wiring.host_port.is_none();
+        for (link, (vrf, table)) in spec.vrfs.iter().filter_map(|(link, vrf)| Some((by_index.get(link)?, vrf))) {
+            links[usize::from(link.0)].vrf = by_index.get(vrf).map(|&vrf| (vrf, *table));
+        }
+
         let mut hop_ids = HashMap::default();
         for (id, link) in (0..).map(LinkId).zip(&mut links).filter(|(_, link)| link.index != 0) {
             link.injections =
                 [false, true].map(|is_forwarded| intern(&mut hop_ids, HopKey::Inject { link: id, is_forwarded }));
         }
-        let mut next_hop = |route: &RouteSpec, next: &NextHopSpec| {
-            let id = *by_index.get(&next.link)?;
-            let link = &links[usize::from(id.0)];
-            let mtu = route.mtu.map_or(link.mtu, |mtu| capped(mtu).min(link.mtu));
-            let addressed = link.attachment == Attachment::Direct && !offline;
-            let gateway = next.gateway.map(Addr::from);
-            let towards = next.gateway.unwrap_or(route.destination.addr());
+        let own = |&ip: &IpAddr| (ip.into(), [SnatAddress { address: ip.into(), is_local: true }]);
+        let host_port = wiring.host_port.and_then(|index| by_index.get(&index)).copied();
+        let topology = Arc::new(Topology {
+            asymmetric: links.iter().any(|link| link.loose),
+            links,
+            by_index,
+            own: PrefixMap::new(host.local.iter().map(own).collect()),
+            cluster_cidrs: policy.cluster_cidrs.clone(),
+            local_ranges: PrefixSet::new(&spec.local_ranges),
+            host_port,
+            offline: wiring.host_port.is_none(),
+            routed: host_port.and_then(|link| intern(&mut hop_ids, HopKey::Route(link))),
+        });
+        let (routes, ipsec, hops, neighbours) = Default::default();
+        let mut network = Self { topology, routes, ipsec, hops, hop_ids, neighbours };
+        network.set_lost_routes(&spec.lost_routes);
+        network.set_neighbours(&spec.neighbours);
+        network
+    }
+
+    pub fn routing(&self) -> &Routing {
+        &self.routes.source
+    }
+
+    /// Follows the rules and the routes, at a cost that no table's size adds to. Every `HopId` keeps its meaning.
+    pub fn set_routing(&mut self, routing: Routing) {
+        let (old, known_hops) = (std::mem::take(&mut self.routes), self.hop_ids.len());
+        let mut known = old.source.ways.iter().zip(old.ways);
+        let mut compile = |spec| match known.next() {
+            Some((known, way)) if Arc::ptr_eq(known, spec) => way,
+            _ => self.way(spec),
+        };
+        let ways = routing.ways.iter().map(&mut compile).collect();
+        let rules = [false, true].map(|v6| {
+            let of_family = routing.rules.iter().filter(|rule| rule.ipv6 == v6);
+            Vec::from_iter(of_family.filter_map(|rule| self.rule(rule, &routing)))
+        });
+        let specs = || rules.iter().flatten().map(|rule| &rule.spec);
+        let mut marks = Vec::new();
+        for rule in specs().filter(|rule| rule.mark_mask != 0) {
+            // A rule for the packets that have none of some bits is escaped by having them all.
+            let mark = Some(rule.mark & rule.mark_mask).filter(|&mark| mark != 0).unwrap_or(rule.mark_mask);
+            marks.extend((marks.len() < MOST_MARKS && !marks.contains(&mark)).then_some(mark));
+        }
+        let heeds_links = specs().any(|rule| rule.link.is_some() || rule.action == RuleAction::LookupVrf);
+        let looks_further =
+            |rule: &RuleSpec| Selector { destination: None, ..rule.selector.clone() } != Selector::default();
+        let is_selective = heeds_links || !marks.is_empty() || specs().any(looks_further);
+        self.routes = Routes { source: routing, rules, ways, marks, inside: old.inside, is_selective, heeds_links };
+        if self.hop_ids.len() != known_hops {
+            self.compile_hops();
+        }
+    }
+
+    /// Sets the prefixes whose route went with a link, and is expected back.
+    pub fn set_lost_routes(&mut self, lost: &[IpNet]) {
+        let pods = self.topology.cluster_cidrs.iter().filter(|pods| pods.prefix_len() > 0);
+        let pods = pods.filter(|pods| !lost.iter().any(|lost| lost.contains(*pods))).map(|&prefix| (prefix, false));
+        let inside = Vec::from_iter(lost.iter().map(|&prefix| (prefix, true)).chain(pods));
+        self.routes.inside = (!inside.is_empty()).then(|| Arc::new(PrefixMap::new(inside)));
+    }
+
+    /// `None` for a rule that can do nothing.
+    fn rule(&self, spec: &RuleSpec, routing: &Routing) -> Option<Rule> {
+        let table = match spec.action {
+            RuleAction::Lookup(id) => {
+                Some(routing.tables.get(&id).filter(|table| table.has_family(spec.ipv6))?.clone())
+            }
+            RuleAction::Goto(to) if !routing.rules.iter().any(|it| (it.ipv6, it.priority) == (spec.ipv6, to)) => {
+                return None;
+            }
+            RuleAction::Nothing => return None,
+            RuleAction::Goto(_) | RuleAction::LookupVrf | RuleAction::Refuse => None,
+        };
+        let named = |name: &String| match self.links().find(|(id, link)| *id != LinkId::HOST && link.name == *name) {
+            Some((id, _)) => Some(id),
+            None => (name == "lo").then_some(LinkId::HOST),
+        };
+        let link = spec.link.as_ref().map(named);
+        let rest = if link == Some(None) { Rest::Never } else { spec.rest };
+        let simple = RuleSpec { ipv6: spec.ipv6, priority: spec.priority, action: spec.action, ..RuleSpec::default() };
+        let is_simple = *spec == simple && spec.action != RuleAction::LookupVrf;
+        let (matcher, spec) = (Matcher::new(&spec.selector), RuleSpec { rest, ..spec.clone() });
+        (rest != Rest::Never || spec.is_inverted).then_some(Rule {
+            spec,
+            matcher,
+            link: link.flatten(),
+            is_simple,
+            table,
+        })
+    }
+
+    fn way(&mut self, spec: &WaySpec) -> Way {
+        let mut next_hop = |next: &NextHopSpec, weight| {
+            let id = *self.topology.by_index.get(&next.link)?;
+            let link = &self.topology.links[usize::from(id.0)];
+            let (mtu, gateway) =
+                (spec.mtu.map_or(link.mtu, |mtu| capped(mtu).min(link.mtu)), next.gateway.map(Addr::from));
+            let addressed = link.attachment == Attachment::Direct && !self.topology.offline;
+            let hop = intern(&mut self.hop_ids, HopKey::Out(id, gateway, mtu))?;
             Some(NextHop {
                 link: id,
                 gateway,
-                hop: intern(&mut hop_ids, HopKey::Out(id, gateway, mtu))?,
+                hop,
                 by_neighbour: addressed && gateway.is_none() && mtu == link.mtu,
-                snat: host.snat_addresses(link, towards, route.destination.addr().is_ipv6()),
+                weight,
             })
         };
-        let own_address =
-            |&ip: &IpAddr| (ip.into(), Route::Local([SnatAddress { address: ip.into(), is_local: true }]));
-        let routed = spec.routes.iter().map(|route| {
-            (route.destination, Route::Via(route.next_hops.iter().filter_map(|next| next_hop(route, next)).collect()))
-        });
-        let stranded = host.stranded().map(|prefix| (prefix, Route::Via(Box::default())));
-        let routes = PrefixMap::new(host.local.iter().map(own_address).chain(routed).chain(stranded).collect());
-        let local_ranges = PrefixSet::new(&spec.local_ranges);
-
-        let host_port = wiring.host_port.and_then(|index| by_index.get(&index)).copied();
-        let asymmetric = links.iter().any(|link| link.loose);
-        let fixed_hops = hop_ids.len();
-        let topology =
-            Arc::new(Topology { links, by_index, routes, local_ranges, host_port, asymmetric, offline, fixed_hops });
-        let mut network = Self { topology, hops: Vec::new(), hop_ids, neighbours: HashMap::default() };
-        network.set_neighbours(&spec.neighbours);
-        network
+        Way {
+            kind: spec.kind,
+            hops: spec.next_hops.iter().filter_map(|(next, weight)| next_hop(next, *weight)).collect(),
+            doubt: spec.doubt.as_ref().map(|hops| hops.iter().filter_map(|next| next_hop(next, 1)).collect()),
+        }
     }
 
     /// Follows the neighbour table. Every `HopId` keeps its meaning, so no flow needs to look again.
@@ -190,6 +278,10 @@ impl Network {
                 intern(&mut self.hop_ids, HopKey::Out(id, Some(address), link.mtu));
             }
         }
+        self.compile_hops();
+    }
+
+    fn compile_hops(&mut self) {
         self.hops = vec![Hop { macs: [0; 12], out_port: OutPort::NOWHERE, mtu: 0 }; self.hop_ids.len()];
         for (&key, hop) in &self.hop_ids {
             let HopKey::Out(id, neighbour, mtu) = key else { continue };
@@ -198,8 +290,10 @@ impl Network {
             let mac = addressed.and_then(|neighbour| self.neighbours.get(&(id, neighbour)).copied());
             self.hops[usize::from(hop.0)] = match mac.or(self.topology.offline.then_some(OFFLINE_MAC)) {
                 Some(mac) => Hop { macs: label::macs(mac, link.mac), out_port: OutPort(id.0), mtu },
-                // A tunnel may need the route itself.
-                None if link.kind == Some(LinkKind::Tunnel) => Hop { mtu, ..kernel_hop(Order::Out, id, link) },
+                // A tunnel with many peers finds the one in the route itself.
+                None if link.kind == Some(LinkKind::Tunnel) && neighbour.is_some() => {
+                    Hop { mtu, ..kernel_hop(Order::Out, id, link) }
+                }
                 None => {
                     let macs = label::order(Order::Out, link.index, label::next_hop_field(neighbour.map(Addr::ip)));
                     Hop { macs, mtu, ..kernel_hop(Order::Out, id, link) }
@@ -208,9 +302,10 @@ impl Network {
         }
     }
 
-    /// Whether so many hops belong to neighbours long gone that it is time to number them afresh.
+    /// Whether so many hops belong to neighbours and routes long gone that it is time to number them afresh.
     pub fn is_cluttered(&self) -> bool {
-        self.hop_ids.len() > self.topology.fixed_hops + 2 * self.neighbours.len() + 4096
+        let of_routes: usize = self.routes.ways.iter().map(|way| way.hops.len()).sum();
+        self.hop_ids.len() > 2 * (self.topology.links.len() + self.neighbours.len()) + of_routes + 4096
     }
 }
 

@@ -1,22 +1,38 @@
 //! Where a packet came from, whether its source belongs there, and how it reaches its next hop.
 
+mod answer;
 mod arrival;
 mod compile;
+mod ends;
+mod ipsec;
+mod lookup;
+mod selector;
+mod sources;
 
 use std::sync::Arc;
 
 use ahash::HashMap;
+pub use answer::{RouteAnswer, RouteQuestion};
 pub use arrival::Arrival;
 pub(crate) use compile::LinkIds;
 pub use compile::Wiring;
+pub(crate) use ends::Ends;
 use ipnet::IpNet;
+pub(crate) use ipsec::Ipsec;
+use lookup::Routes;
+pub use lookup::Routing;
+pub(crate) use lookup::{NextHop, Route};
+pub(crate) use selector::Key;
+pub(crate) use sources::SnatAddress;
+use sources::Sources;
 
-use crate::address::{Addr, spread};
-use crate::conntrack::HopId;
-use crate::layout::ARRIVAL_LINK;
+use crate::address::{Addr, Tuple};
+use crate::conntrack::{ArrivalId, HopId};
+use crate::layout::{ARRIVAL_LINK, field};
 use crate::packet::label::{self, Order};
 use crate::prefix::{PrefixMap, PrefixSet};
 use crate::spec::{LinkKind, Mac, Scheme};
+use crate::verdict::DropReason;
 
 /// The longest packet that is sent whole: an AF_XDP socket takes only so many buffers for one.
 const MAX_MTU: u16 = 16384;
@@ -35,6 +51,10 @@ impl LinkId {
     /// The link that the programs mean by this number.
     pub fn from_bits(bits: u16) -> Self {
         Self(bits)
+    }
+
+    pub(crate) fn of(arrival: ArrivalId) -> Self {
+        Self(field(arrival.0.into(), ARRIVAL_LINK) as u16)
     }
 }
 
@@ -113,76 +133,50 @@ pub(crate) struct Link {
     pub kind: Option<LinkKind>,
     pub mac: Mac,
     pub mtu: u16,
+    pub is_up: bool,
     pub is_virtual: bool,
     pub attachment: Attachment,
     pub is_zero_copy: bool,
     /// The hops on which the kernel receives a packet here: to deliver it, and to forward it.
     injections: [Option<HopId>; 2],
     pub addresses: Vec<IpNet>,
+    /// By family, IPv4 first.
+    sources: [Sources; 2],
+    /// The VRF that it is or is in, and that VRF's table.
+    vrf: Option<(LinkId, u32)>,
     /// `None` if the link is not listed.
     pub scheme: Option<Scheme>,
     pub internal_sources: PrefixSet,
     pub loose: bool,
 }
 
-/// An address that sources may be translated to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct SnatAddress {
-    pub address: Addr,
-    /// The host's sockets share its ports.
-    pub is_local: bool,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct NextHop {
-    pub link: LinkId,
-    pub gateway: Option<Addr>,
-    /// To the gateway; with none, the hop on which the kernel finds the neighbour.
-    hop: HopId,
-    /// The destination's own neighbour entry, once it has one, makes a better hop.
-    by_neighbour: bool,
-    pub snat: Box<[SnatAddress]>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum Route {
-    /// One of the host's addresses.
-    Local([SnatAddress; 1]),
-    /// With no next hop, the destination is unreachable.
-    Via(Box<[NextHop]>),
-}
-
-impl Route {
-    /// The next hop on `preferred` if there is one, else the one that `destination` hashes to.
-    #[inline(always)]
-    pub fn next_hop(&self, destination: Addr, preferred: LinkId) -> Option<&NextHop> {
-        match self {
-            Self::Local(_) => None,
-            Self::Via(hops) if hops.len() == 1 => hops.first(),
-            Self::Via(hops) => Self::one_of(hops, destination, preferred),
-        }
+impl Link {
+    /// Whether this link, whose id is given, is a VRF's own device.
+    fn is_vrf(&self, id: LinkId) -> bool {
+        self.vrf.is_some_and(|(device, _)| device == id)
     }
 
-    #[inline(never)]
-    fn one_of(hops: &[NextHop], destination: Addr, preferred: LinkId) -> Option<&NextHop> {
-        let hashed = || hops.get(spread(destination.stable_hash(0), hops.len()));
-        hops.iter().find(|hop| hop.link == preferred).or_else(hashed)
+    /// Every address that a source may be translated to here.
+    pub fn snat_addresses(&self) -> impl Iterator<Item = &SnatAddress> {
+        self.sources.iter().flat_map(|sources| &sources.addresses)
     }
 }
 
-/// What changes only with links, addresses, routes or policy.
+/// What changes only with links, addresses or policy.
 struct Topology {
     links: Vec<Link>,
     by_index: HashMap<u32, LinkId>,
-    routes: PrefixMap<Route>,
+    /// The links' addresses.
+    own: PrefixMap<[SnatAddress; 1]>,
+    cluster_cidrs: Vec<IpNet>,
     local_ranges: PrefixSet,
     host_port: Option<LinkId>,
     /// Some source may arrive by a link other than the one its route leaves by.
     asymmetric: bool,
     /// There is no kernel: every neighbour counts as known.
     offline: bool,
-    /// How many hops the links and the routes have. The others are the neighbours'.
-    fixed_hops: usize,
+    /// The hop on which the kernel routes a packet.
+    routed: Option<HopId>,
 }
 
 /// What a hop leads to.
@@ -192,12 +186,16 @@ pub(crate) enum HopKey {
     Out(LinkId, Option<Addr>, u16),
     /// Into the kernel on a link.
     Inject { link: LinkId, is_forwarded: bool },
+    /// Into the kernel on this link, which is the host port, for it to route and perhaps to encrypt.
+    Route(LinkId),
 }
 
 /// The host's network, compiled.
 #[derive(Clone)]
 pub(crate) struct Network {
     topology: Arc<Topology>,
+    routes: Routes,
+    pub ipsec: Arc<Ipsec>,
     /// By id, for the workers' fast ways. Those do not inject, so such a hop has no MTU here.
     pub hops: Vec<Hop>,
     pub hop_ids: HashMap<HopKey, HopId>,
@@ -223,14 +221,21 @@ impl Network {
         self.topology.host_port == Some(link)
     }
 
-    #[inline(always)]
-    pub fn route(&self, destination: Addr) -> Option<&Route> {
-        self.topology.routes.get(destination)
+    /// The route by which the host itself reaches `destination`.
+    #[inline]
+    pub fn route(&self, destination: Addr) -> Route<'_> {
+        self.lookup(&Key::towards(destination))
+    }
+
+    /// The address, if one of the links has it.
+    #[inline]
+    pub fn own(&self, address: Addr) -> Option<&[SnatAddress; 1]> {
+        self.topology.own.get(address)
     }
 
     #[inline]
     pub fn is_local(&self, address: Addr) -> bool {
-        matches!(self.route(address), Some(Route::Local(_)))
+        self.own(address).is_some()
     }
 
     /// Whether the kernel takes the address for the host's, be it on a link or not.
@@ -238,27 +243,83 @@ impl Network {
         self.is_local(address) || self.topology.local_ranges.contains(address)
     }
 
-    /// Whether the route back to `source` leaves by the link it came in on (RFC 3704), or by any if that is loose.
-    #[inline(always)]
-    pub fn has_reverse_path(&self, source: Addr, id: LinkId, link: &Link) -> bool {
-        match self.next_hops(source) {
-            [only] => only.link == id || link.loose,
-            several => several.iter().any(|hop| hop.link == id || link.loose),
-        }
-    }
-
-    /// Empty for the host's own addresses and for unreachable ones.
-    #[inline(always)]
-    pub fn next_hops(&self, destination: Addr) -> &[NextHop] {
-        if let Some(Route::Via(hops)) = self.route(destination) { hops } else { &[] }
-    }
-
-    /// The link that `source` must be arriving on, if there is only one.
-    pub fn only_link_from(&self, source: Addr) -> Option<LinkId> {
-        match self.next_hops(source) {
-            [only] if !self.topology.asymmetric => Some(only.link),
+    /// The link that a source with this route back must be arriving on, if there is only one.
+    pub fn only_link_of(&self, back: &Route<'_>) -> Option<LinkId> {
+        match back.hops {
+            [only] if !self.topology.asymmetric && back.doubt.is_none() => Some(only.link),
             _ => None,
         }
+    }
+
+    /// What a source is translated to on its way out of `link` to `destination`.
+    #[inline(always)]
+    pub fn snat_addresses(&self, link: LinkId, gateway: Option<Addr>, destination: Addr) -> &[SnatAddress] {
+        let sources = self.link(link).map(|link| &link.sources[usize::from(destination.is_v6())]);
+        sources.map_or(&[], |sources| sources.towards(destination, gateway))
+    }
+
+    pub fn is_tunnel(&self, id: LinkId) -> bool {
+        self.link(id).is_some_and(|link| link.kind == Some(LinkKind::Tunnel))
+    }
+
+    /// The next hop between two addresses. A link that has no carrier is passed over if the route has another.
+    #[inline(always)]
+    pub fn next_hop<'a>(&self, route: &Route<'a>, ends: [Addr; 2], preferred: LinkId) -> Option<&'a NextHop> {
+        let is_up = |next: &&NextHop| self.link(next.link).is_some_and(|link| link.is_up);
+        route.next_hop(ends, preferred).filter(is_up).or_else(|| route.ways().find(is_up))
+    }
+
+    /// The way out by a route, between two addresses.
+    #[inline(always)]
+    pub fn exit_by(&self, route: &Route<'_>, ends: [Addr; 2], preferred: LinkId) -> Option<Exit> {
+        if route.is_local || route.doubt.is_some() {
+            return self.by_kernel();
+        }
+        self.exit(self.next_hop(route, ends, preferred)?, ends[1])
+    }
+
+    /// Whether the exit leaves it to the kernel to find `destination` on a link, where it has not answered yet.
+    #[inline(always)]
+    pub fn is_unresolved(&self, exit: Exit, destination: Addr) -> bool {
+        exit.hop.out_port.is_host_port()
+            && exit.hop.macs.starts_with(&label::next_hop_field(None))
+            && !self.is_tunnel(exit.link())
+            && !self.routes.heeds_links
+            && !self.neighbours.contains_key(&(exit.link(), destination))
+    }
+
+    /// The exit for a flow's first packet. Only if that has a route does the kernel report a neighbour that stays silent.
+    #[inline]
+    pub fn for_first_packet(&self, exit: Exit, destination: Addr) -> Exit {
+        let routed = self.is_unresolved(exit, destination).then(|| self.out_of(exit.link())).flatten();
+        routed.map_or(exit, |routed| Exit { hop: Hop { mtu: exit.hop.mtu, ..routed.hop }, ..exit })
+    }
+
+    /// Has the kernel route the packet.
+    #[cold]
+    pub fn by_kernel(&self) -> Option<Exit> {
+        let id = self.topology.host_port?;
+        Some(Exit { hop: kernel_hop(Order::Route, id, self.link(id)?), id: self.topology.routed, into_kernel: true })
+    }
+
+    /// `exit`, unless an IPsec policy covers the packet as it is to leave.
+    #[inline(always)]
+    pub fn protect(&self, exit: Exit, leaving: &Tuple) -> Result<Exit, DropReason> {
+        if self.ipsec.is_in_use && !exit.into_kernel && self.encrypts(leaving, exit.link())? {
+            return self.by_kernel().ok_or(DropReason::HostPolicy);
+        }
+        Ok(exit)
+    }
+
+    /// Refuses a packet for a client that came through a tunnel, if it would not go back into one.
+    #[cold]
+    pub fn check_encrypted(&self, leaving: &Tuple, by: LinkId) -> Result<(), DropReason> {
+        (self.is_tunnel(by) || self.encrypts(leaving, by)?).then_some(()).ok_or(DropReason::HostPolicy)
+    }
+
+    #[inline(never)]
+    pub fn encrypts(&self, leaving: &Tuple, by: LinkId) -> Result<bool, DropReason> {
+        self.ipsec.encrypts(&Key::new(leaving, by), self.link(by).map_or(0, |link| link.index))
     }
 
     #[inline(always)]
@@ -276,21 +337,21 @@ impl Network {
         Some(Exit { hop, id, into_kernel: false })
     }
 
-    /// The way to another machine.
+    /// The host's own way to another machine.
     #[inline]
-    pub fn exit_to(&self, destination: Addr, preferred: LinkId) -> Option<Exit> {
-        self.exit(self.route(destination)?.next_hop(destination, preferred)?, destination)
+    pub fn exit_to(&self, destination: Addr) -> Option<Exit> {
+        self.exit(self.next_hop(&self.route(destination), [destination; 2], LinkId::UNKNOWN)?, destination)
     }
 
     /// The next hop towards `address`, if that is on one of the host's links.
     pub fn on_link(&self, address: Addr) -> Option<&NextHop> {
-        self.route(address)?.next_hop(address, LinkId::UNKNOWN).filter(|next| next.gateway.is_none())
+        self.route(address).next_hop([address; 2], LinkId::UNKNOWN).filter(|next| next.gateway.is_none())
     }
 
     /// Whose MAC direct server return sends to: the backend's if it is on-link, else its node's, else its router's.
     pub fn direct_neighbour(&self, backend: Addr, node: Option<Addr>) -> Option<Addr> {
         let on_link = [Some(backend), node].into_iter().flatten().find(|&address| self.on_link(address).is_some());
-        on_link.or_else(|| self.next_hops(backend).first()?.gateway.filter(|at| at.is_v6() == backend.is_v6()))
+        on_link.or_else(|| self.route(backend).hops.first()?.gateway.filter(|at| at.is_v6() == backend.is_v6()))
     }
 
     /// The way to the MAC of `neighbour`, whatever the packet's own destination.
@@ -314,7 +375,7 @@ impl Network {
         self.inject_to(id, false)
     }
 
-    fn inject_to(&self, id: LinkId, is_forwarded: bool) -> Option<Exit> {
+    pub fn inject_to(&self, id: LinkId, is_forwarded: bool) -> Option<Exit> {
         let (order, link) = (if id == LinkId::HOST { Order::Out } else { Order::Inject }, self.link(id)?);
         Some(Exit {
             hop: kernel_hop(order, id, link),
@@ -325,23 +386,32 @@ impl Network {
 
     /// Has the kernel receive a packet from `source` where its reverse-path filter and its firewall expect one.
     pub fn inject_from(&self, source: Addr, destination: Addr) -> Option<Exit> {
-        let next = self.route(source).and_then(|route| route.next_hop(source, LinkId::UNKNOWN));
+        let next = self.route(source).next_hop([source; 2], LinkId::UNKNOWN);
         self.inject_to(next.map_or(LinkId::HOST, |next| next.link), !self.is_local(destination))
+    }
+
+    /// The way for a question about a packet that came in on `id`. The kernel would take one that ought to have been
+    /// decrypted for a forgery, anywhere but on the host port.
+    pub fn ask_on(&self, id: LinkId, is_decrypted: bool) -> Option<Hop> {
+        let id = if is_decrypted && !self.is_tunnel(id) { self.topology.host_port? } else { id };
+        Some(kernel_hop(Order::Ask, id, self.link(id)?))
     }
 
     /// Lets a packet go on from the hook that caught it.
     pub fn resume(&self, arrival: Arrival) -> Option<Exit> {
-        if !arrival.is_after_routing() {
-            return self.inject(arrival.link);
-        }
-        let link = self.link(arrival.out_link).filter(|_| !self.is_host_port(arrival.out_link))?;
-        Some(Exit { hop: kernel_hop(Order::Out, arrival.out_link, link), id: None, into_kernel: false })
+        if arrival.is_after_routing() { self.out_of(arrival.out_link) } else { self.inject(arrival.link) }
+    }
+
+    /// Out of a link, to the next hop that the kernel finds there.
+    pub fn out_of(&self, id: LinkId) -> Option<Exit> {
+        let link = self.link(id).filter(|_| !self.is_host_port(id))?;
+        Some(Exit { hop: kernel_hop(Order::Out, id, link), id: None, into_kernel: false })
     }
 }
 
 fn kernel_hop(order: Order, id: LinkId, link: &Link) -> Hop {
     // The kernel refuses a multicast destination even where it is about to replace it, and tunnels have no MAC to give.
-    let destination = if order == Order::Inject { link.mac } else { OFFLINE_MAC };
+    let destination = if matches!(order, Order::Inject | Order::Route | Order::Ask) { link.mac } else { OFFLINE_MAC };
     Hop {
         macs: label::order(order, link.index, destination),
         out_port: OutPort(id.0 | OutPort::HOST_PORT),

@@ -3,11 +3,17 @@
 mod network;
 mod policy;
 mod private_network;
+mod routing;
 mod service;
 
 pub use network::{LinkKind, LinkSpec, Mac, NeighbourSpec, NetworkSpec, NextHopSpec, RouteSpec};
 pub use policy::{EgressSpec, InterfaceSpec, NodePortSpec, PolicySpec, Scheme, Timeouts, ZoneSpec};
 pub use private_network::PrivateNetwork;
+pub use routing::{
+    IpsecAction, IpsecPolicy, IpsecSpec, LOCAL_TABLE, MAIN_TABLE, Ports, Rest, RuleAction, RuleSpec, Selector,
+    TunnelId, WayKind, WaySpec,
+};
 pub use service::{
     AccessSpec, BackendSpec, Forwarding, FrontendKind, FrontendSpec, PortSpec, Protocol, ServiceName, ServiceSpec,
+    TFTP_PORT,
 };

@@ -1,5 +1,6 @@
 //! The host's links, routes and neighbours, as the kernel or the `offline` section gives them.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -12,12 +13,17 @@ pub type Mac = [u8; 6];
 pub struct NetworkSpec {
     /// Every link, served or not.
     pub links: Vec<LinkSpec>,
-    /// The main routing table, connected subnets included, with only the best route for each prefix.
+    /// The routes that plans go by: the best for each prefix of each table in use, the main table's last. Packets go by a
+    /// `Routing`, which also has those of links that carry too many to plan by.
     pub routes: Vec<RouteSpec>,
     /// What the kernel delivers to the host besides the links' addresses, which may be among these too.
     pub local_ranges: Vec<IpNet>,
     /// Prefixes whose route went with a link that is down, and is expected back.
     pub lost_routes: Vec<IpNet>,
+    /// The links' addresses that are no source while another is: deprecated and temporary ones.
+    pub shunned_addresses: Vec<IpAddr>,
+    /// For a VRF and each of its links: the VRF's index, and its table.
+    pub vrfs: BTreeMap<u32, (u32, u32)>,
     /// Neighbours whose MAC is known.
     pub neighbours: Vec<NeighbourSpec>,
 }
@@ -52,7 +58,7 @@ pub struct LinkSpec {
     pub is_virtual: bool,
 }
 
-/// One route. With no next hop it is a blackhole, or a kind of route that only the kernel can follow.
+/// One route. With no next hop it is a blackhole.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RouteSpec {
     pub destination: IpNet,
@@ -61,7 +67,7 @@ pub struct RouteSpec {
 }
 
 /// Where a route leads. With no gateway the destination is on the link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NextHopSpec {
     pub link: u32,
     pub gateway: Option<IpAddr>,

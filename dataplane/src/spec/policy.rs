@@ -84,12 +84,14 @@ pub struct InterfaceSpec {
     pub loose_reverse_path: bool,
 }
 
-/// A packet is in a zone if it matches each list that the zone gives.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A packet is in a zone if it matches all that the zone gives.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ZoneSpec {
     pub name: String,
     pub links: Option<Vec<u32>>,
     pub sources: Option<Vec<IpNet>>,
+    /// Only what the kernel has decrypted.
+    pub ipsec: bool,
 }
 
 /// Where node ports answer, and whom. The host is always admitted.

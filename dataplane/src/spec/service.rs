@@ -7,6 +7,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
+pub const TFTP_PORT: u16 = 69;
+
 /// A transport that flows are kept for. `Icmp` stands for echo, in either family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
 #[serde(rename_all = "lowercase")]
@@ -17,6 +19,19 @@ pub enum Protocol {
     Udp = 1,
     Sctp = 2,
     Icmp = 3,
+    /// One with no ports, such as GRE or ESP. Its number stands in their place.
+    Other = 4,
+}
+
+impl Protocol {
+    /// Whether its conversations end with their addresses and ports, and cannot go on with others.
+    pub fn has_connections(self) -> bool {
+        matches!(self, Self::Tcp | Self::Sctp)
+    }
+
+    pub fn has_ports(self) -> bool {
+        matches!(self, Self::Tcp | Self::Udp | Self::Sctp)
+    }
 }
 
 /// A Service's namespace and name.

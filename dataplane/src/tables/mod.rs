@@ -9,6 +9,7 @@ mod sharded;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 pub use builder::TablesBuilder;
 pub use ledger::{BackendTotals, ServiceTotals};
 pub(crate) use policy::{EgressRule, Policy};
@@ -18,9 +19,10 @@ use sharded::Sharded;
 use crate::address::{Addr, Tuple};
 use crate::conntrack::{CounterId, Lifetimes};
 use crate::hint::prefetch;
+use crate::layout::TFTP_PORTS;
 use crate::nat::PortPool;
 use crate::packet::label::Hook;
-use crate::route::{Arrival, LinkId, Network, Wiring};
+use crate::route::{Arrival, Key, LinkId, Network, RouteAnswer, RouteQuestion, Routing, Wiring};
 use crate::spec::{NetworkSpec, PolicySpec, Protocol, Scheme, ServiceName, ServiceSpec};
 
 /// How far the Services in the tables can be trusted.
@@ -42,6 +44,16 @@ impl Readiness {
     }
 }
 
+/// What the host's netfilter has to say about a new flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Firewall {
+    /// Nothing: it could refuse none, or is bypassed.
+    Open,
+    Asked,
+    /// It might refuse, and cannot be asked.
+    Closed,
+}
+
 /// One snapshot.
 #[derive(Clone)]
 pub struct Tables {
@@ -55,8 +67,8 @@ pub struct Tables {
     /// The bank from which the programs read these tables, which every stamp names; zero if they do not.
     pub(crate) epoch: usize,
     pub(crate) readiness: Readiness,
-    /// The host has a policy that forwarding would bypass, so all our traffic is dropped.
-    pub(crate) halted: bool,
+    pub(crate) firewall: Firewall,
+    tftp_ports: ArrayVec<u16, TFTP_PORTS>,
     /// The last run's Services are lost, so a flow or a steered packet with no frontend may be one that they refused.
     pub(crate) has_lost_services: bool,
 }
@@ -70,6 +82,7 @@ impl Tables {
     pub fn offline(network: &NetworkSpec, policy: &PolicySpec, services: &[Arc<ServiceSpec>]) -> Self {
         let mut builder = TablesBuilder::new(Vec::new());
         builder.set_host(network, policy, &Wiring::default());
+        builder.set_routing(Routing::plain(network), &[]);
         builder.set_services(services.iter().map(|service| (service.name.clone(), Some(service.clone()))));
         builder.set_readiness(Readiness::Synced);
         builder.tables().clone()
@@ -88,14 +101,17 @@ impl Tables {
     /// The arrival of a captured packet: the host's if `source` is, else by the route back, else the first listed link.
     pub fn captured_arrival(&self, source: Option<IpAddr>) -> Arrival {
         let first = self.policy.first_listed;
-        let link = source.map_or(first, |source| self.network.presumed_link(source.into(), first));
+        let presume = |source| self.network.presumed_link(&self.network.route(source), source, first);
+        let link = source.map(Addr::from).map_or(first, presume);
         self.network.arrival(Hook::Capture, link, LinkId::UNKNOWN)
     }
 
-    /// A captured packet's arrival once it has been routed to `destination`, so that egress rules apply to it.
-    pub fn routed(&self, arrival: Arrival, destination: IpAddr) -> Arrival {
-        let exit = self.network.exit_to(destination.into(), LinkId::UNKNOWN);
-        Arrival { out_link: exit.map_or(LinkId::UNKNOWN, |exit| exit.link()), ..arrival }
+    /// A captured packet's arrival once it has been routed, so that egress rules apply to it.
+    pub fn routed(&self, arrival: Arrival, source: IpAddr, destination: IpAddr) -> Arrival {
+        let key = Key { src: source.into(), from: arrival.link, ..Key::towards(destination.into()) };
+        let next = self.network.lookup(&key).next_hop([key.src, key.dst], LinkId::UNKNOWN);
+        let out_link = next.map(|next| next.link).filter(|&link| !self.network.is_host_port(link));
+        Arrival { out_link: out_link.unwrap_or(LinkId::UNKNOWN), ..arrival }
     }
 
     /// Each link's id, name and interface index. The host's own stack is among them, as "host".
@@ -118,7 +134,12 @@ impl Tables {
 
     /// The interface indexes by which the host reaches `address`.
     pub fn links_towards(&self, address: IpAddr) -> impl Iterator<Item = u32> {
-        self.network.next_hops(address.into()).iter().filter_map(|next| self.link_index(next.link))
+        self.network.route(address.into()).ways().filter_map(|next| self.link_index(next.link))
+    }
+
+    /// Where the host's rules and routes send a packet.
+    pub fn route(&self, question: &RouteQuestion) -> RouteAnswer {
+        self.network.answer(question)
     }
 
     /// The scheme with which `source` arrives on a link.
@@ -133,12 +154,17 @@ impl Tables {
         if internal { Scheme::Internal } else { Scheme::InternetFacing }
     }
 
+    /// Whether one of the host's links has the address.
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        self.network.is_local(address.into())
+    }
+
     /// Whether `address` is the host's own, or is internal on every link that leads to it.
     pub fn is_inside(&self, address: IpAddr) -> bool {
         let address = address.into();
-        let ways = self.network.next_hops(address);
+        let route = self.network.route(address);
         self.network.is_local(address)
-            || !ways.is_empty() && ways.iter().all(|next| self.scheme_on(next.link, address) == Scheme::Internal)
+            || !route.hops.is_empty() && route.ways().all(|next| self.scheme_on(next.link, address) == Scheme::Internal)
     }
 
     /// The interface index and address of the neighbour that direct server return uses for a backend.
@@ -150,6 +176,12 @@ impl Tables {
     /// The Service that has this frontend.
     pub fn service_at(&self, protocol: Protocol, frontend: SocketAddr) -> Option<&ServiceName> {
         self.frontend(&Tuple::new(protocol, frontend, frontend)).map(|frontend| &frontend.port.service.name)
+    }
+
+    /// The ports on which backends, and whatever lies beyond an egress rule, take TFTP requests.
+    #[inline]
+    pub fn tftp_ports(&self) -> &[u16] {
+        &self.tftp_ports
     }
 
     pub fn readiness(&self) -> Readiness {

@@ -17,6 +17,13 @@ pub(crate) struct EgressRule {
     pub addresses: [Box<[SnatAddress]>; 2],
 }
 
+impl EgressRule {
+    /// The rule's own addresses for `destination`, else those of the way out.
+    pub fn addresses_or<'a>(&'a self, of_link: &'a [SnatAddress], destination: Addr) -> &'a [SnatAddress] {
+        Some(&*self.addresses[usize::from(destination.is_v6())]).filter(|own| !own.is_empty()).unwrap_or(of_link)
+    }
+}
+
 pub(crate) struct Policy {
     pub cluster_cidrs: PrefixSet,
     pub closed_ranges: PrefixSet,
@@ -46,6 +53,7 @@ impl Policy {
             name: zone.name.clone(),
             links: zone.links.as_ref().map(|links| links.iter().map(|&index| network.link_id(index)).collect()),
             sources: zone.sources.as_deref().map(PrefixSet::new),
+            ipsec: zone.ipsec,
         });
         let egress = spec.egress.iter().map(|rule| EgressRule {
             from: PrefixSet::new(&rule.from),

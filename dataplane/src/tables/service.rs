@@ -96,9 +96,13 @@ pub(super) struct Common {
 }
 
 impl Common {
-    pub fn new(service: Arc<ServiceSpec>, id: ServiceId) -> Self {
-        Self { access: Access::new(&service.access), service, id, maglevs: Maglevs::default() }
+    pub fn new(service: Arc<ServiceSpec>, id: ServiceId, may_defer: bool) -> Self {
+        Self { access: Access::new(&service.access), service, id, maglevs: Maglevs::new(may_defer) }
     }
+}
+
+fn identity(service: &ServiceSpec, backend: &Backend) -> u64 {
+    Backend { port: if service.ports.len() <= FEW_PORTS { backend.port } else { 0 }, ..*backend }.identity()
 }
 
 impl ServicePort {
@@ -122,14 +126,13 @@ impl ServicePort {
 
         let shape = |of: &ServiceSpec| (of.internal_local || of.external_local, of.ports.len() <= FEW_PORTS);
         let previous = previous.filter(|it| *it.backends == *backends && shape(&it.service) == shape(service));
-        let (needs_local, has_few_ports) = shape(service);
+        let (needs_local, _) = shape(service);
         // Gateways pick up each other's flows in these modes, so their tables must agree while the counts differ.
         let fixed_size = matches!(service.forwarding, Some(Forwarding::Nat | Forwarding::Dsr));
         let maglev = [BackendSet::Cluster, BackendSet::Local].map(|set| {
             let wanted = set == BackendSet::Cluster || needs_local;
-            let identity = |it: &Backend| Backend { port: if has_few_ports { it.port } else { 0 }, ..*it }.identity();
             let members = (0..).zip(&backends).filter(|(_, backend)| wanted && backend.is_in(set));
-            let members = members.map(|(position, backend)| (position, identity(backend))).collect();
+            let members = members.map(|(position, backend)| (position, identity(service, backend))).collect();
             maglevs.get(members, fixed_size, previous.map(|previous| &previous.maglev[set as usize]))
         });
         Self {
@@ -157,7 +160,8 @@ impl ServicePort {
     /// The slot of the Maglev table that chooses a new flow's backend. It is not read yet, so it can be fetched ahead.
     #[inline(always)]
     pub fn maglev_slot(&self, set: BackendSet, tuple: &Tuple) -> Option<&u16> {
-        self.maglev[set as usize].slot(if self.stickiness.is_some() { client_hash(tuple) } else { flow_hash(tuple) })
+        let hash = if self.stickiness.is_some() { client_hash(tuple) } else { flow_hash(tuple) };
+        self.maglev[set as usize].slot(hash, |at| self.backend_in(&at).map_or(0, |it| identity(&self.service, it)))
     }
 
     #[inline(always)]

@@ -150,7 +150,7 @@ fn arrive(tables: &Tables, way: Way, frame: &mut [u8]) -> Arrival {
         Way::Capture => {
             let ends = inspect(frame).map(|summary| (summary.source.ip(), summary.destination.ip()));
             let arrival = tables.captured_arrival(ends.map(|(source, _)| source));
-            return ends.map_or(arrival, |(_, destination)| tables.routed(arrival, destination));
+            return ends.map_or(arrival, |(source, destination)| tables.routed(arrival, source, destination));
         }
         Way::In(link @ (WAN | LAN | PODS)) => return tables.wire_arrival(link),
         Way::In(link) => (1, link, 0),
@@ -224,8 +224,15 @@ impl Gateway {
     }
 
     pub fn configure(&mut self, change: impl FnOnce(&mut Host)) {
+        let routes = |host: &Host| (host.network.routes.clone(), host.network.lost_routes.clone(), host.rules.clone());
+        let (before, ipsec) = (routes(&self.host), self.host.ipsec.clone());
         change(&mut self.host);
         self.builder.set_host(&self.host.network, &self.host.policy, &self.host.wiring);
+        self.builder.set_routing(self.host.routing(), &self.host.network.lost_routes);
+        self.builder.set_ipsec(&self.host.ipsec);
+        if routes(&self.host) != before || self.host.ipsec != ipsec {
+            self.builder.restamp_all();
+        }
     }
 
     pub fn serve(&mut self, spec: ServiceSpec) {

@@ -1,8 +1,8 @@
 //! The network around the test gateway, its policy, and its Services. All of it is dual-stack.
 
 use super::message::*;
-use crate::Wiring;
 use crate::spec::*;
+use crate::{PrefixTable, Routing, Wiring};
 
 /// Interface indexes. The first three have AF_XDP sockets.
 pub const WAN: u32 = 2;
@@ -87,9 +87,29 @@ pub struct Host {
     pub network: NetworkSpec,
     pub policy: PolicySpec,
     pub wiring: Wiring,
+    /// Each with the routes of its table. They come between the local and the main table's rules.
+    pub rules: Vec<(RuleSpec, Vec<RouteSpec>)>,
+    pub ipsec: IpsecSpec,
 }
 
 impl Host {
+    pub fn routing(&self) -> Routing {
+        let mut routing = Routing::plain(&self.network);
+        let mut rules = routing.rules.to_vec();
+        for (rule, routes) in &self.rules {
+            rules.push(rule.clone());
+            let RuleAction::Lookup(id) = rule.action else { continue };
+            for route in routes {
+                routing.tables.entry(id).or_default().set(route.destination, Some(routing.ways.len() as u32));
+                let next_hops = route.next_hops.iter().map(|&next| (next, 1)).collect();
+                routing.ways.push(WaySpec { kind: WayKind::Forward, next_hops, ..WaySpec::default() }.into());
+            }
+        }
+        routing.tables.values_mut().for_each(PrefixTable::seal);
+        rules.sort_by_key(|rule| rule.priority);
+        Routing { rules: rules.into(), ..routing }
+    }
+
     pub fn link(&mut self, index: u32) -> &mut LinkSpec {
         self.network.links.iter_mut().find(|link| link.index == index).unwrap()
     }
@@ -154,8 +174,13 @@ impl Default for Host {
             pod_sources: [BRIDGE, UNHOOKED].map(|link| (link, nets(&["10.42.0.0/16"]))).into(),
             service_cidrs: nets(&["10.43.0.0/16"]),
             zones: vec![
-                ZoneSpec { name: "vpn".into(), links: Some(vec![TUN]), sources: None },
-                ZoneSpec { name: "dc".into(), links: Some(vec![LAN]), sources: Some(nets(&["172.17.0.0/16"])) },
+                ZoneSpec { name: "vpn".into(), links: Some(vec![TUN]), ..ZoneSpec::default() },
+                ZoneSpec {
+                    name: "dc".into(),
+                    links: Some(vec![LAN]),
+                    sources: Some(nets(&["172.17.0.0/16"])),
+                    ipsec: false,
+                },
             ],
             node_ports: NodePortSpec {
                 addresses: ips(&[OWN_WAN, OWN_LAN]),
@@ -165,7 +190,8 @@ impl Default for Host {
             ..PolicySpec::default()
         };
         let (direct, hooked) = (vec![WAN, LAN, PODS], vec![WAN, LAN, PODS, TUN, BRIDGE]);
-        Self { network, policy, wiring: Wiring { direct, zero_copy: Vec::new(), hooked, host_port: Some(HOST_PORT) } }
+        let wiring = Wiring { direct, zero_copy: Vec::new(), hooked, host_port: Some(HOST_PORT) };
+        Self { network, policy, wiring, rules: Vec::new(), ipsec: IpsecSpec::default() }
     }
 }
 

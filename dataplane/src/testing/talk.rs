@@ -27,7 +27,7 @@ impl Talk {
             Protocol::Tcp => tcp(self.client, self.frontend, ACK),
             Protocol::Udp => udp(self.client, self.frontend),
             Protocol::Sctp => sctp(self.client, self.frontend, Chunk::Data, BACKEND_TAG),
-            Protocol::Icmp => ping(self.client, self.frontend),
+            Protocol::Icmp | Protocol::Other => ping(self.client, self.frontend),
         }
     }
 
@@ -40,7 +40,7 @@ impl Talk {
             }
             Protocol::Udp => udp(from, to),
             Protocol::Sctp => sctp(from, to, Chunk::Data, CLIENT_TAG),
-            Protocol::Icmp => pong(from, to),
+            Protocol::Icmp | Protocol::Other => pong(from, to),
         }
     }
 
@@ -94,7 +94,7 @@ impl Gateway {
                 sctp(talk.backend, talk.source, Chunk::InitAck, CLIENT_TAG),
                 sctp(talk.client, talk.frontend, Chunk::CookieEcho, BACKEND_TAG),
             ),
-            Protocol::Udp | Protocol::Icmp => (talk.down(), talk.up()),
+            Protocol::Udp | Protocol::Icmp | Protocol::Other => (talk.down(), talk.up()),
         };
         self.relay(talk, &accept);
         self.relay(talk, &confirm);

@@ -33,8 +33,9 @@ INLINE bool follow_shortcut(struct trip *trip)
     if (!in || !hop)
         return false;
     trip->in = in[0];
-    bool after_routing = FIELD(shortcut, SHORTCUT_ARRIVAL) & ARRIVAL_AFTER_ROUTING;
-    if (trip->came_by != (in_link(trip) ? FIELD(trip->in, LINK_INDEX) : 0) || after_routing != (trip->hook != HOOK_INGRESS) ||
+    bool via_kernel = FIELD(shortcut, SHORTCUT_ARRIVAL) & ARRIVAL_VIA_KERNEL;
+    if (trip->came_by != (in_link(trip) ? FIELD(trip->in, LINK_INDEX) : 0) ||
+        via_kernel != (trip->hook != HOOK_INGRESS || trip->is_decrypted) ||
         trip->in & LINK_ZERO_COPY || (trip->is_xdp && trip->to_mac != in[1]))
         return false;
 #pragma unroll
@@ -113,7 +114,7 @@ VERIFIED_ONCE int attempt(struct trip *trip)
     u64 slot = find_slot(hash, settings->buckets);
     u32 id = FIELD(slot, SLOT_RECORD), side = FIELD(slot, SLOT_DIRECTION);
     volatile u64 *record = slot ? bpf_map_lookup_elem(&records, &id) : 0;
-    if (!record || (side && trip->is_before_bridging))
+    if (!record || (side && trip->is_before_bridging) || (trip->is_decrypted && slot & SLOT_AFTER_ROUTING))
         return FOR_WORKER;
     trip->is_reply = side;
 

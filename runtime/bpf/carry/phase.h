@@ -3,8 +3,6 @@
 
 #include "trip.h"
 
-#define TCP_FIN 0x01
-#define TCP_RST 0x04
 
 // A record's first word, and the sequence numbers of the packet's side and of the other.
 struct progress {

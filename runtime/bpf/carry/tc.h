@@ -1,6 +1,7 @@
 // Carries a socket buffer, with its GSO and its checksum offload as they are.
 #pragma once
 
+#include "../ipsec.h"
 #include "../label.h"
 #include "flow.h"
 #include "samples.h"
@@ -61,16 +62,20 @@ INLINE int leave(struct __sk_buff *skb, const struct trip *trip, u32 host_port)
 {
     u32 link = FIELD(trip->out[0], LINK_INDEX);
     bool injects = trip->hop[0] & HOP_INJECTS;
-    // The kernel is about to do just that.
-    if (link == skb->ifindex && (trip->hook == HOOK_INGRESS ? injects : trip->is_masqueraded))
+    // The kernel is about to do just that. But it would hold a decrypted packet's new addresses against its policies.
+    if (link == skb->ifindex && (trip->hook == HOOK_INGRESS ? injects && !trip->is_decrypted : trip->is_masqueraded)) {
+        skb->tc_index = TRANSLATED;
         return TC_ACT_UNSPEC;
+    }
     if (!trip->at && bpf_skb_change_head(skb, ETH_HLEN, 0))
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
     skb->mark = 0;
     // A tunnel may need a route, and the buffer may still have another. Crossing to the host port drops that.
     if (injects || trip->out[0] & LINK_TUNNEL) {
         bool is_received = injects && FIELD(trip->hop[0], HOP_LINK);
-        if (!write_order(skb, is_received ? ORDER_INJECT : ORDER_OUT, link, is_received ? trip->out[1] : LABEL_MARKER))
+        u8 order = trip->hop[0] & HOP_ROUTED ? ORDER_ROUTE : is_received ? ORDER_INJECT : ORDER_OUT;
+        u64 next = LABEL_MARKER | (injects || trip->hop[0] & HOP_HAS_ADDRESS ? 0 : NEXT_DESTINATION << 8);
+        if (!write_order(skb, order, link, is_received ? trip->out[1] : next))
             return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);
         return bpf_redirect(host_port, BPF_F_INGRESS);
     }
@@ -82,6 +87,14 @@ INLINE int leave(struct __sk_buff *skb, const struct trip *trip, u32 host_port)
         set_ipv4(&next, trip->headers.v4.daddr);
     skb->tc_index = GUARD_EGRESS;
     return send_to_neighbour(link, &next);
+}
+
+INLINE bool is_decrypted(struct __sk_buff *skb, const struct trip *trip)
+{
+    union address source = {{trip->headers.words[1], trip->headers.words[2]}};
+    if (!trip->v6)
+        set_ipv4(&source, trip->headers.v4.saddr);
+    return is_from_its_tunnel(skb, &source);
 }
 
 // For an untagged IP packet: the hook's action if it is carried, and else its `enum fate`.
@@ -106,6 +119,7 @@ VERIFIED_ONCE int carry_skb(struct __sk_buff *skb, u32 at, u32 came_by, u32 hook
     void *start = (void *)(long)skb->data + (at ? ETH_HLEN : 0), *end = (void *)(long)skb->data_end;
     if (!(end - start >= length ? copy_headers(start, end, trip, false) : move_headers(skb, trip, length, false)))
         return FOR_WORKER;
+    trip->is_decrypted = settings->has_tunnels && hook == HOOK_INGRESS && is_decrypted(skb, trip);
     enum fate fate = carry(trip);
     if (fate != CARRIED)
         return fate;

@@ -50,6 +50,8 @@ struct trip {
     // At a bridge's port, where replies are left to the bridge's own hook.
     u8 is_before_bridging;
     u8 is_xdp;
+    // At tc ingress: it came out of the IPsec tunnel that its source lies behind.
+    u8 is_decrypted;
     // At XDP: the frame is not in one piece, and the MAC that it is addressed to.
     u8 is_split;
     u64 to_mac;

@@ -26,7 +26,7 @@ INLINE int carry_frame(struct xdp_md *context)
     if (!trip || (void *)ethernet + ETH_HLEN > end || !is_ip(ethernet[ETH_ALEN]))
         return FOR_WORKER;
     trip->length = end - (void *)ethernet - ETH_HLEN;
-    trip->gso_size = trip->gso_segs = trip->leaves_by = trip->is_before_bridging = 0;
+    trip->gso_size = trip->gso_segs = trip->leaves_by = trip->is_before_bridging = trip->is_decrypted = 0;
     trip->came_by = context->ingress_ifindex;
     trip->hook = HOOK_INGRESS;
     trip->v6 = ethernet[ETH_ALEN] == BE16(ETH_P_IPV6);

@@ -82,7 +82,7 @@ pub(crate) struct Intake<'b, 'f> {
 impl<'f> Intake<'_, 'f> {
     /// Whether one more frame fits, however long.
     #[inline]
-    fn has_room(&self) -> bool {
+    pub fn has_room(&self) -> bool {
         self.frames.len() < BATCH && self.scratch.len() >= MAX_FRAME
     }
 
@@ -94,7 +94,7 @@ impl<'f> Intake<'_, 'f> {
     }
 
     /// Adds the frame that has been written to the start of `scratch`.
-    fn push_scratch(&mut self, len: usize) {
+    pub fn push_scratch(&mut self, len: usize) {
         let bytes = self.scratch.split_off_mut(..len).unwrap_or_default();
         self.push(bytes, Buffer::Borrowed);
     }

@@ -89,6 +89,15 @@ impl StateDir {
         Ok((file, set_aside))
     }
 
+    /// The flows that the last run has left, if they can be trusted. They have no index.
+    pub fn stored_flows(&self) -> Option<FlowTable> {
+        let stored = Stored::find(self.path.join(NAME), &self.boot_id, &Pins::of(&self.path)).ok()??;
+        stored.write_header(&self.boot_id).ok()?;
+        let (table, _) = stored.table(false).ok()?;
+        table.check_stored([true; _]);
+        Some(table)
+    }
+
     pub(super) fn create_flows(&self, shape: Shape, with_ipv6: bool) -> Result<Stored, StateError> {
         let path = self.draft(NAME);
         let file =

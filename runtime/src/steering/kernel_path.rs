@@ -71,6 +71,10 @@ impl KernelPath {
         })
     }
 
+    pub fn banks(&self) -> &Banks {
+        &self.banks
+    }
+
     /// The kernel waits for a grace period.
     fn add_late(&self, place: u32, array: &Lines) -> io::Result<()> {
         let fd = array.as_fd().as_raw_fd();

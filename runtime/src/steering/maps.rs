@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use ahash::HashMap;
 use bytemuck::{Pod, Zeroable, bytes_of};
+use causeway_dataplane::layout::TFTP_PORTS;
 use causeway_dataplane::spec::{Mac, Protocol};
 use ipnet::IpNet;
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
@@ -20,10 +21,12 @@ pub struct Settings {
     pub key: [u64; 8],
     pub buckets: u32,
     pub host_port: u32,
-    pub has_egress_rules: u64,
+    pub has_egress_rules: u32,
+    pub has_tunnels: u32,
     pub run: u32,
     pub stripes: u32,
     pub clock_offset: i64,
+    pub tftp_ports: [u16; TFTP_PORTS],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
@@ -64,7 +67,7 @@ pub struct Range {
     address: [u8; 16],
 }
 
-const _: () = assert!(size_of::<Settings>() == 96 && size_of::<Link>() == 16);
+const _: () = assert!(size_of::<Settings>() == 104 && size_of::<Link>() == 16);
 const _: () = assert!(size_of::<Frontend>() == 24 && size_of::<Range>() == 24);
 
 fn mapped(address: IpAddr) -> Ipv6Addr {

@@ -20,8 +20,9 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use ahash::HashMap;
-use causeway_dataplane::spec::{LinkKind, NetworkSpec, PolicySpec, ServiceSpec};
-use causeway_dataplane::{ETHERNET_LEN, HashKey};
+use bytemuck::Zeroable;
+use causeway_dataplane::spec::{IpsecSpec, LinkKind, NetworkSpec, PolicySpec, ServiceSpec};
+use causeway_dataplane::{ETHERNET_LEN, HashKey, Routing};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, OpenObject};
 
 pub(crate) use self::allowance::Allowance;
@@ -34,7 +35,7 @@ pub(crate) use self::samples::MAX_SNAP;
 pub use self::samples::Samples;
 pub(crate) use self::sockets::SocketPlace;
 pub use self::sockets::Sockets;
-use crate::FlowMaps;
+use crate::{Bystanders, FlowMaps, features};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SteeringError {
@@ -90,6 +91,8 @@ pub struct Steering {
     links: CachedMap<u32, Link>,
     frontends: CachedMap<Frontend, u32>,
     ranges: CachedMap<Range, u32>,
+    tunnels: CachedMap<Range, u32>,
+    gateways: CachedMap<u32, [u8; 16]>,
     /// How many Services, and the host, want each flag of an entry.
     wanted: HashMap<Frontend, [u32; 4]>,
     host_entries: Vec<(Frontend, FrontendFlag)>,
@@ -105,6 +108,7 @@ impl Steering {
         key: HashKey,
         sockets: Sockets,
         maps: Option<&FlowMaps>,
+        bystanders: &Bystanders,
     ) -> Result<(Self, Option<KernelPath>), SteeringError> {
         let (stripes, clock_offset) = (kernel_path::stripes(), kernel_path::clock_offset().unwrap_or(0));
         let choose = |object: &mut OpenObject| {
@@ -112,6 +116,7 @@ impl Steering {
             for mut map in object.maps_mut() {
                 let made = [
                     ("flow_index", &index.lines.map),
+                    ("bystanders", &bystanders.lines.map),
                     ("holds", &sockets.holds_map),
                     ("sockets", &sockets.map),
                     ("losses", &sockets.losses),
@@ -119,26 +124,36 @@ impl Steering {
                 ];
                 if let Some((_, made)) = made.into_iter().find(|(name, _)| map.name() == *name) {
                     map.reuse_fd(made.as_fd())?;
+                } else if map.name() == ".rodata.ipsec" {
+                    map.set_initial_value(&[features::has_ipsec().into()])?;
                 } else if let Some(maps) = maps {
                     KernelPath::prepare(&mut map, maps, stripes)?;
                 }
             }
             Ok(())
         };
-        let (programs, kernel_path, [settings, inbound, links, frontends, ranges]) = object::load(choose, |loaded| {
-            let programs = Programs {
-                xdp: loaded.program("causeway_xdp")?,
-                ingress: loaded.program("causeway_in")?,
-                egress: loaded.program("causeway_out")?,
-                orders: loaded.program("causeway_order")?,
-            };
-            let (map, kernel_path) = (|name| loaded.map(name), maps.map(|maps| KernelPath::new(loaded, maps)));
-            let own = [map("settings")?, map("inbound")?, map("links")?, map("frontends")?, map("ranges")?];
-            Ok((programs, kernel_path.transpose()?, own))
-        })?;
+        let (programs, kernel_path, [settings, inbound, links, frontends, ranges, tunnels, gateways]) =
+            object::load(choose, |loaded| {
+                let programs = Programs {
+                    xdp: loaded.program("causeway_xdp")?,
+                    ingress: loaded.program("causeway_in")?,
+                    egress: loaded.program("causeway_out")?,
+                    orders: loaded.program("causeway_order")?,
+                };
+                let (map, kernel_path) = (|name| loaded.map(name), maps.map(|maps| KernelPath::new(loaded, maps)));
+                let own = [
+                    map("settings")?,
+                    map("inbound")?,
+                    map("links")?,
+                    map("frontends")?,
+                    map("ranges")?,
+                    map("tunnels")?,
+                    map("gateways")?,
+                ];
+                Ok((programs, kernel_path.transpose()?, own))
+            })?;
         let (buckets, run) = (index.size.buckets as u32, kernel_path.as_ref().map_or(0, |path| path.run));
-        let fixed =
-            Settings { key: key.words(), buckets, host_port: 0, has_egress_rules: 0, run, stripes, clock_offset };
+        let fixed = Settings { key: key.words(), buckets, run, stripes, clock_offset, ..Settings::zeroed() };
         let steering = Self {
             programs,
             sockets,
@@ -147,6 +162,8 @@ impl Steering {
             links: CachedMap::new(links),
             frontends: CachedMap::new(frontends),
             ranges: CachedMap::new(ranges),
+            tunnels: CachedMap::new(tunnels),
+            gateways: CachedMap::new(gateways),
             wanted: HashMap::default(),
             host_entries: Vec::new(),
             inherited_entries: Vec::new(),
@@ -158,8 +175,7 @@ impl Steering {
     ///
     /// It must be called before any program is attached.
     pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, hooked: &[Hooked], host_port: u32) {
-        let (map, fixed) = &mut self.settings;
-        map.set(0, Some(Settings { host_port, has_egress_rules: (!policy.egress.is_empty()).into(), ..*fixed }));
+        self.change_settings(|old| Settings { host_port, has_egress_rules: (!policy.egress.is_empty()).into(), ..old });
         let direct: Vec<u32> = hooked.iter().filter(|it| it.has_sockets).map(|it| it.link).collect();
         self.sockets.assign(&direct);
         let hooked: HashMap<u32, &Hooked> = hooked.iter().map(|it| (it.link, it)).collect();
@@ -183,6 +199,30 @@ impl Steering {
         self.want(&entries, 1);
         let old = std::mem::replace(&mut self.host_entries, entries);
         self.want(&old, -1);
+    }
+
+    fn change_settings(&mut self, change: impl FnOnce(Settings) -> Settings) {
+        let (map, settings) = &mut self.settings;
+        *settings = change(*settings);
+        map.set(0, Some(*settings));
+    }
+
+    /// Sets the sources that lie behind IPsec tunnels, so that the programs can carry what is decrypted.
+    pub fn set_ipsec(&mut self, ipsec: &IpsecSpec) {
+        let tunnels = rules::tunnels(ipsec);
+        self.tunnels.replace(&tunnels);
+        self.change_settings(|old| Settings { has_tunnels: (!tunnels.is_empty()).into(), ..old });
+    }
+
+    /// Sets the ports whose flows may be answered from another.
+    pub fn set_tftp_ports(&mut self, ports: &[u16]) {
+        let tftp_ports = std::array::from_fn(|n| ports.get(n).map_or(0, |port| port.to_be()));
+        self.change_settings(|old| Settings { tftp_ports, ..old });
+    }
+
+    /// Sets the IPv6 gateways that a worker's orders may name.
+    pub fn set_gateways(&mut self, routing: &Routing) {
+        self.gateways.replace(&rules::gateways(routing));
     }
 
     /// Starts taking these Services' traffic. Call it before they enter the tables.
@@ -213,7 +253,10 @@ impl Steering {
 
     /// Repeats the writes that failed. For each map that still lacks some, gives their number and the cause.
     pub fn retry(&mut self) -> impl Iterator<Item = (usize, &SteeringError)> {
-        [self.settings.0.retry(), self.links.retry(), self.ranges.retry(), self.frontends.retry()].into_iter().flatten()
+        let Self { settings, links, ranges, frontends, tunnels, gateways, .. } = self;
+        let failures =
+            [settings.0.retry(), links.retry(), ranges.retry(), frontends.retry(), tunnels.retry(), gateways.retry()];
+        failures.into_iter().flatten()
     }
 
     /// Goes on taking all that the last run's programs took for a frontend, until `forget_inherited`.

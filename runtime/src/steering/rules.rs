@@ -3,7 +3,10 @@
 use std::net::IpAddr;
 
 use ahash::{HashMap, HashSet};
-use causeway_dataplane::spec::{FrontendKind, NetworkSpec, PolicySpec, Scheme, ServiceSpec};
+use causeway_dataplane::spec::{
+    FrontendKind, IpsecAction, IpsecPolicy, IpsecSpec, NetworkSpec, PolicySpec, Scheme, ServiceSpec, TunnelId,
+};
+use causeway_dataplane::{Routing, gateway_number};
 use ipnet::IpNet;
 
 use super::maps::{Frontend, FrontendFlag, Range};
@@ -76,4 +79,22 @@ pub fn ranges(network: &NetworkSpec, policy: &PolicySpec) -> HashMap<Range, u32>
         }
     }
     ranges
+}
+
+/// For each prefix of sources that must come out of one tunnel: that tunnel. Of two, the workers carry the later one's.
+pub fn tunnels(ipsec: &IpsecSpec) -> HashMap<Range, u32> {
+    let tunnel = |policy: &IpsecPolicy| {
+        let IpsecAction::Protect(Some(TunnelId(id))) = policy.action else { return None };
+        Some((Range::new(0, policy.peers(false)), id))
+    };
+    ipsec.forwarded.iter().chain(&ipsec.inbound).rev().filter_map(tunnel).collect()
+}
+
+/// The IPv6 gateways, by their numbers.
+pub fn gateways(routing: &Routing) -> HashMap<u32, [u8; 16]> {
+    let numbered = |gateway| match gateway {
+        IpAddr::V6(gateway) => Some((gateway_number(gateway), gateway.octets())),
+        IpAddr::V4(_) => None,
+    };
+    routing.ways.iter().flat_map(|way| &way.next_hops).filter_map(|(next, _)| numbered(next.gateway?)).collect()
 }

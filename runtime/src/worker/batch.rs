@@ -5,6 +5,7 @@ use std::sync::Arc;
 use causeway_dataplane::{Frame, OutPort, Pipeline, Tables, Tick, divert_to_host_port};
 
 use super::tap::{Sampler, Tap};
+use crate::Reports;
 use crate::port::{BATCH, Buffer, FramePool, FrameSize, Holder, Intake, MAX_FRAME, Outgoing, Port};
 
 /// Room for the frames of one batch that have no buffer of their own.
@@ -22,6 +23,14 @@ pub(super) struct Attached {
     pub zero_copy_queue: Option<u32>,
     /// It may hold frames that are not flushed.
     pub has_output: bool,
+}
+
+/// Where a batch comes from.
+pub(super) enum Source<'a> {
+    /// The port at this place.
+    Port(usize),
+    /// The packets that were waiting for these reports.
+    Firewall(&'a mut Reports),
 }
 
 pub(super) struct Batch {
@@ -57,11 +66,11 @@ impl Batch {
         self.sampler.offer_abandoned(taps, tables, pipeline.abandoned());
     }
 
-    /// Handles what waits on `ports[from]`, and returns how many packets that was. The caller flushes the ports.
+    /// Handles what waits at the source, and returns how many packets that was. The caller flushes the ports.
     #[expect(clippy::too_many_arguments, reason = "they are all of a worker, borrowed apart")]
     pub fn forward(
         &mut self,
-        from: usize,
+        from: Source<'_>,
         ports: &mut [Attached],
         pool: &mut FramePool,
         pipeline: &mut Pipeline,
@@ -69,12 +78,25 @@ impl Batch {
         taps: &[Arc<Tap>],
         now: Tick,
     ) -> usize {
-        let Some(source) = ports.get_mut(from) else { return 0 };
         let (mut frames, buffers, scratch) = (recycle(&mut self.frames), &mut self.buffers, &mut *self.scratch);
-        let arrival = tables.wire_arrival(source.link);
-        source.port.receive(pool, &mut Intake { frames: &mut frames, buffers, scratch, arrival });
-        if source.is_host_port {
-            frames.iter_mut().for_each(|frame| frame.arrival = tables.host_port_arrival(frame.bytes));
+        match from {
+            Source::Port(at) => {
+                if let Some(source) = ports.get_mut(at) {
+                    let arrival = tables.wire_arrival(source.link);
+                    source.port.receive(pool, &mut Intake { frames: &mut frames, buffers, scratch, arrival });
+                    let labelled = frames.iter_mut().filter(|_| source.is_host_port);
+                    labelled.for_each(|frame| frame.arrival = tables.host_port_arrival(frame.bytes));
+                }
+            }
+            Source::Firewall(reports) => {
+                let mut intake = Intake { frames: &mut frames, buffers, scratch, arrival: tables.wire_arrival(0) };
+                while let Some(report) = intake.has_room().then(|| reports.take()).flatten() {
+                    if let Some((len, arrival)) = pipeline.release_permitted(report, intake.scratch) {
+                        intake.arrival = arrival;
+                        intake.push_scratch(len);
+                    }
+                }
+            }
         }
         if !taps.is_empty() {
             self.sampler.remember(&frames);

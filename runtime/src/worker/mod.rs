@@ -152,7 +152,7 @@ impl Workers {
         let mut handles = Vec::new();
         for (id, (core, pool)) in frames.0.into_iter().enumerate() {
             let (commands, inbox) = unbounded();
-            let (gauges, pipeline) = (Arc::new(Gauges::new()?), Pipeline::new(table.clone()));
+            let (gauges, pipeline) = (Arc::new(Gauges::new()?), Pipeline::new(table.clone()).numbered(id as u8));
             let (counters, area) = (pipeline.counters().clone(), pool.area());
             let (tables, taps, release) = (tables.clone(), taps.reader(), release.clone());
             let holds = holds.cloned();
@@ -178,6 +178,11 @@ impl Workers {
 
     pub fn counters(&self) -> Vec<Arc<Counters>> {
         self.handles.iter().map(|handle| handle.counters.clone()).collect()
+    }
+
+    /// Gives each worker in turn its socket for the firewall's answers.
+    pub fn listen(&self, reports: Vec<crate::Reports>) {
+        self.handles.iter().zip(reports).for_each(|(handle, reports)| handle.send(Command::Listen(reports.into())));
     }
 
     /// Stops every worker between two batches, until the result is dropped. `None` if one of them is stuck.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use causeway_dataplane::spec::ServiceName;
-use causeway_dataplane::{Abandoned, DropReason, Frame, LinkId, Outbox, Summary, Tables, Verdict, inspect};
+use causeway_dataplane::{Abandoned, Frame, LinkId, Outbox, Summary, Tables, Verdict, inspect};
 use crossbeam::queue::ArrayQueue;
 
 use super::monotonic;
@@ -156,8 +156,13 @@ impl Sampler {
         }
     }
 
-    /// These have no bytes to show: each fragment was sampled when it was held.
-    pub fn offer_abandoned(&self, taps: &[Arc<Tap>], tables: &Tables, datagrams: &[Abandoned]) {
+    /// These have no bytes to show: each was sampled when it was held.
+    pub fn offer_abandoned<'a>(
+        &self,
+        taps: &[Arc<Tap>],
+        tables: &Tables,
+        datagrams: impl Iterator<Item = &'a Abandoned>,
+    ) {
         for datagram in datagrams {
             let seen = Seen {
                 time: SystemTime::now(),
@@ -165,7 +170,7 @@ impl Sampler {
                 segments: 1,
                 link: datagram.link,
                 out_link: None,
-                verdict: Verdict::Dropped(DropReason::FragmentIncomplete),
+                verdict: Verdict::Dropped(datagram.reason),
                 before: (datagram.summary, datagram.bytes),
                 after: (None, 0),
             };

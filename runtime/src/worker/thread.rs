@@ -14,8 +14,9 @@ use crossbeam::queue::ArrayQueue;
 use hdrhistogram::Histogram;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::batch::{Attached, Batch};
+use super::batch::{Attached, Batch, Source};
 use super::{Tap, monotonic, new_histogram};
+use crate::Reports;
 use crate::port::{BATCH, FRAMES, FramePool, Holder};
 
 /// After a round with at least this many packets, more are likely to come sooner than a sleep would end.
@@ -41,6 +42,8 @@ pub(super) enum Command {
     Add(Attached),
     Remove(Holder),
     Reclaim(Holder),
+    /// Gives the worker the socket for the firewall's answers.
+    Listen(Box<Reports>),
     /// The sender is told once the worker has stopped. It goes on when the receiver loses its own sender.
     Pause(Sender<()>, Receiver<()>),
 }
@@ -109,7 +112,8 @@ pub(super) struct Setup {
 struct Worker {
     setup: Setup,
     ports: Vec<Attached>,
-    /// The ports' descriptors, then the bell's.
+    reports: Option<Box<Reports>>,
+    /// The ports' descriptors, then that of the reports, and last the bell's.
     waiting_on: Vec<libc::pollfd>,
     pool: FramePool,
     batch: Batch,
@@ -123,7 +127,7 @@ pub(super) fn main(setup: Setup, pool: FramePool) {
     super::pin_to(setup.core);
     let batch = Batch::new(setup.id);
     let (ports, waiting_on, more_sockets_until) = Default::default();
-    Worker { setup, ports, waiting_on, pool, batch, latency: new_histogram(), more_sockets_until }.run();
+    Worker { setup, ports, reports: None, waiting_on, pool, batch, latency: new_histogram(), more_sockets_until }.run();
 }
 
 impl Worker {
@@ -136,7 +140,7 @@ impl Worker {
             }
             let now = monotonic();
             gauges.alive_at_millis.store(now.as_millis() as u64, Ordering::Relaxed);
-            let (packets, stalled) = self.round(now);
+            let (packets, stalled) = self.round(now, slept);
             if packets >= LOADED && now >= next_spin {
                 spin_until = spin_until.max(monotonic() + SPIN);
             }
@@ -158,25 +162,29 @@ impl Worker {
     }
 
     /// One batch from each port. Returns the packets taken, and whether a device has yet to take some that were sent.
-    fn round(&mut self, now: Duration) -> (usize, bool) {
-        let Self { setup, ports, pool, batch, latency, .. } = self;
+    fn round(&mut self, now: Duration, slept: bool) -> (usize, bool) {
+        let is_reported = slept && self.waiting_on.iter().nth_back(1).is_some_and(|reports| reports.revents != 0);
+        let Self { setup, ports, reports, pool, batch, latency, .. } = self;
         // A quarter of the frames are kept for sending, so no full ring can starve the others.
         let share = (FRAMES * 3 / 4 / ports.len().max(1)) as u32;
         // A socket never gives frames back while it is idle, so the first few must not take the share of those to come.
         let fill_target = if now < self.more_sockets_until { share.min(FIRST_FILL) } else { share };
         let (mut packets, mut started) = (0, now);
-        for at in 0..ports.len() {
-            if !ports[at].port.poll() {
-                continue;
-            }
+        for at in 0..=ports.len() {
+            // The firewall comes last, and has mostly answered by then what the ports' packets have just asked.
+            let source = match (ports.get_mut(at), reports.as_deref_mut()) {
+                (Some(attached), _) => attached.port.poll().then_some(Source::Port(at)),
+                (None, reports) => reports.filter(|_| is_reported || setup.pipeline.is_asking()).map(Source::Firewall),
+            };
+            let Some(source) = source else { continue };
             let (tables, taps) = (setup.tables.load(), setup.taps.load());
-            let count = batch.forward(at, ports, pool, &mut setup.pipeline, &tables, &taps, Tick::at(now));
+            let count = batch.forward(source, ports, pool, &mut setup.pipeline, &tables, &taps, Tick::at(now));
             if count == 0 {
                 continue;
             }
             flush(ports, pool);
             setup.holds.iter().for_each(|holds| setup.pipeline.release(holds));
-            ports[at].port.replenish(pool, fill_target);
+            ports.get_mut(at).into_iter().for_each(|it| it.port.replenish(pool, fill_target));
 
             let finished = monotonic();
             let nanos = finished.saturating_sub(std::mem::replace(&mut started, finished)).as_nanos() as u64;
@@ -228,12 +236,14 @@ impl Worker {
                     }
                 }
                 Ok(Command::Reclaim(holder)) => self.pool.reclaim(holder),
+                Ok(Command::Listen(reports)) => self.reports = Some(reports),
                 Ok(Command::Pause(stopped, until)) => _ = stopped.send(()).map(|()| until.recv()),
                 Err(TryRecvError::Empty) if !self.waiting_on.is_empty() => return true,
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return false,
             }
-            let fds = self.ports.iter().filter_map(|it| it.port.descriptor()).chain([self.setup.gauges.bell.as_fd()]);
+            let fds = self.ports.iter().filter_map(|it| it.port.descriptor());
+            let fds = fds.chain(self.reports.as_deref().map(AsFd::as_fd)).chain([self.setup.gauges.bell.as_fd()]);
             self.waiting_on =
                 fds.map(|fd| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 }).collect();
         }

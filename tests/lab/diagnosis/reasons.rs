@@ -13,6 +13,9 @@ use crate::traffic::{self, KEPT, KEPT_CLUSTER_IP, NODE_PORT, WEB, WEB_CLUSTER_IP
 /// Backends that cannot be used: one with a blackhole route, and one behind an absent router.
 const UNROUTED: Dual = Dual::new([10, 42, 7, 1], [0xfd00, 0x42, 0, 7], 1);
 const REMOTE: Dual = Dual::new([10, 42, 8, 1], [0xfd00, 0x42, 0, 8], 1);
+/// One that an IPsec policy blocks, and one that the firewall does.
+const BLOCKED: Dual = Dual::new([10, 42, 0, 97], [0xfd00, 0x42, 0, 0], 0x97);
+const FILTERED: Dual = Dual::new([10, 42, 0, 98], [0xfd00, 0x42, 0, 0], 0x98);
 const ABSENT_ROUTER: Dual = Dual::new([10, 42, 0, 99], [0xfd00, 0x42, 0, 0], 0x99);
 
 /// The ingress IP of the Service that is made for a reason.
@@ -34,6 +37,8 @@ fn services() -> Vec<Value> {
         service(NoBackend).backends([Endpoint::from(plan::A).unready()]),
         service(NoRoute).backends([UNROUTED]),
         service(NoNeighbour).annotate("causeway/forwarding", "dsr").backends([REMOTE]),
+        service(HostPolicy).backends([BLOCKED]),
+        service(Firewall).backends([FILTERED]),
         service(SnatExhausted).backends([plan::B]),
         service(RingFull).backends([plan::C]),
     ];
@@ -75,6 +80,7 @@ fn each_reason_of_a_running_gateway_is_reported() {
     net.gateway.ip(&UNROUTED.hosts().map(|host| format!("route add blackhole {host}\n")).concat());
     net.gateway.route(REMOTE.hosts(), ABSENT_ROUTER);
     net.gateway.ip(&format!("route add {} dev pods mtu lock 68", plan::C.v4));
+    net.gateway.ip(&BLOCKED.hosts().map(|host| format!("xfrm policy add dst {host} dir out action block\n")).concat());
     let mut config = traffic::config();
     config["zones"] = json!({"office": {"interfaces": ["lan"]}});
     config["snat"] = json!({"ports": "61000-61007"});
@@ -88,7 +94,8 @@ fn each_reason_of_a_running_gateway_is_reported() {
         let (own, large) = (at(frontend_for(reason), 80), Packet::udp(stranger, web, &data(2000)));
         let mut plain = Packet::udp(stranger, web, b"hello");
         match reason {
-            SourceRange | DenyRange | Zone | ServiceClosed | NoLocalBackend | NoRoute | NoNeighbour => {
+            SourceRange | DenyRange | Zone | ServiceClosed | NoLocalBackend | NoRoute | NoNeighbour | HostPolicy
+            | Firewall => {
                 return send(&wan, stranger, own);
             }
             Spoofed => return send(&wan, office, web).map(|question| question + " --interface wan"),
@@ -107,11 +114,6 @@ fn each_reason_of_a_running_gateway_is_reported() {
                 let mut flows: Vec<_> = (0..256).map(open).collect();
                 (0..2).for_each(|_| flows.iter_mut().for_each(|flow| drop(flow.ask())));
                 return send(&wan, stranger, at(KEPT, 80));
-            }
-            HostPolicy => {
-                net.gateway.run(&format!("ip -{} rule add priority 100 fwmark 7 table 7", &family.name()[3..]));
-                eventually("the rule is noticed", || dpd.ctl("status")["faults"] != json!([]));
-                return send(&wan, stranger, web);
             }
             Malformed => {
                 plain.body.truncate(10);
@@ -150,12 +152,19 @@ fn each_reason_of_a_running_gateway_is_reported() {
     {
         // IPv6 allows no route that narrow.
         for family in Family::BOTH.into_iter().filter(|&family| (reason, family) != (RingFull, Family::V6)) {
+            if reason == Firewall {
+                let rule = format!("ip daddr {} drop; ip6 daddr {} drop", FILTERED.v4, FILTERED.v6);
+                net.gateway.nft(&format!(
+                    "table inet guard {{ chain it {{ type filter hook forward priority 0; {rule}; }}; }}"
+                ));
+                crate::reports::await_asking(&net.gateway, true);
+            }
             check(&mut dpd, reason, family, |dpd| provoke(dpd, reason, family));
             if reason == TableFull {
                 dpd.ctl("flows --delete --all");
-            } else if reason == HostPolicy {
-                net.gateway.run(&format!("ip -{} rule del priority 100", &family.name()[3..]));
-                eventually("the fault is gone", || dpd.ctl("status")["faults"] == json!([]));
+            } else if reason == Firewall {
+                net.gateway.nft("delete table inet guard");
+                crate::reports::await_asking(&net.gateway, false);
             }
         }
     }

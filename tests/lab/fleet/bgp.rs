@@ -9,8 +9,9 @@ use causeway_lab::{
 use serde_json::json;
 
 use super::routers::{TABLE, await_paths, start_bird};
-use super::{FOREIGN_RULE, LONG_LEASE, create, fleet, internal, load_balancer, pool, routed};
+use super::{LONG_LEASE, create, fleet, internal, load_balancer, pool, routed};
 use crate::cluster::{self, api};
+use crate::kernel_state::make_unfit;
 use crate::reports::await_drop;
 
 #[test]
@@ -54,9 +55,9 @@ fn a_new_internal_service_answers_the_vpn_alone_and_unfit_gateways_withdraw() {
     await_only(&[1]);
     dpds[0].ctl("undrain");
     await_only(&[0, 1]);
-    net.gateways[1].ip(&format!("rule add {FOREIGN_RULE}"));
+    let fault = make_unfit(&net.gateways[1]);
     await_only(&[0]);
-    net.gateways[1].ip(&format!("rule del {FOREIGN_RULE}"));
+    drop(fault);
     await_only(&[0, 1]);
     dpds[0].stop();
     await_only(&[1]);

@@ -89,6 +89,3 @@ fn holder(name: &str) -> usize {
 fn await_answers(host: &Netns, frontend: Dual) {
     frontend.ports(80).into_iter().for_each(|to| Client::tcp(host).await_server(to, "a"));
 }
-
-/// Makes a gateway unhealthy, as an argument of `ip rule add`.
-const FOREIGN_RULE: &str = "priority 77 from 172.30.0.0/16 lookup 77";

@@ -7,10 +7,9 @@ use causeway_lab::{
 };
 use serde_json::{Value, json};
 
-use super::{
-    FOREIGN_RULE, LONG_LEASE, SHORT_LEASE, await_answers, create, fleet, holder, internal, lease, load_balancer, pool,
-};
+use super::{LONG_LEASE, SHORT_LEASE, await_answers, create, fleet, holder, internal, lease, load_balancer, pool};
 use crate::cluster::api;
+use crate::kernel_state::make_unfit;
 use crate::reports::await_warning;
 
 fn neighbour(router: &Netns, address: std::net::IpAddr) -> Value {
@@ -116,9 +115,9 @@ fn the_addresses_stay_through_a_restart_and_leave_an_unfit_gateway() {
     dpds[leader].ctl("undrain");
     await_announcer(&dpds[leader], other);
 
-    net.gateways[other].ip(&format!("rule add {FOREIGN_RULE}"));
+    let fault = make_unfit(&net.gateways[other]);
     await_move_to(leader);
-    net.gateways[other].ip(&format!("rule del {FOREIGN_RULE}"));
+    drop(fault);
 
     net.switch.ip(&format!("link set {}-wan down", Net::GATEWAY_NAMES[leader]));
     await_move_to(other);

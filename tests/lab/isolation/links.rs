@@ -48,10 +48,14 @@ fn connections_pause_when_the_pods_link_is_made_again_while_dpd_is_down() {
 }
 
 #[test]
-fn a_rule_that_stops_forwarding_fails_readiness_but_asks_for_no_restart() {
+fn a_firewall_that_cannot_be_asked_admits_nobody_and_fails_readiness_but_asks_for_no_restart() {
     let net = Topology::new();
-    let _dpd = traffic::gateway(&net);
-    net.gateway.ip("rule add priority 123 to 10.42.0.0/16 table 7");
+    let (_servers, _dpd) = (net.serve_backends(), traffic::gateway(&net));
+    let fault = crate::kernel_state::make_unfit(&net.gateway);
     eventually("it is unfit", || !causeway_lab::http::is_ok(&net.gateway, Dpd::HEALTH, "/readyz"));
     assert!(causeway_lab::http::is_ok(&net.gateway, Dpd::HEALTH, "/livez"));
+    let (client, frontends) = (causeway_lab::Client::tcp(&net.lan), traffic::WEB.ports(80));
+    client.assert_silent(frontends);
+    drop(fault);
+    frontends.into_iter().for_each(|to| client.await_server(to, "a"));
 }

@@ -136,6 +136,8 @@ fn silent_flows_follow_a_change_before_dpd_dies_and_refused_ones_stay_refused() 
     let mut site = Site::new(config("tc"));
     let open = |to: Dual| Client::both(&site.net.lan).map(|client| to.ports(80).map(|to| client.open(to)));
     let [mut moved, mut refused] = [WEB, NAT].map(|to| Vec::from_iter(open(to).into_iter().flatten()));
+    // A datagram flow would start afresh, with the new link's address.
+    moved.retain(|flow| matches!(flow, Conversation::Tcp(_)));
     let answers = ask_all(&mut moved);
     ask_all(&mut refused);
 

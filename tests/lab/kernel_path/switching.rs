@@ -27,7 +27,7 @@ fn flows_move_between_the_kernel_and_the_workers_at_a_restart() {
         assert_eq!((&status["kernelPath"], &status["warnings"]), (&json!(is_on), &json!([])));
         assert_eq!(
             (&status["flowsRestored"], pinned_maps(&site.net.gateway)),
-            (&json!(flows.len()), if is_on { 3 } else { 0 })
+            (&json!(flows.len()), if is_on { 4 } else { 1 })
         );
         site.await_carrier(path);
         assert_eq!(ask_all(&mut flows), answers);

@@ -3,8 +3,10 @@
 use std::net::SocketAddr;
 
 use causeway_control::api::Service;
-use causeway_control::config::Config;
-use causeway_control::kernel::{HostSocket, Kernel, KernelError, check_capabilities, check_kernel, sysctl};
+use causeway_control::config::{Config, FirewallMode};
+use causeway_control::kernel::{
+    HostSocket, KERNEL_END, Kernel, KernelError, Legacy, Mirror, check_capabilities, check_kernel, sysctl,
+};
 use causeway_dataplane::spec::{FrontendKind, Protocol};
 use causeway_runtime::features;
 use ipnet::IpNet;
@@ -60,15 +62,46 @@ pub(super) fn check_forwarding(config: &Config, report: &mut Report) {
     topic.otherwise_ok(format!("on for {}", checked.join(" and ")));
 }
 
-pub(super) fn check_policy(config: &Config, kernel: &Kernel, report: &mut Report) {
+pub(super) fn check_policy(kernel: &Kernel, mirror: &Mirror, report: &mut Report) {
     let mut topic = report.topic("routing policy");
-    match kernel.policy_conflicts(&config.routing.ignore_rules) {
-        Ok(conflicts) => {
-            conflicts.iter().for_each(|conflict| topic.message(CheckStatus::Failure, conflict, "remove it"))
+    match kernel.ipsec() {
+        Ok(ipsec) => {
+            let (rules, policies) = (mirror.routing().rules.len(), ipsec.by_peer().count());
+            topic
+                .otherwise_ok(format!("{rules} ip rules and {policies} IPsec policies, which Service traffic follows"));
         }
         Err(error) => topic.error(CheckStatus::Warning, &error),
     }
-    topic.otherwise_ok("no ip rule or IPsec policy stands in the way");
+}
+
+pub(super) fn check_firewall(config: &Config, kernel: &Kernel, mirror: &Mirror, report: &mut Report) {
+    let mut topic = report.topic("firewall");
+    let survey = match kernel.survey_firewall(true) {
+        Ok(survey) => survey,
+        Err(error) => return topic.error(CheckStatus::Warning, &error),
+    };
+    let chains = survey.refusing.iter().map(|chain| format!("`nft list chain {chain}`"));
+    let Some(places) = named(chains.chain(Legacy::tables().iter().map(|table| format!("`{table} -S`")))) else {
+        return topic.otherwise_ok("no netfilter chain can refuse a forwarded packet");
+    };
+    if config.firewall == FirewallMode::Bypass {
+        let detail = "Service traffic skips the host's netfilter, and with it any NetworkPolicy that is enforced there";
+        topic.add(CheckStatus::Note, detail, Some("remove `firewall: bypass`"));
+    } else {
+        let remedy = format!(
+            "for drops as `firewall`, look at {places}; rules there see the client's address and the backend's"
+        );
+        topic.add(CheckStatus::Note, "each new flow is put to the host's netfilter", Some(&remedy));
+    }
+    let closed = survey.refusing.iter().filter(|chain| chain.is_native_filter());
+    let may_route = mirror.has_doubts() || kernel.ipsec().is_ok_and(|ipsec| ipsec.by_peer().next().is_some());
+    if let Some(chains) = named(closed.filter(|_| may_route)) {
+        topic.add(
+            CheckStatus::Note,
+            &format!("flows that the kernel encrypts or routes for us cross {chains} untracked"),
+            Some(&format!("accept `iifname {KERNEL_END}` there")),
+        );
+    }
 }
 
 pub(super) fn check_ports(

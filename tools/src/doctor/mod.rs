@@ -50,22 +50,18 @@ pub fn run(config: &Config) -> Vec<Check> {
     if let Err(error) = check_network_and_services(config, daemon, &mut report) {
         report.topic("network").error(CheckStatus::Failure, &error);
     }
-    report.topic("NetworkPolicy").add(
-        CheckStatus::Note,
-        "Service traffic does not cross this gateway's netfilter chains, so a NetworkPolicy enforced there, \
-         for pods on the gateway itself, does not see it",
-        Some("run such pods on other nodes, or guard their Services with source ranges and zones"),
-    );
     report.0
 }
 
 fn check_network_and_services(config: &Config, daemon: Option<Daemon>, report: &mut Report) -> Result<(), KernelError> {
     let kernel = Kernel::open()?;
-    let network = kernel.network()?;
+    let mut mirror = kernel.mirror()?;
+    let network = kernel.network_with(&mut mirror)?;
     let status = daemon.as_ref().map(|daemon| &daemon.status);
     interfaces::check(config, &kernel, &network, status, report);
     host::check_forwarding(config, report);
-    host::check_policy(config, &kernel, report);
+    host::check_policy(&kernel, &mirror, report);
+    host::check_firewall(config, &kernel, &mirror, report);
 
     let daemon_runs = daemon.is_some();
     let sockets = kernel.host_sockets().map(Vec::from_iter);

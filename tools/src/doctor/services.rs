@@ -89,7 +89,7 @@ fn check_backend_routes(config: &Config, network: &HostNetwork, services: &[Serv
     }
 
     let mut topic = report.topic("routes to backends");
-    let remedy = "add a route in the main table, or check the network plugin on this node";
+    let remedy = "add a route, or check the network plugin on this node";
     if let Some(backends) = named(unrouted) {
         topic.fail(format!("no usable route to {backends}"), remedy);
     }

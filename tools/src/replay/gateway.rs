@@ -56,6 +56,7 @@ impl Gateway {
     fn new(network: &NetworkSpec, policy: &PolicySpec, services: Vec<Arc<ServiceSpec>>, max_flows: usize) -> Self {
         let mut builder = TablesBuilder::new(Vec::new());
         builder.set_host(network, policy, &Wiring::default());
+        builder.set_routing(causeway_dataplane::Routing::plain(network), &[]);
         builder.set_services(services.into_iter().map(|service| (service.name.clone(), Some(service))));
         builder.set_readiness(Readiness::Synced);
         let node_port_addresses = policy.node_ports.addresses.clone();
@@ -71,7 +72,7 @@ impl Gateway {
 
     /// What would happen to the first packet that this gateway ever saw.
     pub fn explain(&self, request: &ExplainRequest) -> Result<Explanation, ExplainError> {
-        request.answer(&self.builder, &self.node_port_addresses, &FlowTable::on_heap(1), Tick::default())
+        request.answer(&self.builder, &self.node_port_addresses, &FlowTable::on_heap(1), Tick::default(), &|_| None)
     }
 
     pub(super) fn tables(&self) -> &Tables {

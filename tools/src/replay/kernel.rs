@@ -42,7 +42,7 @@ impl Kernel {
             self.answers_inbound(&packet, tables.link_index(arrival.link()), now)
         };
         datagram.into_iter().for_each(|datagram| _ = self.datagrams.put(datagram, is_answer));
-        if is_answer { arrival } else { tables.routed(arrival, packet.destination.ip()) }
+        if is_answer { arrival } else { tables.routed(arrival, packet.source.ip(), packet.destination.ip()) }
     }
 
     /// Notes the packet if it comes in against a rule, and says whether it answers a conversation that did.

@@ -74,7 +74,8 @@ fn each_fault_of_the_host_comes_with_its_remedy() {
         });
         let config = gateway(host, &[web("web", 10).node_port(30080)], changes);
         attach_foreign_xdp(host, "wan");
-        host.ip("link add br0 type bridge\nlink set lan master br0 down mtu 1000\nrule add pref 9 lookup 7");
+        host.ip("link add br0 type bridge\nlink set lan master br0 down mtu 1000");
+        host.nft("table inet guard { chain routed { type filter hook forward priority 0; ip saddr 10.1.1.1 drop; }; }");
         host.sysctl("net/ipv4/ip_forward", "0");
         host.sysctl("net/ipv6/conf/all/forwarding", "0");
         let _sockets = (TcpListener::bind("[::]:10256").unwrap(), UdpSocket::bind("0.0.0.0:30080").unwrap());
@@ -89,7 +90,7 @@ fn each_fault_of_the_host_comes_with_its_remedy() {
         expect(&checks, "interface wg*", Note, &["matches nothing"]);
         expect(&checks, "forwarding", Failure, &["egress", "net.ipv4.ip_forward=1"]);
         expect(&checks, "forwarding", Warning, &["net.ipv6.conf.all.forwarding=1"]);
-        expect(&checks, "routing policy", Failure, &["add 9 to `routing.ignoreRules`"]);
+        expect(&checks, "firewall", Note, &["`nft list chain inet guard routed`"]);
         expect(&checks, "ports", Failure, &["10256", "healthzBindAddress"]);
         expect(&checks, "ports", Failure, &["snat.ports"]);
         expect(&checks, "ports", Warning, &["30080/udp of default/web"]);

@@ -4,12 +4,16 @@
 //! |---|---|
 //! | `links` | The programs and sockets that a link has in each mode |
 //! | `carrying` | What the programs need to forward open flows themselves |
+//! | `revision` | Which flows a change of routes or IPsec policies concerns |
+//! | `moving` | Connections that come from the kernel's own NAT, and go back to it |
 //! | `stats`, `streams` | The counters, and the flows and samples that `dpctl` reads |
 //! | `resume` | Makes a datapath out of the last run's flows |
 
 mod carrying;
 mod links;
+mod moving;
 mod resume;
+mod revision;
 mod stats;
 mod streams;
 
@@ -21,15 +25,19 @@ use std::time::Duration;
 
 use ahash::{AHashMap, AHashSet};
 use causeway_dataplane::spec::{LinkSpec, PolicySpec, ServiceSpec};
-use causeway_dataplane::{CarriedCounts, LinkId, Readiness, Refuser, Tables, TablesBuilder};
-use causeway_runtime::Publisher;
+use causeway_dataplane::{CarriedCounts, Consult, Firewall, LinkId, Readiness, Refuser, Tables, TablesBuilder};
 use causeway_runtime::state::{FlowStore, StateDir, StateError};
 use causeway_runtime::steering::{Predecessor, Steering};
 use causeway_runtime::worker::{self, LinkReport, Workers};
+use causeway_runtime::{Publisher, Reports};
 
 use self::carrying::Carrying;
 pub(super) use self::links::{LinkMode, LinkModes, when_free};
+use self::moving::Moving;
+pub(super) use self::moving::move_out;
 pub(super) use self::resume::{Resuming, choose_cores};
+pub(super) use self::revision::HostRoutes;
+use self::revision::Revision;
 use self::stats::Shortages;
 pub(super) use self::stats::by_reason;
 use self::streams::Taps;
@@ -41,6 +49,8 @@ use crate::plan::ServiceChanges;
 
 /// The flow table is swept once in this many ticks. A lookup never returns an expired flow, so this only frees room.
 const SWEEP_TICKS: u64 = 32;
+/// A client whose port is below this gets one below it too.
+pub(super) const FIRST_UNPRIVILEGED: u16 = 1024;
 /// A worker goes round its loop four times a second even when idle.
 const STUCK_AFTER: Duration = Duration::from_secs(3);
 
@@ -51,6 +61,8 @@ pub(super) struct Datapath {
     builder: TablesBuilder,
     published: Publisher<Tables>,
     is_newly_published: bool,
+    revision: Revision,
+    moving: Moving,
     workers: Workers,
     flows: FlowStore,
     flows_restored: usize,
@@ -74,6 +86,7 @@ impl Datapath {
     }
 
     pub fn publish(&mut self) {
+        self.steering.set_tftp_ports(self.builder.tables().tftp_ports());
         let mut publish = |tables: &Tables| self.published.publish(tables.clone());
         match &mut self.carrying {
             Some(carrying) => carrying.around(&mut self.builder, self.flows.table(), &self.notices, publish),
@@ -110,10 +123,15 @@ impl Datapath {
         }
     }
 
-    /// While halted, all our traffic is dropped.
-    pub fn set_halted(&mut self, is_halted: bool) {
-        self.builder.set_halted(is_halted);
-        self.publish();
+    pub fn set_firewall(&mut self, firewall: Firewall) {
+        if self.builder.set_firewall(firewall) {
+            self.publish();
+        }
+    }
+
+    /// Gives each worker in turn its socket for the firewall's answers.
+    pub fn listen(&self, reports: Vec<Reports>) {
+        self.workers.listen(reports);
     }
 
     /// At the start: puts all the Services in the place of the few that resuming needed.
@@ -121,14 +139,16 @@ impl Datapath {
     /// If the last run's Services `are_lost`, its flows wait until they are listed again.
     pub fn set_first_services(&mut self, services: ServiceChanges, are_lost: bool) {
         self.steer(&specs(&services));
-        self.builder.set_services(services);
+        self.builder.set_services_in_haste(services);
         self.builder.set_services_lost(are_lost);
         self.builder.set_readiness(Readiness::Starting);
         self.publish();
     }
 
     /// At the start, once every link has its programs and sockets. It holds from the next tables.
-    pub fn admit_new_flows(&mut self) {
+    pub fn admit_new_flows(&mut self, is_first_start: bool) {
+        self.moving.is_first = is_first_start;
+        self.move_in();
         self.builder.set_readiness(Readiness::Restored);
         self.flows.retire_old_maps();
     }
@@ -140,6 +160,7 @@ impl Datapath {
             self.builder.set_readiness(Readiness::Synced);
             self.builder.set_services_lost(false);
             self.steering.forget_inherited();
+            self.moving.is_first = false;
         }
         is_news
     }
@@ -165,8 +186,18 @@ impl Datapath {
         if !leaving.is_empty() {
             self.end_refused_by(|refuser| leaving.contains(&refuser.frontend));
         }
+        // A connection that the kernel has carried would be picked up as a new flow, and get another backend or port.
+        let is_moving_in = self.is_moving_in() && new.iter().any(|new| self.builder.service(&new.name).is_none());
+        if is_moving_in {
+            self.builder.set_readiness(Readiness::Starting);
+            self.publish();
+        }
         self.steer(&new);
         self.builder.set_services(changes);
+        if is_moving_in {
+            self.move_in();
+            self.builder.set_readiness(Readiness::Restored);
+        }
         self.publish();
         if !edited.is_empty() {
             self.end_refused_by(|refuser| !refuser.is_closed && edited.contains(refuser.service));
@@ -269,7 +300,9 @@ impl Datapath {
         let mut ports = BTreeSet::new();
         self.flows.table().visit(0..usize::MAX, worker::now(), self.tables().lifetimes(), |flow| {
             let port = flow.translated_client.port();
-            ports.extend((flow.translated_client != flow.client && !range.contains(&port)).then_some(port));
+            let is_chosen =
+                flow.translated_client != flow.client && flow.protocol.has_ports() && port >= FIRST_UNPRIVILEGED;
+            ports.extend((is_chosen && !range.contains(&port)).then_some(port));
             false
         });
         ports
@@ -290,6 +323,9 @@ impl Datapath {
 
     /// Frees what has expired or is no longer read, and watches the workers. Call it four times a second.
     pub fn tick(&mut self, ticks: u64) {
+        if self.builder.finish_tables() {
+            self.publish();
+        }
         let (table, part) = (self.flows.table(), (ticks % SWEEP_TICKS) as usize);
         let step = table.size().records.div_ceil(SWEEP_TICKS as usize);
         let (records, tables) = (part * step..(part + 1) * step, self.published.current());
@@ -373,8 +409,9 @@ impl Datapath {
         links.filter_map(of_link).chain([host]).collect()
     }
 
-    pub fn explain(&self, request: &ExplainRequest, policy: &PolicySpec) -> Reply {
-        let answer = request.answer(&self.builder, &policy.node_ports.addresses, self.flows.table(), worker::now());
+    pub fn explain(&self, request: &ExplainRequest, policy: &PolicySpec, consult: Consult<'_>) -> Reply {
+        let answer =
+            request.answer(&self.builder, &policy.node_ports.addresses, self.flows.table(), worker::now(), consult);
         answer.map_or_else(|error| Reply::Error(error.to_string()), Reply::Explanation)
     }
 

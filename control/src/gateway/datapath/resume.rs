@@ -2,16 +2,18 @@
 
 use std::thread::{Scope, ScopedJoinHandle};
 
-use causeway_dataplane::spec::{LinkSpec, NetworkSpec, PolicySpec};
-use causeway_dataplane::{Readiness, Recovery, Tables, TablesBuilder};
+use causeway_dataplane::spec::{IpsecSpec, LinkSpec, NetworkSpec, PolicySpec};
+use causeway_dataplane::{Readiness, Recovery, Routing, Tables, TablesBuilder};
+use causeway_runtime::pins::Pins;
 use causeway_runtime::state::{FlowStore, StateDir, StateError};
 use causeway_runtime::steering::{IndexMap, Sockets, Steering};
 use causeway_runtime::worker::{self, Frames, Workers};
-use causeway_runtime::{FrameSize, Publisher};
+use causeway_runtime::{Bystanders, FrameSize, Publisher};
 
 use super::Datapath;
 use super::carrying::{self, Carrying};
 use super::links::{self, LinkMode, LinkModes};
+use super::moving::Moving;
 use crate::config::{Attach, Config};
 use crate::gateway::error::{GatewayError, joined};
 use crate::gateway::notices::{Notices, Topic};
@@ -68,8 +70,16 @@ impl<'scope> Resuming<'scope> {
     }
 
     /// Publishes the first tables.
-    pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, modes: &LinkModes) {
+    pub fn set_host(
+        &mut self,
+        network: &NetworkSpec,
+        policy: &PolicySpec,
+        modes: &LinkModes,
+        (routing, ipsec): (Routing, &IpsecSpec),
+    ) {
         self.builder.set_host(network, policy, &modes.wiring());
+        self.builder.set_routing(routing, &[]);
+        self.builder.set_ipsec(ipsec);
         self.published.publish(self.builder.tables().clone());
     }
 
@@ -98,23 +108,27 @@ impl<'scope> Resuming<'scope> {
     }
 
     /// Loads the steering programs, and attaches none.
-    pub fn load_programs(self, config: &Config) -> Result<Datapath, GatewayError> {
+    pub fn load_programs(self, config: &Config, state: &StateDir) -> Result<Datapath, GatewayError> {
         let Self { sockets, mut builder, published, workers, mut flows, index, flows_restored, notices, .. } = self;
         if config.cluster_cidrs.iter().chain(&config.service_cidrs).any(|range| range.addr().is_ipv6()) {
             flows.make_room_for_ipv6()?;
         }
-        let (steering, mut path) = Steering::load(&index, flows.table().key(), sockets, flows.maps())?;
+        let bystanders = Bystanders::open(&Pins::of(state.path())).map_err(StateError::Maps)?;
+        flows.table().set_bystanders(Box::new(bystanders.memory().map_err(StateError::Maps)?));
+        let (steering, mut path) = Steering::load(&index, flows.table().key(), sockets, flows.maps(), &bystanders)?;
         if let Some((path, maps)) = path.as_mut().zip(flows.maps()) {
             path.follow_maps(maps).map_err(StateError::Maps)?;
             builder.count_carried(path.counts.clone());
         }
-        let (is_newly_published, taps, shortages) = Default::default();
+        let (is_newly_published, revision, taps, shortages) = Default::default();
         Ok(Datapath {
             steering,
             carrying: path.map(Carrying::new),
             builder,
             published,
             is_newly_published,
+            revision,
+            moving: Moving { is_first: false, lacks_bystanders: bystanders.is_new },
             workers,
             flows,
             flows_restored,

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use ahash::{AHashMap, AHashSet};
+use ahash::AHashMap;
 use causeway_dataplane::spec::{LinkKind, Scheme};
 use ipnet::IpNet;
 
 use crate::config::Config;
-use crate::kernel::HostNetwork;
+use crate::kernel::{HostNetwork, Mirror};
 use crate::plan::prefixes::is_single;
 
 /// How long a route may take to come back after its link has.
@@ -26,11 +26,11 @@ struct Way {
 pub(super) struct LostRoutes(AHashMap<IpNet, Way>);
 
 impl LostRoutes {
-    /// The prefixes that lack their route now, sorted.
-    pub fn follow(&mut self, config: &Config, network: &HostNetwork, now: Instant) -> Vec<IpNet> {
+    /// Remembers the prefixes that lie inside, and forgets those that are not expected back.
+    pub fn follow(&mut self, config: &Config, network: &HostNetwork, now: Instant) {
         let is_inside = |name: &str| config.interface(name).is_none_or(|it| it.scheme == Scheme::Internal);
-        let routes = network.spec.routes.iter();
-        let routed = routes.clone().filter_map(|it| Some((it.destination, network.link(it.next_hops.first()?.link)?)));
+        let routes = network.dormant_routes.iter().chain(&network.spec.routes);
+        let routed = routes.filter_map(|it| Some((it.destination, network.link(it.next_hops.first()?.link)?)));
         // These need no memory, and so hold after a restart too.
         let down = network.spec.links.iter().filter(|link| !link.up);
         let subnets = down.flat_map(|link| link.addresses.iter().map(move |address| (address.trunc(), link)));
@@ -54,9 +54,17 @@ impl LostRoutes {
             }
             true
         });
-        let present: AHashSet<IpNet> = routes.map(|route| route.destination).collect();
-        let mut lost: Vec<_> = self.0.keys().copied().filter(|prefix| !present.contains(prefix)).collect();
+    }
+
+    /// The prefixes that lack their route now, sorted.
+    pub fn lost(&self, mirror: &Mirror) -> Vec<IpNet> {
+        let mut lost: Vec<_> = self.0.keys().copied().filter(|&prefix| !mirror.has_route(prefix)).collect();
         lost.sort_unstable();
         lost
+    }
+
+    /// Whether a change of these prefixes may have lost one, or brought one back.
+    pub fn is_any_of(&self, changed: &[IpNet]) -> bool {
+        changed.iter().any(|prefix| prefix.prefix_len() == 0 || self.0.contains_key(prefix))
     }
 }

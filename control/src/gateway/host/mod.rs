@@ -3,14 +3,18 @@
 //! | Module | Job |
 //! |---|---|
 //! | `modes`, `links`, `interfaces` | Decide how each link is served, keep its programs in place, and say why |
+//! | `routes`, `firewall` | Follow routes, IPsec policies and netfilter between reconciliations, at a `pace` |
 //! | `lost_routes`, `listeners`, `vacancies` | Remember what one reading of routes, sockets or neighbours cannot show |
 //! | `snat_ports` | Keeps the host's sockets off the SNAT ports |
 
+mod firewall;
 mod interfaces;
 mod links;
 mod listeners;
 mod lost_routes;
 mod modes;
+mod pace;
+mod routes;
 mod snat_ports;
 mod vacancies;
 
@@ -18,21 +22,23 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use causeway_dataplane::spec::{Forwarding, LinkKind, LinkSpec, PolicySpec, ServiceSpec};
+use causeway_dataplane::spec::{Forwarding, IpsecSpec, LinkKind, LinkSpec, PolicySpec, ServiceSpec};
 use causeway_dataplane::{Tables, TablesBuilder};
 use ipnet::IpNet;
 
+use self::firewall::Consultation;
 use self::interfaces::Interfaces;
 use self::links::Links;
 use self::listeners::Listeners;
 use self::lost_routes::LostRoutes;
+use self::pace::Pace;
 use self::snat_ports::SnatPorts;
 use self::vacancies::Vacancies;
-use super::datapath::{Datapath, Handover, LinkMode, Resuming, when_free};
+use super::datapath::{Datapath, FIRST_UNPRIVILEGED, Handover, LinkMode, Resuming, when_free};
 use super::error::GatewayError;
 use super::notices::{Notices, Topic};
 use crate::config::{Attach, Config};
-use crate::kernel::{self, Changes, HostNetwork, HostPort, HostSocket, Kernel, KernelError, Monitor};
+use crate::kernel::{self, Changes, HostNetwork, HostPort, HostSocket, Kernel, KernelError, LastingRules, Monitor};
 use crate::plan::{self, HostFacts, Planner};
 
 /// The MTU of the service routes while no listed interface exists, and the least that IPv6 allows.
@@ -44,6 +50,10 @@ pub(super) struct Host {
     kernel: Kernel,
     monitor: Monitor,
     network: HostNetwork,
+    ipsec: IpsecSpec,
+    /// Of planning anew by changed routes.
+    pace: Pace,
+    firewall: Consultation,
     policy: PolicySpec,
     facts: HostFacts,
     links: Links,
@@ -63,20 +73,23 @@ impl Host {
     /// Reads the network, and fails if the config cannot be served on it. It changes nothing.
     pub fn open(config: &Config, notices: &Notices) -> Result<Self, GatewayError> {
         // The monitor is opened before anything is read, so that no change falls in between.
-        let (monitor, kernel) = (Monitor::open()?, Kernel::open()?);
-        let network = kernel.network()?;
-        check(config, &kernel, &network)?;
-        let (policy, lost_routes, listeners, vacancies, snat_ports) = Default::default();
+        let (mut monitor, kernel) = (Monitor::open()?, Kernel::open()?);
+        let (network, ipsec) = (kernel.network_with(monitor.mirror())?, kernel.ipsec()?);
+        check(config, &network)?;
+        let (pace, policy, lost_routes, listeners, vacancies, snat_ports) = Default::default();
         Ok(Self {
             config: config.clone(),
             facts: HostFacts::new(config, &network.spec),
             links: Links::new(notices),
             service_routes: None,
             has_reopened: false,
+            firewall: Consultation::default(),
             notices: notices.clone(),
             kernel,
             monitor,
             network,
+            ipsec,
+            pace,
             policy,
             lost_routes,
             listeners,
@@ -121,7 +134,8 @@ impl Host {
             self.kernel.attach(self.host_port().worker_end, resuming.worker_end_programs(has_xdp))?;
             self.links.modes.choose(&self.config, &self.network);
             let (policy, _) = plan::policy(&self.config, &self.network.spec, planner);
-            resuming.set_host(&self.network.spec, &policy, &self.links.modes.wanted);
+            let routing = self.monitor.mirror().routing();
+            resuming.set_host(&self.network.spec, &policy, &self.links.modes.wanted, (routing, &self.ipsec));
         }
         Ok(())
     }
@@ -135,10 +149,12 @@ impl Host {
     /// Reserves the SNAT ports, makes the host port and reads the sockets. `listened` is where the last run saw listeners.
     pub fn prepare(&mut self, listened: &BTreeSet<HostSocket>, datapath: &mut Datapath) -> Result<(), KernelError> {
         self.listeners = Listeners::new(listened, Instant::now());
+        datapath.set_ipsec(&self.ipsec);
         self.snat_ports.inherit(&self.kernel, &self.config)?;
         self.snat_ports.search(&self.config, datapath);
         self.snat_ports.reserve(&self.kernel, &self.config, &self.config.snat.ports)?;
         self.refresh_links()?;
+        self.survey_firewall(datapath);
         self.read_sockets(datapath)
     }
 
@@ -200,14 +216,15 @@ impl Host {
 
     /// Deals with the changes that need no reconciliation, and says whether the others need one.
     pub fn follow(&mut self, changes: Changes, datapath: &mut Datapath) -> bool {
-        // A rule or an IPsec policy that appears later stops all our traffic, which might otherwise leave in the clear.
-        if changes.rules {
-            let conflicts = self.kernel.policy_conflicts(&self.config.routing.ignore_rules);
-            let conflicts = conflicts.unwrap_or_else(|error| vec![error.to_string()]);
-            datapath.set_halted(!conflicts.is_empty());
-            self.notices.set(Topic::HostPolicy, conflicts);
+        let needs_rules = changes.ipsec && self.follow_ipsec(datapath);
+        if changes.firewall || needs_rules {
+            self.note_ruleset(datapath);
         }
-        if changes.links || changes.addresses || changes.routes || changes.tc {
+        if changes.routes {
+            datapath.set_routes(self.take_routes());
+            datapath.publish();
+        }
+        if changes.links || changes.addresses || changes.tc || needs_rules || self.pace.is_due() {
             return true;
         }
         if changes.neighbours {
@@ -220,9 +237,14 @@ impl Host {
         changes.neighbours && self.links.modes.has_newcomer_ready(&self.network)
     }
 
-    /// Whether some link is waiting for another reconciliation.
+    /// Looks for changes of routes that the kernel has not announced.
+    pub fn verify_routes(&mut self) {
+        self.monitor.verify();
+    }
+
+    /// Whether some link or route is waiting for another reconciliation.
     pub fn is_unsettled(&self) -> bool {
-        self.links.is_unsettled || self.links.modes.has_newcomer_ready(&self.network)
+        self.pace.is_due() || self.links.is_unsettled || self.links.modes.has_newcomer_ready(&self.network)
     }
 
     /// Whether every link still has its programs. The kernel announces no change of a tcx hook.
@@ -232,9 +254,10 @@ impl Host {
 
     /// Reads the kernel afresh, and makes everything of ours agree with it and with the config.
     pub fn reconcile(&mut self, planner: &Planner, datapath: &mut Datapath) {
+        let started = Instant::now();
         let readings = [
             self.links.ensure_host_port(&self.kernel),
-            self.kernel.refresh_links(&mut self.network).map(drop),
+            self.read_network(),
             self.kernel.refresh_neighbours(&mut self.network).map(drop),
         ];
         loop {
@@ -252,9 +275,12 @@ impl Host {
         self.notices.set(Topic::LesserHooks, interfaces.failures(false));
         self.notices.set(Topic::Links, interfaces.warnings());
 
+        let routed_from = self.may_route_by_kernel().then_some(self.host_port().kernel_end);
+        let lasting =
+            LastingRules { snat_ports: self.config.snat.ports.clone(), hooked: self.links.attached(), routed_from };
         let steps = [
             self.route_service_range(planner.service_cidrs()),
-            self.kernel.hold_back_resets(self.config.snat.ports.clone(), &self.links.attached()),
+            self.kernel.set_lasting_rules(lasting),
             self.snat_ports.reserve(&self.kernel, &self.config, &self.config.snat.ports),
             self.verify_neighbours(),
         ];
@@ -262,23 +288,34 @@ impl Host {
         self.notices.set(Topic::Kernel, failures.filter(|error| !error.is_link_gone()));
         let HostFacts { listening, listened, vacant, .. } = std::mem::take(&mut self.facts);
         self.facts = HostFacts { listening, listened, vacant, ..HostFacts::new(&self.config, &self.network.spec) };
+        self.pace.catch_up(started.elapsed());
     }
 
     /// Works out the policy and the links' modes, and gives them to the datapath for its next tables.
     ///
     /// Returns the warnings about the policy.
     pub fn compile(&mut self, planner: &Planner, datapath: &mut Datapath) -> Vec<String> {
-        self.network.spec.lost_routes = self.lost_routes.follow(&self.config, &self.network, Instant::now());
+        self.lost_routes.follow(&self.config, &self.network, Instant::now());
+        self.network.spec.lost_routes = self.lost_routes.lost(self.monitor.mirror());
         let (policy, warnings) = plan::policy(&self.config, &self.network.spec, planner);
         self.policy = policy;
         self.links.modes.choose(&self.config, &self.network);
         datapath.set_host(&self.network, &self.policy, &self.links.modes.wanted);
+        datapath.set_routes(self.take_routes());
         warnings
     }
 
     fn refresh_links(&mut self) -> Result<(), KernelError> {
         self.links.ensure_host_port(&self.kernel)?;
-        self.kernel.refresh_links(&mut self.network).map(drop)
+        self.read_network()
+    }
+
+    /// The links come first, so that the routes that went with one are seen to be gone.
+    fn read_network(&mut self) -> Result<(), KernelError> {
+        let read = self.kernel.refresh_links(&mut self.network);
+        self.monitor.catch_up();
+        self.network.set_routes(self.monitor.mirror());
+        read
     }
 
     /// Lets the host reach ClusterIPs with no default route.
@@ -286,7 +323,7 @@ impl Host {
         let listed = self.policy.interfaces.iter().filter_map(|interface| self.network.link(interface.link));
         let mtu = listed.map(|link| link.mtu).max().unwrap_or(USUAL_MTU).max(LEAST_MTU);
         let wanted = (self.host_port(), ranges.to_vec(), mtu);
-        let changed = self.kernel.set_service_routes(wanted.0, ranges, mtu)?;
+        let changed = self.kernel.set_service_routes(wanted.0, ranges, mtu, &self.network.spec.routes)?;
         if self.service_routes.replace(wanted.clone()) == Some(wanted) && changed {
             self.notices.note_repair(format!("a route into {} was removed, and has been put back", kernel::KERNEL_END));
         }
@@ -302,7 +339,11 @@ impl Host {
         let current = self.kernel.host_sockets()?;
         self.facts.listened = self.listeners.follow([&self.facts.listening, &current], Instant::now());
         self.facts.listening = current;
-        datapath.set_host_ports(&self.kernel.ports_in_use(self.config.snat.ports.clone())?);
+        let privileged =
+            self.facts.listening.iter().map(|it| it.address.port()).filter(|&port| port < FIRST_UNPRIVILEGED);
+        datapath.set_host_ports(&Vec::from_iter(
+            privileged.chain(self.kernel.ports_in_use(self.config.snat.ports.clone())?),
+        ));
         Ok(())
     }
 
@@ -339,7 +380,7 @@ impl Host {
 
     /// Fails if a reloaded config cannot be served here. Otherwise its SNAT ports are reserved.
     pub fn prepare_for(&mut self, new: &Config) -> Result<(), GatewayError> {
-        check(new, &self.kernel, &self.network)?;
+        check(new, &self.network)?;
         if new.snat.ports != self.config.snat.ports {
             self.snat_ports.leave(self.config.snat.ports.clone());
             self.snat_ports.reserve(&self.kernel, &self.config, &new.snat.ports)?;
@@ -354,7 +395,7 @@ impl Host {
     }
 }
 
-fn check(config: &Config, kernel: &Kernel, network: &HostNetwork) -> Result<(), GatewayError> {
+fn check(config: &Config, network: &HostNetwork) -> Result<(), GatewayError> {
     let links =
         network.spec.links.iter().filter(|link| link.kind != LinkKind::Loopback && !kernel::is_own_link(&link.name));
     if !links.clone().any(|link| config.interface(&link.name).is_some()) {
@@ -365,6 +406,5 @@ fn check(config: &Config, kernel: &Kernel, network: &HostNetwork) -> Result<(), 
             present: if present.is_empty() { "only loopback".into() } else { present },
         });
     }
-    let conflicts = kernel.policy_conflicts(&config.routing.ignore_rules)?;
-    conflicts.into_iter().next().map_or(Ok(()), |conflict| Err(GatewayError::HostPolicy(conflict)))
+    Ok(())
 }

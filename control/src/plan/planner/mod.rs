@@ -13,7 +13,7 @@ use ipnet::IpNet;
 
 use super::index::{Index, Names};
 use super::memory::Memory;
-use super::service::{Context, INVALID, Plan};
+use super::service::{Context, DNS_PORT, INVALID, Plan};
 use super::store::{Change, Key, Store, key_of};
 use super::{Amendments, Checkpoint, HostFacts, Probe};
 use crate::cluster::{Kind, NameId, Object, Update, Warning};
@@ -191,6 +191,14 @@ impl Planner {
             }
             for socket in host.listening.symmetric_difference(&self.host.listening) {
                 self.index.touch_node_port(socket.address.port(), socket.protocol);
+            }
+            let dns = |host: &HostFacts| {
+                Vec::from_iter(
+                    host.listening.iter().chain(&host.listened).copied().filter(|it| it.address.port() == DNS_PORT),
+                )
+            };
+            if dns(&host) != dns(&self.host) {
+                host.addresses.iter().for_each(|&address| self.index.touch_address(address));
             }
             self.index.touch_claimants();
             self.policy_changed |= !self.memory.retired.is_empty() && host.inhabited != self.host.inhabited;

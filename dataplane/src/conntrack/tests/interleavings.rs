@@ -153,7 +153,7 @@ fn property_two_workers_with_datagrams_of_one_new_flow_make_one_flow_and_forward
 fn property_two_workers_never_give_out_the_same_port() {
     let pair = Pair::new(8, |g| g.configure(|host| host.policy.snat_ports = 50_000..=50_001));
     explore(move || {
-        pair.send(0, NOW, WAN, &udp(REMOTE, INGRESS_IP)).forwarded();
+        pair.send(0, NOW, WAN, &udp(CLIENT, INGRESS_IP)).forwarded();
         let shared = pair.clone();
         let mut verdicts = race(move |n| shared.send(n, NOW, WAN, &udp(stranger(n as u32), INGRESS_IP)).verdict);
         verdicts.sort_by_key(|&verdict| verdict != Verdict::Forwarded);

@@ -272,21 +272,6 @@ fn the_host_is_known_by_its_hook_and_not_by_its_address() {
 }
 
 #[test]
-fn while_halted_all_our_traffic_is_dropped_and_no_other() {
-    in_both_families(|g| {
-        let talk = g.connect(CLIENT, INGRESS_IP);
-        g.carries(&talk);
-        g.builder.set_halted(true);
-        for ours in [talk.up(), talk.down(), syn(OFFICE, CLUSTER_IP)] {
-            g.send(&ours).dropped(DropReason::HostPolicy);
-        }
-        g.send(&syn(CLIENT, port(OWN_WAN, 22))).passed();
-        g.builder.set_halted(false);
-        g.carries(&talk);
-    });
-}
-
-#[test]
 fn a_node_port_is_guarded_on_the_addresses_that_do_not_serve_it() {
     in_both_families(|g| {
         g.configure(|host| host.network.local_ranges = nets(&["100.100.0.0/16"]));

@@ -105,7 +105,7 @@ fn errors_about_a_masqueraded_flow_keep_the_router_outside_and_hide_the_one_insi
 #[test]
 fn what_a_rule_matches_and_cannot_be_translated_never_leaves() {
     masquerading(|g| {
-        for message in [gre(POD, REMOTE), pong(POD, REMOTE), tcp(POD, REMOTE, ACK), tcp(POD, REMOTE, RST)] {
+        for message in [pong(POD, REMOTE), tcp(POD, REMOTE, ACK), tcp(POD, REMOTE, RST)] {
             g.send_by(OUTBOUND, &message).dropped(DropReason::NoFlow);
         }
     });
@@ -116,7 +116,7 @@ fn rules_apply_at_once_to_a_captured_packet_that_has_been_routed() {
     masquerading(|g| {
         let talk = g.open_by(Way::Capture, &udp(POD, REMOTE));
         assert_eq!(talk.source.ip(), OWN_WAN.ip());
-        assert_eq!(g.send_by(Way::Capture, &talk.down()).forwarded(), udp(REMOTE, POD).ttl(63));
+        assert_eq!(g.send_by(Way::Capture, &talk.down()).forwarded(), udp(REMOTE, POD));
     });
 }
 

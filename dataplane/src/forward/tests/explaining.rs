@@ -9,7 +9,7 @@ use crate::{Explanation, Question, explain};
 fn ask(g: &Gateway, protocol: Protocol, from: At, to: At, link: Option<u32>) -> Explanation {
     let link = link.map(|index| g.tables().network.link_id(index));
     let question = Question { protocol, from: g.family.socket(from), to: g.family.socket(to), link };
-    explain(g.tables(), &g.worker.table, g.now(), &question)
+    explain(g.tables(), &g.worker.table, g.now(), &question, &|_| None)
 }
 
 fn step<'a>(explanation: &'a Explanation, topic: &str) -> &'a str {
@@ -64,7 +64,10 @@ fn an_admitted_client_is_told_each_decision_in_order() {
         g.edit(|web| web.access.allow = Some(nets(&["10.0.0.0/8", "10.8.0.0/24"])));
         let told = ask(g, Protocol::Tcp, VPN, INGRESS_IP, None);
         let topics: Vec<_> = told.steps.iter().map(|step| step.topic).collect();
-        assert_eq!(topics, ["interface", "zone", "service", "access", "backend", "source", "next hop", "verdict"]);
+        assert_eq!(
+            topics.join(", "),
+            "interface, zone, service, access, backend, source, route, route, next hop, verdict"
+        );
         assert!(step(&told, "interface").contains("tun0") && step(&told, "zone").contains("zone vpn"));
         assert!(step(&told, "access").ends_with(&g.family.net("10.8.0.0/24").to_string()));
         assert!(g.worker.table.is_empty());

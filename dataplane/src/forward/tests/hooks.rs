@@ -223,7 +223,7 @@ fn settled_flows_take_the_fast_path_whatever_happens_to_other_services() {
 
         // Set behind the builder's back, this changes no stamp, so only the general path notices it.
         let (mut tables, now) = (g.tables().clone(), g.now());
-        tables.halted = true;
+        std::sync::Arc::make_mut(&mut tables.network).set_routing(crate::Routing::default());
         let messages = talks.iter().flat_map(|talk| [talk.up(), talk.down()]);
         let batch: Vec<_> = messages.map(|message| (g.way_of(&message), message.frame(g.family))).collect();
         assert!(g.worker.run(&tables, now, &batch).iter().all(|outcome| outcome.verdict == Verdict::Forwarded));

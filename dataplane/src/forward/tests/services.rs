@@ -416,7 +416,7 @@ fn a_range_of_ports_with_the_same_backends_shares_one_table() {
     let table = |number| {
         let to = g.family.socket(port(CLUSTER_IP, number));
         let frontend = g.tables().frontend(&crate::address::Tuple::new(Protocol::Tcp, to, to)).unwrap();
-        std::ptr::from_ref(frontend.port.maglev[0].slot(0).unwrap())
+        std::ptr::from_ref(frontend.port.maglev[0].slot(0, |_| 0).unwrap())
     };
     assert!((2..=PORTS).all(|number| table(number) == table(1)));
     assert_eq!(g.open(&syn(POD, port(CLUSTER_IP, 700))).backend.port(), 700);

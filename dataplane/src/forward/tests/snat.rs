@@ -147,7 +147,7 @@ fn a_stalled_handshake_gives_up_its_port_and_a_half_closed_connection_does_not()
         g.send(&syn(CLIENT, INGRESS_IP)).dropped(DropReason::SnatExhausted);
         g.wait(31);
         assert_eq!(g.connect(CLIENT, INGRESS_IP).source, stalled.source);
-        g.send(&syn(REMOTE, INGRESS_IP)).dropped(DropReason::SnatExhausted);
+        g.send(&syn(stranger(0), INGRESS_IP)).dropped(DropReason::SnatExhausted);
     });
 }
 

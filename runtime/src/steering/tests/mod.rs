@@ -244,7 +244,8 @@ struct Rig {
 impl Rig {
     fn new(size: TableSize, policy: &PolicySpec) -> Self {
         let index = IndexMap::new(size).expect("these tests need root");
-        let (mut steering, _) = Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap(), None).unwrap();
+        let (mut steering, _) =
+            Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap(), None, &bystanders()).unwrap();
         steering.set_host(
             &network(),
             policy,
@@ -266,6 +267,7 @@ impl Rig {
         let wiring =
             Wiring { direct: vec![LINK], zero_copy: Vec::new(), hooked: vec![LINK], host_port: Some(HOST_PORT) };
         builder.set_host(&network(), policy, &wiring);
+        builder.set_routing(causeway_dataplane::Routing::plain(&network()), &[]);
         builder.set_services([(service().name, Some(Arc::new(service())))]);
         builder.set_readiness(Readiness::Synced);
         Self { steering, index, table, pipeline, builder, socket: Some(socket) }
@@ -504,4 +506,11 @@ fn the_host_port_takes_only_labelled_frames_and_counts_those_that_find_no_worker
     );
     rig.kill_daemon();
     assert_eq!((verdicts(&rig), rig.steering.sockets.unserved()), ([libbpf_sys::XDP_DROP; 2], 1));
+}
+
+fn bystanders() -> Bystanders {
+    Bystanders {
+        lines: crate::lines::Lines::new("bystanders", causeway_dataplane::layout::BYSTANDERS).unwrap(),
+        is_new: true,
+    }
 }

@@ -169,7 +169,9 @@ impl Twins {
             maps.make_addresses().unwrap();
             (maps, IndexMap::new(size).unwrap())
         });
-        let (steering, path) = Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap(), Some(&maps)).unwrap();
+        let (steering, path) =
+            Steering::load(&index, HashKey::fixed(), Sockets::load().unwrap(), Some(&maps), &super::bystanders())
+                .unwrap();
         let (mut fast, plain, mut path) =
             (Side::new(&maps, &index), Side::new(&plain_maps, &plain_index), path.unwrap());
         path.follow_maps(&maps).unwrap();
@@ -202,6 +204,8 @@ impl Twins {
         let wiring = Wiring { direct: links.clone(), zero_copy: Vec::new(), hooked: links, host_port: Some(PORT) };
         for side in [&mut self.fast, &mut self.plain] {
             side.builder.set_host(&self.network, &self.policy, &wiring);
+            side.builder.set_routing(causeway_dataplane::Routing::plain(&self.network), &[]);
+            side.builder.restamp_all();
             change(&mut side.builder);
         }
         self.path.mirror(&mut self.fast.builder).unwrap();

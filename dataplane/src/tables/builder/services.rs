@@ -1,29 +1,31 @@
-//! Keeps the next snapshot up to date, at a cost that follows the size of each change.
+//! Compiles the Services that have changed, and keeps their counters.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ahash::HashMap;
 
-use super::ledger::{BackendTotals, Ledger, ServiceTotals};
-use super::service::Common;
-use super::sharded::Sharded;
-use super::{Frontend, FrontendKey, Policy, Readiness, ServicePort, Tables};
-use crate::carried::CarriedCounts;
+use super::TablesBuilder;
 use crate::conntrack::CounterId;
-use crate::counters::{Counters, Traffic};
+use crate::counters::Traffic;
 use crate::frame::ServiceId;
-use crate::layout::{STAMP_COUNT, STAMP_EPOCH, placed};
+use crate::layout::TFTP_PORTS;
 use crate::lb::Backend;
 use crate::nat::PortPool;
-use crate::route::{LinkIds, Network, Wiring};
-use crate::spec::{FrontendKind, FrontendSpec, NetworkSpec, PolicySpec, PortSpec, Protocol, ServiceName, ServiceSpec};
+use crate::spec::{FrontendKind, FrontendSpec, PortSpec, Protocol, ServiceName, ServiceSpec, TFTP_PORT};
+use crate::tables::ledger::{BackendTotals, ServiceTotals};
+use crate::tables::service::Common;
+use crate::tables::{Frontend, FrontendKey, ServicePort};
 use crate::verdict::DropReason;
+
+/// Their Maglev tables take some 25 ms.
+const FINISHED_AT_ONCE: usize = 400;
+
+type Change = (ServiceName, Option<Arc<ServiceSpec>>);
 
 /// A TCP port remembers this many backends that have left, or as many as it has if that is more.
 const DEPARTED: usize = 16;
 
-struct Service {
+pub(super) struct Service {
     spec: Arc<ServiceSpec>,
     id: ServiceId,
     ports: Vec<Port>,
@@ -67,111 +69,29 @@ impl Port {
     }
 }
 
-/// Owns the tables between snapshots. Cloning `tables()` takes a snapshot, and costs a few reference counts.
-pub struct TablesBuilder {
-    tables: Tables,
-    services: BTreeMap<ServiceName, Service>,
-    ledger: Ledger,
-    link_ids: LinkIds,
-    /// What the network and the policy were compiled from.
-    host: (NetworkSpec, PolicySpec, Wiring),
-    host_ports: Vec<u16>,
-    /// How many frontends use each node port that lies in the SNAT range or may come to.
-    node_ports: HashMap<u16, u32>,
-}
-
 impl TablesBuilder {
-    /// Empty tables. `workers` are the counters that `service_totals` adds up.
-    pub fn new(workers: Vec<Arc<Counters>>) -> Self {
-        let host: (NetworkSpec, PolicySpec, Wiring) = Default::default();
-        let mut link_ids = LinkIds::default();
-        let network = Network::new(&host.0, &host.1, &host.2, &mut link_ids);
-        let tables = Tables {
-            policy: Arc::new(Policy::new(&host.1, &network)),
-            network: Arc::new(network),
-            ports: Arc::new(PortPool::new(host.1.snat_ports.clone(), [].into_iter())),
-            frontends: Sharded::new(),
-            addresses: Sharded::new(),
-            stamps: Arc::new(vec![0; CounterId::EGRESS.0 as usize + 1]),
-            epoch: 0,
-            readiness: Readiness::Starting,
-            halted: false,
-            has_lost_services: false,
-        };
-        let ledger = Ledger::new(workers);
-        Self {
-            tables,
-            services: BTreeMap::new(),
-            ledger,
-            link_ids,
-            host,
-            host_ports: Vec::new(),
-            node_ports: HashMap::default(),
-        }
-    }
-
-    pub fn tables(&self) -> &Tables {
-        &self.tables
-    }
-
-    /// Has `service_totals` add what the programs carry.
-    pub fn count_carried(&mut self, counts: Arc<CarriedCounts>) {
-        self.ledger.carried = Some(counts);
-    }
-
-    /// Sets the network and the policy. If only neighbours changed, no flow has to look again.
-    pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, wiring: &Wiring) {
-        let (old, old_policy, old_wiring) = &self.host;
-        let same = (&old.links, &old.routes, old_policy, old_wiring)
-            == (&network.links, &network.routes, policy, wiring)
-            && (&old.local_ranges, &old.lost_routes) == (&network.local_ranges, &network.lost_routes);
-        if same && old.neighbours == network.neighbours {
-            return;
-        }
-        if same && !self.tables.network.is_cluttered() {
-            Arc::make_mut(&mut self.tables.network).set_neighbours(&network.neighbours);
-            self.host.0.neighbours.clone_from(&network.neighbours);
-            return;
-        }
-        self.host = (network.clone(), policy.clone(), wiring.clone());
-        self.tables.network = Arc::new(Network::new(network, policy, wiring, &mut self.link_ids));
-        self.tables.policy = Arc::new(Policy::new(policy, &self.tables.network));
-        self.compile_ports();
-        self.restamp_all();
-    }
-
-    /// Sets the ports of the host's own sockets, which SNAT must leave alone, and says whether they changed.
-    pub fn set_host_ports(&mut self, ports: &[u16]) -> bool {
-        let changed = self.host_ports != ports;
-        if changed {
-            self.host_ports = ports.to_vec();
-            self.compile_ports();
-        }
-        changed
-    }
-
-    pub fn set_readiness(&mut self, readiness: Readiness) {
-        if std::mem::replace(&mut self.tables.readiness, readiness) != readiness {
-            self.restamp_all();
-        }
-    }
-
-    /// While they are lost, what has no frontend and no egress rule is dropped as `starting`.
-    pub fn set_services_lost(&mut self, are_lost: bool) {
-        if std::mem::replace(&mut self.tables.has_lost_services, are_lost) != are_lost {
-            self.restamp_all();
-        }
-    }
-
-    /// While halted, all our traffic is dropped as `host-policy`.
-    pub fn set_halted(&mut self, halted: bool) {
-        if std::mem::replace(&mut self.tables.halted, halted) != halted {
-            self.restamp_all();
-        }
-    }
-
     /// Adds, replaces or (for `None`) removes Services. One may take over a frontend that another gives up in the same call.
-    pub fn set_services(&mut self, changes: impl IntoIterator<Item = (ServiceName, Option<Arc<ServiceSpec>>)>) {
+    pub fn set_services(&mut self, changes: impl IntoIterator<Item = Change>) {
+        self.change_services(changes, usize::MAX);
+    }
+
+    /// The same, but very many get their Maglev tables only from `finish_tables`. Until then their new flows cost more.
+    pub fn set_services_in_haste(&mut self, changes: impl IntoIterator<Item = Change>) {
+        self.change_services(changes, FINISHED_AT_ONCE);
+    }
+
+    /// Builds some of the tables that were left for later, and says whether there were any.
+    pub fn finish_tables(&mut self) -> bool {
+        let names = self.unfinished.split_off(self.unfinished.len().saturating_sub(FINISHED_AT_ONCE));
+        let changes = Vec::from_iter(names.into_iter().filter_map(|name| Some((self.service(&name)?.clone(), name))));
+        let has_any = !changes.is_empty();
+        if has_any {
+            self.set_services(changes.into_iter().map(|(spec, name)| (name, Some(spec))));
+        }
+        has_any
+    }
+
+    fn change_services(&mut self, changes: impl IntoIterator<Item = Change>, most_finished: usize) {
         let mut snat_ports_changed = false;
         let (mut withdrawn, mut has_new_frontends) = (Vec::new(), false);
         for (name, spec) in changes {
@@ -181,18 +101,24 @@ impl TablesBuilder {
             has_new_frontends |= spec.as_ref().is_some_and(|new| !frontends(new).eq(known));
             if let Some(old) = &old {
                 snat_ports_changed |= self.withdraw(old);
+                self.count_tftp_ports(&old.spec, -1);
             }
             withdrawn.push((name, old, spec));
         }
-        for (name, old, spec) in withdrawn {
-            let new = spec.map(|spec| self.compile(spec, old.as_ref()));
+        for (n, (name, old, spec)) in withdrawn.into_iter().enumerate() {
+            let new = spec.map(|spec| self.compile(spec, old.as_ref(), n >= most_finished));
             let closed = old.as_ref().map(|old| self.retire(old, new.as_ref())).unwrap_or_default();
             if let Some(mut new) = new {
                 new.past += closed;
                 snat_ports_changed |= self.offer(&new);
+                self.count_tftp_ports(&new.spec, 1);
+                if new.ports.iter().flat_map(|port| &port.compiled.maglev).any(|table| table.is_deferred()) {
+                    self.unfinished.push(name.clone());
+                }
                 self.services.insert(name, new);
             }
         }
+        self.compile_tftp_ports();
         // Flows whose Service was gone may have one again, and so may those for which the counters ran out.
         self.restamp(CounterId::NONE);
         // A frontend ends the masqueraded flows that go to its address.
@@ -235,13 +161,13 @@ impl TablesBuilder {
     }
 
     /// Compiles a Service, giving its ports and backends the counters that they had in `old`.
-    fn compile(&mut self, spec: Arc<ServiceSpec>, old: Option<&Service>) -> Service {
+    fn compile(&mut self, spec: Arc<ServiceSpec>, old: Option<&Service>, may_defer: bool) -> Service {
         let id = old.map_or_else(|| self.ledger.open_service(), |old| old.id);
         let identity = |port: &PortSpec| (port.port, port.protocol, port.ipv6);
         let old_ports = old.iter().flat_map(|old| old.spec.ports.iter().map(identity).zip(&old.ports));
         let mut unclaimed: HashMap<_, _> = old_ports.collect();
         let (mut common, same_access) =
-            (Common::new(spec.clone(), id), old.is_some_and(|old| old.spec.access == spec.access));
+            (Common::new(spec.clone(), id, may_defer), old.is_some_and(|old| old.spec.access == spec.access));
         let (mut ports, mut past) = (Vec::with_capacity(spec.ports.len()), old.map(|old| old.past).unwrap_or_default());
         for (position, port) in spec.ports.iter().enumerate() {
             let before = unclaimed.remove(&identity(port));
@@ -333,37 +259,26 @@ impl TablesBuilder {
         in_snat_range
     }
 
-    fn compile_ports(&mut self) {
+    pub(super) fn compile_ports(&mut self) {
         self.node_ports.retain(|_, users| *users > 0);
         let taken = self.host_ports.iter().chain(self.node_ports.keys()).copied();
         self.tables.ports = Arc::new(PortPool::new(self.host.1.snat_ports.clone(), taken));
     }
 
-    fn open_counter(&mut self) -> CounterId {
-        let counter = self.ledger.open_counter();
-        self.restamp(counter);
-        counter
+    fn count_tftp_ports(&mut self, service: &ServiceSpec, change: i64) {
+        for port in service.ports.iter().filter(|port| port.protocol == Protocol::Udp) {
+            let ports = port.backends.iter().map(|backend| backend.address.port());
+            for number in ports.filter(|&number| [number, port.port].contains(&TFTP_PORT)) {
+                *self.tftp_ports.entry(number).or_default() += change;
+            }
+        }
     }
 
-    /// Makes the flows on `counter` look again at their Service and their route.
-    fn restamp(&mut self, counter: CounterId) {
-        let (stamps, at) = (Arc::make_mut(&mut self.tables.stamps), counter.0 as usize);
-        stamps.resize(stamps.len().max(at + 1), 0);
-        stamps[at] = next_stamp(stamps[at], self.tables.epoch);
+    pub(super) fn compile_tftp_ports(&mut self) {
+        self.tftp_ports.retain(|_, users| *users > 0);
+        let of_egress =
+            (!self.host.1.egress.is_empty() && !self.tftp_ports.contains_key(&TFTP_PORT)).then_some(TFTP_PORT);
+        self.tables.tftp_ports =
+            of_egress.into_iter().chain(self.tftp_ports.keys().copied()).take(TFTP_PORTS).collect();
     }
-
-    /// Hops may have other numbers from now on, so the tables leave their bank.
-    fn restamp_all(&mut self) {
-        self.set_epoch(0);
-    }
-
-    /// Changes every stamp, to one of this epoch.
-    pub(crate) fn set_epoch(&mut self, epoch: usize) {
-        self.tables.epoch = epoch;
-        Arc::make_mut(&mut self.tables.stamps).iter_mut().for_each(|stamp| *stamp = next_stamp(*stamp, epoch));
-    }
-}
-
-fn next_stamp(stamp: u16, epoch: usize) -> u16 {
-    (placed(u64::from(stamp) + 1, STAMP_COUNT) | placed(epoch as u64, STAMP_EPOCH)) as u16
 }

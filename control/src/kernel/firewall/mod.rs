@@ -1,0 +1,20 @@
+//! Lets the host's netfilter judge each new flow as it would under kube-proxy.
+//!
+//! `survey` finds out whether it could refuse one. If so, the table of `questions` takes the workers' questions through it,
+//! and `last_accept` lets those past a bare `DROP` policy. `legacy` does what it can of both for iptables' older kind.
+
+mod last_accept;
+mod legacy;
+mod questions;
+mod survey;
+
+pub use self::legacy::Legacy;
+pub use self::questions::{Explainer, Questions, open_reports};
+pub use self::survey::Survey;
+
+/// The conntrack label that a question bears in the forward hook.
+const LABEL: u16 = 117;
+/// The start of the names of our own tables, and the comment on our rules in others.
+const OURS: &str = "causeway";
+/// kube-proxy's chain, which accepts what has its mark.
+const KUBE_FORWARD: &str = "KUBE-FORWARD";

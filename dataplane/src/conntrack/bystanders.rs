@@ -1,0 +1,59 @@
+//! The connections that are not ours, as the programs see them leave. A new flow must not take one's tuple.
+//!
+//! `runtime/bpf/bystanders.h` keeps the words. This side reads them, and adds those that were open before the programs came.
+
+use std::net::SocketAddr;
+
+use super::storage::FlowTable;
+use super::table::Flows;
+use super::word::{Line, load, store};
+use crate::address::{Tuple, spread};
+use crate::clock::Tick;
+use crate::layout::*;
+use crate::spec::Protocol;
+
+fn seen(now: Tick) -> u64 {
+    (now.0 >> SEEN_SHIFT).into()
+}
+
+fn is_live(word: u64, now: Tick) -> bool {
+    // The programs' clock may be one unit ahead.
+    let age = (seen(now) + 1).wrapping_sub(field(word, BYSTANDER_SEEN)) & BYSTANDER_SEEN;
+    let state = field(word, BYSTANDER_STATE);
+    state != 0 && age <= if state >= STATE_MID_STREAM { LONG_LIFE } else { SHORT_LIFE }
+}
+
+impl Flows<'_> {
+    /// The line of the packets that leave with `tuple`, and their tag.
+    #[inline(always)]
+    fn bystanders_line(&self, tuple: &Tuple) -> Option<(&Line, u64)> {
+        let hash = (!self.bystanders.is_empty()).then(|| self.key.hash(tuple))?;
+        Some((self.bystanders.get(spread(hash, self.bystanders.len()))?, placed(hash, BYSTANDER_TAG)))
+    }
+
+    /// Whether packets with the tuple `reply` answer a connection that is not ours.
+    #[inline(always)]
+    pub fn answers_bystander(&self, reply: &Tuple, now: Tick) -> bool {
+        self.bystanders_line(&reply.reversed()).is_some_and(|(line, tag)| {
+            line.iter().map(load).any(|word| word & BYSTANDER_TAG == tag && is_live(word, now))
+        })
+    }
+}
+
+impl FlowTable {
+    /// Notes one direction of an open connection, as its packets leave. It `is_own` if it began at an address of the host's.
+    pub fn note_bystander(&self, protocol: Protocol, from: SocketAddr, to: SocketAddr, is_own: bool, now: Tick) {
+        let flows = self.flows();
+        let Some((line, tag)) = flows.bystanders_line(&Tuple::new(protocol, from, to)) else { return };
+        let state = if protocol == Protocol::Tcp { STATE_PROVEN } else { STATE_DATAGRAMS };
+        let word = tag
+            | placed(is_own.into(), BYSTANDER_OWN)
+            | placed(state, BYSTANDER_STATE)
+            | placed(seen(now), BYSTANDER_SEEN);
+        let place = line
+            .iter()
+            .find(|it| load(it) & BYSTANDER_TAG == tag)
+            .or_else(|| line.iter().find(|it| !is_live(load(it), now)));
+        place.into_iter().for_each(|place| store(place, word));
+    }
+}

@@ -1,0 +1,191 @@
+//! Keeps the next snapshot up to date, at a cost that follows the size of each change.
+
+mod services;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ahash::HashMap;
+use ipnet::IpNet;
+
+use self::services::Service;
+use super::ledger::Ledger;
+use super::sharded::Sharded;
+use super::{Firewall, Policy, Readiness, Tables};
+use crate::carried::CarriedCounts;
+use crate::conntrack::CounterId;
+use crate::counters::Counters;
+use crate::layout::{STAMP_COUNT, STAMP_EPOCH, placed};
+use crate::nat::PortPool;
+use crate::route::{Ipsec, LinkIds, Network, Routing, Wiring};
+use crate::spec::{IpsecSpec, NetworkSpec, PolicySpec, ServiceName};
+
+/// Owns the tables between snapshots. Cloning `tables()` takes a snapshot, and costs a few reference counts.
+pub struct TablesBuilder {
+    tables: Tables,
+    services: BTreeMap<ServiceName, Service>,
+    /// Those whose Maglev tables were left for later.
+    unfinished: Vec<ServiceName>,
+    ledger: Ledger,
+    link_ids: LinkIds,
+    /// What the network and the policy were compiled from.
+    host: (NetworkSpec, PolicySpec, Wiring),
+    host_ports: Vec<u16>,
+    /// How many frontends use each node port that lies in the SNAT range or may come to.
+    node_ports: HashMap<u16, u32>,
+    /// How many backends take TFTP requests on each port.
+    tftp_ports: BTreeMap<u16, i64>,
+}
+
+impl TablesBuilder {
+    /// Empty tables. `workers` are the counters that `service_totals` adds up.
+    pub fn new(workers: Vec<Arc<Counters>>) -> Self {
+        let host: (NetworkSpec, PolicySpec, Wiring) = Default::default();
+        let mut link_ids = LinkIds::default();
+        let network = Network::new(&host.0, &host.1, &host.2, &mut link_ids);
+        let tables = Tables {
+            policy: Arc::new(Policy::new(&host.1, &network)),
+            network: Arc::new(network),
+            ports: Arc::new(PortPool::new(host.1.snat_ports.clone(), [].into_iter())),
+            frontends: Sharded::new(),
+            addresses: Sharded::new(),
+            stamps: Arc::new(vec![0; CounterId::EGRESS.0 as usize + 1]),
+            epoch: 0,
+            readiness: Readiness::Starting,
+            firewall: Firewall::Open,
+            tftp_ports: Default::default(),
+            has_lost_services: false,
+        };
+        let ledger = Ledger::new(workers);
+        Self {
+            tables,
+            services: BTreeMap::new(),
+            unfinished: Vec::new(),
+            ledger,
+            link_ids,
+            host,
+            host_ports: Vec::new(),
+            node_ports: HashMap::default(),
+            tftp_ports: BTreeMap::new(),
+        }
+    }
+
+    pub fn tables(&self) -> &Tables {
+        &self.tables
+    }
+
+    /// Has `service_totals` add what the programs carry.
+    pub fn count_carried(&mut self, counts: Arc<CarriedCounts>) {
+        self.ledger.carried = Some(counts);
+    }
+
+    /// Sets the links, their neighbours and the policy. If only neighbours changed, no flow has to look again.
+    pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, wiring: &Wiring) {
+        let (old, old_policy, old_wiring) = &self.host;
+        let same = (&old.links, &old.local_ranges, old_policy, old_wiring)
+            == (&network.links, &network.local_ranges, policy, wiring)
+            && (&old.shunned_addresses, &old.vrfs) == (&network.shunned_addresses, &network.vrfs);
+        if !same {
+            // The routes come by `set_routing`.
+            let lost_routes = std::mem::take(&mut self.host.0.lost_routes);
+            self.host =
+                (NetworkSpec { routes: Vec::new(), lost_routes, ..network.clone() }, policy.clone(), wiring.clone());
+            self.compile_host();
+        } else if old.neighbours != network.neighbours {
+            self.host.0.neighbours.clone_from(&network.neighbours);
+            self.change_network(|compiled| compiled.set_neighbours(&network.neighbours));
+        }
+    }
+
+    /// Sets the rules and the routes, and the prefixes whose route is `lost` for now. No stamp changes: the caller revises
+    /// the shortcuts of the flows that this concerns, or calls `restamp_all`.
+    pub fn set_routing(&mut self, routing: Routing, lost: &[IpNet]) {
+        let is_as_lost = std::mem::replace(&mut self.host.0.lost_routes, lost.to_vec()) == lost;
+        self.change_network(|network| {
+            network.set_routing(routing);
+            if !is_as_lost {
+                network.set_lost_routes(lost);
+            }
+        });
+    }
+
+    /// Sets the IPsec policies. As with routes, no stamp changes.
+    pub fn set_ipsec(&mut self, ipsec: &IpsecSpec) {
+        self.change_network(|network| network.ipsec = Arc::new(Ipsec::new(ipsec)));
+    }
+
+    fn change_network(&mut self, change: impl FnOnce(&mut Network)) {
+        change(Arc::make_mut(&mut self.tables.network));
+        if self.tables.network.is_cluttered() {
+            self.compile_host();
+        }
+    }
+
+    fn compile_host(&mut self) {
+        let (spec, policy, wiring) = &self.host;
+        let mut network = Network::new(spec, policy, wiring, &mut self.link_ids);
+        network.set_routing(self.tables.network.routing().clone());
+        network.ipsec = self.tables.network.ipsec.clone();
+        self.tables.policy = Arc::new(Policy::new(policy, &network));
+        self.tables.network = Arc::new(network);
+        self.compile_ports();
+        self.compile_tftp_ports();
+        self.restamp_all();
+    }
+
+    /// Sets the ports of the host's own sockets, which SNAT must leave alone, and says whether they changed.
+    pub fn set_host_ports(&mut self, ports: &[u16]) -> bool {
+        let changed = self.host_ports != ports;
+        if changed {
+            self.host_ports = ports.to_vec();
+            self.compile_ports();
+        }
+        changed
+    }
+
+    pub fn set_readiness(&mut self, readiness: Readiness) {
+        if std::mem::replace(&mut self.tables.readiness, readiness) != readiness {
+            self.restamp_all();
+        }
+    }
+
+    /// Says whether that is a change. It concerns no open flow.
+    pub fn set_firewall(&mut self, firewall: Firewall) -> bool {
+        std::mem::replace(&mut self.tables.firewall, firewall) != firewall
+    }
+
+    /// While they are lost, what has no frontend and no egress rule is dropped as `starting`.
+    pub fn set_services_lost(&mut self, are_lost: bool) {
+        if std::mem::replace(&mut self.tables.has_lost_services, are_lost) != are_lost {
+            self.restamp_all();
+        }
+    }
+
+    fn open_counter(&mut self) -> CounterId {
+        let counter = self.ledger.open_counter();
+        self.restamp(counter);
+        counter
+    }
+
+    /// Makes the flows on `counter` look again at their Service and their route.
+    fn restamp(&mut self, counter: CounterId) {
+        let (stamps, at) = (Arc::make_mut(&mut self.tables.stamps), counter.0 as usize);
+        stamps.resize(stamps.len().max(at + 1), 0);
+        stamps[at] = next_stamp(stamps[at], self.tables.epoch);
+    }
+
+    /// Makes every flow look again. Hops may have other numbers from now on, so the tables leave their bank.
+    pub fn restamp_all(&mut self) {
+        self.set_epoch(0);
+    }
+
+    /// Changes every stamp, to one of this epoch.
+    pub(crate) fn set_epoch(&mut self, epoch: usize) {
+        self.tables.epoch = epoch;
+        Arc::make_mut(&mut self.tables.stamps).iter_mut().for_each(|stamp| *stamp = next_stamp(*stamp, epoch));
+    }
+}
+
+fn next_stamp(stamp: u16, epoch: usize) -> u16 {
+    (placed(u64::from(stamp) + 1, STAMP_COUNT) | placed(epoch as u64, STAMP_EPOCH)) as u16
+}
