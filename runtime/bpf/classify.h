@@ -256,7 +256,8 @@ enum { DATAGRAM_FOREIGN, DATAGRAM_OURS, DATAGRAM_UNDECIDED, DATAGRAM_UNKNOWN };
 
 // Later fragments follow the first, so the fragments of others' traffic never depend on the daemon if they come in order.
 // One that overtakes the first is taken if it could be ours, and the first is then taken too, for the daemon to decide.
-VERIFIED_ONCE int wants_fragment(struct __sk_buff *skb, const struct packet *packet, enum place place)
+// The caller asks `wants_head` about a first one, as the two calls together would need more stack than Linux 6.1 allows.
+VERIFIED_ONCE int wants_fragment(struct __sk_buff *skb, const struct packet *packet, enum place place, int is_wanted)
 {
     const struct settings *settings = get_settings();
     if (!settings || !packet)
@@ -272,7 +273,7 @@ VERIFIED_ONCE int wants_fragment(struct __sk_buff *skb, const struct packet *pac
     bool take;
     u64 state;
     if (packet->piece == FIRST_FRAGMENT) {
-        state = wants_head(skb, packet, place) ? DATAGRAM_OURS : DATAGRAM_FOREIGN;
+        state = is_wanted ? DATAGRAM_OURS : DATAGRAM_FOREIGN;
         take = state == DATAGRAM_OURS || (known == DATAGRAM_UNDECIDED && daemon_is_up());
     } else if (known != DATAGRAM_UNKNOWN) {
         state = known;

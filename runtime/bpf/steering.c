@@ -115,7 +115,8 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook
     struct packet packet = {.v6 = payload.protocol == BE16(ETH_P_IPV6)};
     if (!is_ip(payload.protocol) || !parse(skb, payload.at, &packet))
         return TC_ACT_UNSPEC;
-    if (!(packet.piece == WHOLE ? wants_head(skb, &packet, place) : wants_fragment(skb, &packet, place)))
+    bool is_wanted = (packet.piece == WHOLE || packet.piece == FIRST_FRAGMENT) && wants_head(skb, &packet, place);
+    if (!(packet.piece == WHOLE ? is_wanted : wants_fragment(skb, &packet, place, is_wanted)))
         return TC_ACT_UNSPEC;
     if (!is_framed)
         return lose(LOSS_NOT_CARRIED, TC_ACT_SHOT);

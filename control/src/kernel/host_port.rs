@@ -94,7 +94,8 @@ impl Kernel {
         for (family, name, value) in settings {
             let path = format!("net/{family}/conf/{KERNEL_END}/{name}");
             if sysctl::read(&path).is_ok_and(|found| found != value) {
-                sysctl::write(&path, value)?;
+                // Most hosts have no flow that needs these, and a container may be unable to write them.
+                tolerate(sysctl::write(&path, value).map_err(Refusal::from), &[libc::EROFS, libc::EACCES])?;
             }
         }
         let mut message = AddressMessage::default();

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use causeway_lab::{Dpd, Process, Topology, http, output_of};
+use causeway_lab::{Client, Dpd, Process, Topology, http, output_of, plan};
 
 use super::{assert_answered, connections, unstarted, wrapped};
 use crate::kernel_state::Snapshot;
@@ -51,4 +51,14 @@ fn each_missing_capability_is_named() {
     for name in CAPABILITIES {
         assert_refused_cleanly(&net.gateway, as_nobody(&net, &dpd, name), &[&format!("CAP_{}", name.to_uppercase())]);
     }
+}
+
+#[test]
+fn with_the_ports_reserved_beforehand_it_needs_no_writable_sysctl() {
+    let net = Topology::new();
+    net.gateway.sysctl("net/ipv4/ip_local_reserved_ports", "49152-65535");
+    let (_servers, mut dpd) = (net.serve_backends(), crate::startup::unstarted(&net));
+    dpd.spawn_through(r#"mount -o bind,ro /proc/sys /proc/sys; exec "$@""#);
+    dpd.wait_ready();
+    plan::cluster_ip(10).ports(80).into_iter().for_each(|to| assert_eq!(Client::tcp(&net.lan).ask(to).server, "a"));
 }
