@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use causeway_lab::{Client, Dpd, Dual, Netns, Process, Server, Service, Tap, Topology, eventually, plan};
-use serde_json::json;
 
 use crate::site::{WEB, exercise_service};
 
@@ -38,14 +37,13 @@ fn serves_a_road_warrior(is_route_based: bool) {
         Server::start(&client, "far", &INNER.ports(plan::BACKEND_PORT)),
         Server::start(&net.gateway, "host", &plan::GATEWAY_LAN.ports(plan::BACKEND_PORT)),
     );
-    let mut config = Topology::config();
-    config["zones"] = json!({"vpn": {"ipsec": true}});
+    let (_, recipe) = include_str!("../../docs/recipes.md").split_once("## IPsec clients").unwrap();
+    let mut config = recipe.split("```").nth(1).unwrap().replacen("yaml", "manifests: [services/]", 1);
     if is_route_based {
         net.gateway.ip("link add ipsec0 mtu 1400 up type xfrm if_id 7");
         net.gateway.ip(&INNER.hosts().map(|host| format!("route add {host} dev ipsec0\n")).concat());
-        config["interfaces"].as_array_mut().unwrap().push(json!({"name": "ipsec0", "scheme": "internal"}));
-    } else {
-        config["interfaces"][0]["internalSources"] = json!(INNER.subnets());
+        let sources = r#", internalSources: [10.77.0.0/24, "fd00:77::/64"]"#;
+        config = config.replace(sources, "}\n  - {name: ipsec0, scheme: internal");
     }
     let services = [
         Service::new("web", WEB).backends([plan::A]),
@@ -53,7 +51,9 @@ fn serves_a_road_warrior(is_route_based: bool) {
         Service::new("far", FAR).annotate("causeway/forwarding", "nat").backends([INNER]),
         Service::new("own", ON_HOST).backends([plan::GATEWAY_LAN]),
     ];
-    let mut dpd = Dpd::with_manifests(&net.gateway, config, &services.map(|it| it.objects()).concat());
+    let mut dpd = Dpd::from_yaml(&net.gateway, &config);
+    dpd.set_manifests(&services.map(|it| it.objects()).concat());
+    dpd.start();
 
     let (gateway, inner) = (plan::GATEWAY_WAN.v4.to_string(), INNER.hosts().join(","));
     let inside = [plan::SERVICE_CIDRS.join(","), plan::LAN.subnets().join(",")].join(",");

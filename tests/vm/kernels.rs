@@ -26,7 +26,9 @@ fn run_inside(linux: Linux, tests: &Path, arguments: &str) {
     let names = guest.sh(&format!("{} --list --format terse {arguments}", tests.display()));
     let names = Vec::from_iter(names.lines().filter_map(|line| line.strip_suffix(": test")));
     assert!(!names.is_empty());
-    let run = |name: &&str| guest.try_sh(&format!("{} --include-ignored --exact {name}", tests.display())).err();
+    let run = |name: &&str| {
+        guest.try_sh(&format!("ulimit -n 65536; {} --include-ignored --exact {name}", tests.display())).err()
+    };
     let failures = Vec::from_iter(names.iter().filter_map(run));
     assert!(failures.is_empty(), "{} of {} failed:\n{}", failures.len(), names.len(), failures.concat());
 }
