@@ -122,7 +122,7 @@ drop_reasons! {
         "The rest of the datagram did not arrive in time, or its place was needed for a newer one."
         "Look for loss or a fragment filter on the path."
     HostPolicy "host-policy"
-        "An IPsec policy blocks the packet, or none covers a reply to a client that came through a tunnel."
+        "An IPsec policy blocks the packet, or none covers one to or from a tunnel's client."
         "Look at `ip xfrm policy`, and at whether the client is still connected."
     Starting "starting"
         "A new flow came before the Services were loaded."

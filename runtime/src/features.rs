@@ -27,7 +27,3 @@ pub fn has_multi_buffer_sockets() -> bool {
 pub fn has_tcx() -> bool {
     Line::read(LOOPBACK_INDEX, Side::Ingress).is_ok()
 }
-
-pub(crate) fn has_ipsec() -> bool {
-    ProgramType::SchedCls.is_helper_supported(sys::BPF_FUNC_skb_get_xfrm_state).unwrap_or(false)
-}

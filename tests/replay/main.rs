@@ -166,9 +166,10 @@ fn replies_to_inbound_conversations_of_any_protocol_pass_an_egress_rule() {
     let long = fragments(&udp("10.42.1.11:53", CLIENT, &[7; 2000]));
     let mut esp = gre("10.42.1.11:53", CLIENT);
     esp[ETHERNET + 9] = 50;
+    // Nothing of its protocol came in, so it is masqueraded.
     frames.push(esp);
     for pieces in [[0, 1], [1, 0]].map(|order| order.map(|at| long[at].clone())) {
-        assert_eq!(folder.replay(&[&frames[..], &pieces].concat(), CONFIG).counts(), [0, 26, 0, 1, 0]);
+        assert_eq!(folder.replay(&[&frames[..], &pieces].concat(), CONFIG).counts(), [1, 26, 0, 0, 1]);
     }
 }
 

@@ -66,6 +66,8 @@ impl Sources {
                 tasks.spawn(super::watch::follow(api.clone(), kind, updates.clone(), report));
             }
             let (mut addresses, state) = (api.addresses(), state.clone());
+            // A watch may have found them already.
+            addresses.mark_changed();
             tasks.spawn(async move {
                 while addresses.changed().await.is_ok() {
                     state.send_modify(|state| state.addresses = addresses.borrow_and_update().clone());

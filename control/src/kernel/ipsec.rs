@@ -48,8 +48,11 @@ impl Kernel {
     pub fn ipsec(&self) -> Result<IpsecSpec> {
         let mut spec = IpsecSpec::default();
         let Some(xfrm) = &self.xfrm else { return Ok(spec) };
-        let listing = xfrm.dump(Request::raw(XFRM_MSG_GETPOLICY, 0, Vec::new()), parse);
-        let mut policies = listing.context(|| "list the IPsec policies")?;
+        let listing =
+            xfrm.dump(Request::raw(XFRM_MSG_GETPOLICY, 0, Vec::new()), |it| Some((has(it, XFRMA_MARK), parse(it))));
+        let listing = listing.context(|| "list the IPsec policies")?;
+        spec.has_marked = listing.iter().any(|&(is_marked, _)| is_marked);
+        let mut policies = Vec::from_iter(listing.into_iter().filter_map(|(_, policy)| policy));
         // The kernel lists the newest first, and of equals takes the oldest.
         policies.reverse();
         policies.sort_by_key(|&(_, priority, _)| priority);
@@ -76,11 +79,15 @@ fn address_at(bytes: &[u8], at: usize, family_at: usize) -> Option<IpAddr> {
     address(bytes.get(at..)?.get(..if i32::from(family) == libc::AF_INET { 4 } else { 16 })?)
 }
 
+fn has(policy: &[u8], kind: u16) -> bool {
+    policy.get(info::LEN..).and_then(|attributes| number(attribute(attributes, kind)?)).is_some_and(|value| value != 0)
+}
+
 /// A policy, with its direction and its priority.
 fn parse(payload: &[u8]) -> Option<(u8, u32, IpsecPolicy)> {
     let (info, attributes) = payload.split_at_checked(info::LEN)?;
     // An xfrm interface applies its own policies, and a vti device those with its mark.
-    if [XFRMA_IF_ID, XFRMA_MARK].iter().any(|&kind| attribute(attributes, kind).and_then(number).unwrap_or(0) != 0) {
+    if has(payload, XFRMA_IF_ID) || has(payload, XFRMA_MARK) {
         return None;
     }
     let prefix = |side: usize| {

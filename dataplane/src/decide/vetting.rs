@@ -48,6 +48,8 @@ impl<O: Observer> Decider<'_, '_, O> {
         let portless = Key { src: packet.src, protocol: packet.protocol, ..Key::towards(packet.dst) };
         let key = query.tuple.map_or(portless, |tuple| Key::new(&tuple, arrival.link));
         match tables.network.ipsec.expects(&key, tables.link_index(arrival.link).unwrap_or(0))? {
+            // The kernel would refuse it too. If its policy is only too new for us, the reply would leave in the clear.
+            None if arrival.hook == Hook::Decrypted && !tables.network.ipsec.has_marked => Err(DropReason::HostPolicy),
             None => Ok(false),
             Some(_) if arrival.hook == Hook::Capture => Ok(true),
             Some(expected) if query.tunnel.is_some_and(|tunnel| expected.is_none_or(|it| it == tunnel)) => Ok(true),

@@ -66,6 +66,7 @@ pub(crate) struct Ipsec {
     forwarded: Policies,
     inbound: Policies,
     pub is_in_use: bool,
+    pub has_marked: bool,
 }
 
 impl Ipsec {
@@ -75,6 +76,7 @@ impl Ipsec {
             forwarded: Policies::new(&spec.forwarded, false),
             inbound: Policies::new(&spec.inbound, false),
             is_in_use: spec.by_peer().next().is_some(),
+            has_marked: spec.has_marked,
         }
     }
 

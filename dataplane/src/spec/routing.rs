@@ -99,6 +99,8 @@ pub struct IpsecSpec {
     pub outbound: Vec<IpsecPolicy>,
     pub forwarded: Vec<IpsecPolicy>,
     pub inbound: Vec<IpsecPolicy>,
+    /// Some policy that a mark selects may vouch for a decrypted packet.
+    pub has_marked: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

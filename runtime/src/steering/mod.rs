@@ -35,7 +35,7 @@ pub(crate) use self::samples::MAX_SNAP;
 pub use self::samples::Samples;
 pub(crate) use self::sockets::SocketPlace;
 pub use self::sockets::Sockets;
-use crate::{Bystanders, FlowMaps, features};
+use crate::{Bystanders, FlowMaps};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SteeringError {
@@ -125,7 +125,9 @@ impl Steering {
                 if let Some((_, made)) = made.into_iter().find(|(name, _)| map.name() == *name) {
                     map.reuse_fd(made.as_fd())?;
                 } else if map.name() == ".rodata.ipsec" {
-                    map.set_initial_value(&[features::has_ipsec().into()])?;
+                    let has_ipsec = libbpf_rs::ProgramType::SchedCls
+                        .is_helper_supported(libbpf_rs::libbpf_sys::BPF_FUNC_skb_get_xfrm_state);
+                    map.set_initial_value(&[has_ipsec.unwrap_or(false).into()])?;
                 } else if let Some(maps) = maps {
                     KernelPath::prepare(&mut map, maps, stripes)?;
                 }

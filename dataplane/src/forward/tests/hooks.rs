@@ -229,3 +229,22 @@ fn settled_flows_take_the_fast_path_whatever_happens_to_other_services() {
         assert!(g.worker.run(&tables, now, &batch).iter().all(|outcome| outcome.verdict == Verdict::Forwarded));
     });
 }
+
+#[test]
+fn a_decrypted_packet_needs_its_tunnels_policy_and_its_reply_one_that_encrypts() {
+    use crate::spec::{IpsecAction, IpsecPolicy, Selector, TunnelId};
+    in_both_families(|g| {
+        let (request, ipv6, peer) =
+            (udp(CLIENT, INGRESS_IP), g.family == Family::V6, Some(g.family.ip(*CLIENT.ip()).into()));
+        let policy =
+            |selector| IpsecPolicy { ipv6, selector, link: None, action: IpsecAction::Protect(Some(TunnelId(7))) };
+        g.send_by(Way::Decrypted(WAN, 7), &request).dropped(DropReason::HostPolicy);
+        g.configure(|host| host.ipsec.forwarded.push(policy(Selector { source: peer, ..Selector::default() })));
+        g.send_by(Way::Decrypted(WAN, 8), &request).dropped(DropReason::Spoofed);
+        g.send(&request).dropped(DropReason::Spoofed);
+        let talk = g.open_by(Way::Decrypted(WAN, 7), &request);
+        g.send(&talk.down()).dropped(DropReason::HostPolicy);
+        g.configure(|host| host.ipsec.outbound.push(policy(Selector { destination: peer, ..Selector::default() })));
+        assert_eq!(g.send(&talk.down()).forwarded().to, CLIENT);
+    });
+}
