@@ -11,7 +11,7 @@ use causeway_tools::doctor::CheckStatus::{self, Failure, Note, Warning};
 use causeway_tools::doctor::{self, Check};
 use serde_json::{Value, json};
 
-use crate::{assert_mentions, attach_foreign_xdp, in_host, parse};
+use crate::{attach_foreign_xdp, in_host, parse};
 
 /// Makes the host sound, and returns a config for it with `changes` made at the top level.
 fn gateway(host: &Netns, services: &[Service], changes: Value) -> Config {
@@ -54,7 +54,7 @@ fn a_sound_gateway_lacks_only_its_daemon() {
         let checks = without(&[CAP_SYS_ADMIN], || doctor::run(&config));
         let findings = checks.iter().filter(|check| check.status != CheckStatus::Ok);
         let findings = Vec::from_iter(findings.map(|check| (&*check.name, check.status)));
-        assert_eq!(findings, [("dpd", Warning), ("NetworkPolicy", Note)], "{checks:#?}");
+        assert_eq!(findings, [("dpd", Warning)], "{checks:#?}");
         expect(&checks, "interface lan", CheckStatus::Ok, &["native XDP", "MTU 1500"]);
         expect(&checks, "routes to backends", CheckStatus::Ok, &["all 2"]);
         let json = serde_json::to_value(&checks[0]).unwrap();
@@ -196,6 +196,6 @@ fn a_running_daemons_own_account_is_used() {
         expect(&checks, "interface lan", CheckStatus::Ok, &["xdp-copy", "it was asked for"]);
         expect(&checks, "interface wan", Failure, &["lower the MTU"]);
         expect(&checks, "ports", CheckStatus::Ok, &[]);
-        assert_mentions(&checks.last().unwrap().detail, &["NetworkPolicy"]);
+        expect(&checks, "firewall", CheckStatus::Ok, &["no netfilter chain"]);
     });
 }
