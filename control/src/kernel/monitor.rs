@@ -35,8 +35,9 @@ const ROUTE_GROUPS: [u32; 12] = [
     libc::RTNLGRP_IPV6_NETCONF,
     RTNLGRP_NEXTHOP,
 ];
-/// The most datagrams read in one go, so that a storm of changes cannot hold up the control thread.
-const DRAIN_LIMIT: usize = 1024;
+/// The most datagrams read in one go, so that a storm of changes cannot hold up the control thread. It is about what the
+/// queue holds: with fewer, the links of a burst of pods would be served while their routes still waited.
+const DRAIN_LIMIT: usize = 1 << 16;
 const DATAGRAM_CAPACITY: usize = 32 * 1024;
 /// Room for some 70,000 events, which costs memory only while they wait.
 const QUEUE_BYTES: usize = 32 << 20;

@@ -127,8 +127,9 @@ impl Mirror {
     fn set_link(&mut self, index: u32, state: Option<LinkState>) {
         let (old, new) = (self.surroundings.links.remove(&index), state.unwrap_or_default());
         self.surroundings.links.extend(state.map(|state| (index, state)));
+        // A listing may have had the routes of a link that was made after the links were listed.
+        self.has_stale_ways |= old != state;
         let Some(old) = old.filter(|&old| Some(old) != state) else { return };
-        self.has_stale_ways = true;
         self.has_stale_rules |= old.group != new.group;
         if !new.has_carrier {
             self.remove_objects(|_, object| matches!(object, Object::One(hop) if hop.spec.link == index));
