@@ -190,22 +190,29 @@ fn service() -> ServiceSpec {
     ServiceSpec { ports: Family::BOTH.map(port).into(), forwarding: Some(Forwarding::Nat), ..bare }
 }
 
-/// The program's return value, and the frame as it left it.
-fn run(program: &Program, frame: &[u8]) -> (u32, Vec<u8>) {
-    let mut out = vec![0; 2048];
+/// The program's return value, and the frame as it left it. With an empty `context` the kernel makes one up.
+fn try_run(program: &Program, frame: &[u8], context: &[u32], flags: u32) -> Result<(u32, Vec<u8>), Errno> {
+    let mut out = vec![0; 4096];
     let mut options = libbpf_sys::bpf_test_run_opts {
         sz: size_of::<libbpf_sys::bpf_test_run_opts>() as _,
         data_in: frame.as_ptr().cast(),
         data_size_in: frame.len() as u32,
         data_out: out.as_mut_ptr().cast(),
         data_size_out: out.len() as u32,
+        ctx_in: if context.is_empty() { std::ptr::null() } else { context.as_ptr().cast() },
+        ctx_size_in: size_of_val(context) as u32,
+        flags,
         ..Default::default()
     };
-    // SAFETY: the pointers and lengths describe `frame` and `out`, which outlive the call.
-    let status = unsafe { libbpf_sys::bpf_prog_test_run_opts(program.handle().0.as_raw_fd(), &mut options) };
-    assert_eq!(status, 0, "the kernel refused to run {frame:02x?}");
-    out.truncate(options.data_size_out as usize);
-    (options.retval, out)
+    // SAFETY: the pointers and lengths describe `frame`, `out` and `context`, which outlive the call.
+    match unsafe { libbpf_sys::bpf_prog_test_run_opts(program.handle().0.as_raw_fd(), &mut options) } {
+        0 => Ok((options.retval, out[..options.data_size_out as usize].to_vec())),
+        status => Err(Errno::from_raw(-status)),
+    }
+}
+
+fn run(program: &Program, frame: &[u8]) -> (u32, Vec<u8>) {
+    try_run(program, frame, &[], 0).unwrap_or_else(|error| panic!("the kernel refused to run {frame:02x?}: {error}"))
 }
 
 /// The least that the map of sockets accepts.

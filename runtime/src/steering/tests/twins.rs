@@ -237,24 +237,8 @@ impl Twins {
                 (&programs.egress, context.len())
             }
         };
-        let mut out = vec![0; 4096];
-        let mut options = libbpf_sys::bpf_test_run_opts {
-            sz: size_of::<libbpf_sys::bpf_test_run_opts>() as _,
-            data_in: frame.as_ptr().cast(),
-            data_size_in: frame.len() as u32,
-            data_out: out.as_mut_ptr().cast(),
-            data_size_out: out.len() as u32,
-            ctx_in: context.as_ptr().cast(),
-            ctx_size_in: 4 * words as u32,
-            flags: if self.checks_sums && !matches!(way, Way::Xdp(_)) { CHECK_SUM } else { 0 },
-            ..Default::default()
-        };
-        // SAFETY: the pointers and lengths describe `frame`, `out` and `context`, which outlive the call.
-        let run = || unsafe { libbpf_sys::bpf_prog_test_run_opts(program.handle().0.as_raw_fd(), &mut options) };
-        match self.host.enter(run) {
-            0 => Ok((options.retval, out[..options.data_size_out as usize].to_vec())),
-            status => Err(Errno::from_raw(-status)),
-        }
+        let flags = if self.checks_sums && !matches!(way, Way::Xdp(_)) { CHECK_SUM } else { 0 };
+        self.host.enter(|| try_run(program, frame, &context[..words], flags))
     }
 
     fn tallies(&self) -> Vec<(LinkId, Tally)> {
