@@ -1,4 +1,4 @@
-//! Draws the times per packet in a folder of benchmark figures as bar charts: `cargo bench --bench charts -- DIR`.
+//! Draws the times per packet and the rates in a folder of benchmark figures as bar charts: `cargo bench --bench charts -- DIR`.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -9,6 +9,12 @@ use serde::Deserialize;
 const WIDTH: f64 = 760.0;
 const LABELS: f64 = 90.0;
 const BAR: f64 = 18.0;
+/// Each one's benchmark, the peer that it needs, the unit of its rows, and its title.
+const CHARTS: [(&str, &str, &str, &str); 3] = [
+    ("end-to-end", "VPP", "Mpps", "Between two memif ports: millions of packets a second on one core"),
+    ("pipeline", "VPP", "ns", "The pipeline: nanoseconds per packet, less is better"),
+    ("wire", "kube-proxy", "ns", "CPU time on veth: nanoseconds per packet, less is better"),
+];
 
 #[derive(Deserialize)]
 struct Row {
@@ -23,10 +29,10 @@ fn main() -> Result<()> {
         println!("SKIPPED: the charts; give the folder that scripts/bench wrote");
         return Ok(());
     };
-    for (part, peer, title) in [("pipeline", "VPP", "The pipeline"), ("wire", "kube-proxy", "CPU time on veth")] {
+    for (part, peer, unit, title) in CHARTS {
         let Ok(figures) = std::fs::read(Path::new(&dir).join(part).with_extension("json")) else { continue };
         let rows: Vec<Row> =
-            serde_json::from_slice::<Vec<Row>>(&figures)?.into_iter().filter(|row| row.unit == "ns").collect();
+            serde_json::from_slice::<Vec<Row>>(&figures)?.into_iter().filter(|row| row.unit == unit).collect();
         let has_peer = |group: &&[Row]| group.iter().any(|row| row.contender == peer);
         let groups: Vec<&[Row]> = rows.chunk_by(|a, b| a.name == b.name).filter(has_peer).collect();
         if groups.is_empty() {
@@ -34,7 +40,7 @@ fn main() -> Result<()> {
             continue;
         }
         let path = Path::new(&dir).join(part).with_extension("svg");
-        std::fs::write(&path, draw(&format!("{title}: nanoseconds per packet, less is better"), &groups)?)?;
+        std::fs::write(&path, draw(title, &groups)?)?;
         println!("drew {}", path.display());
     }
     Ok(())
@@ -52,10 +58,11 @@ fn draw(title: &str, groups: &[&[Row]]) -> Result<String> {
         for row in *group {
             y += BAR;
             let (length, top) = (row.value / longest * (WIDTH - LABELS - 60.0), y - 12.0);
+            let decimals = usize::from(row.unit != "ns");
             let colour = if row.contender == "causeway" { "#1a7f5a" } else { "#9aa3ad" };
             writeln!(body, r#"<text x="10" y="{y:.0}">{}</text>"#, escape(&row.contender))?;
             writeln!(body, r#"<rect x="{LABELS}" y="{top:.0}" width="{length:.1}" height="14" fill="{colour}"/>"#)?;
-            writeln!(body, r#"<text x="{:.0}" y="{y:.0}">{:.0}</text>"#, LABELS + length + 6.0, row.value)?;
+            writeln!(body, r#"<text x="{:.0}" y="{y:.0}">{:.decimals$}</text>"#, LABELS + length + 6.0, row.value)?;
         }
     }
     Ok(format!(

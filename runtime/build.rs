@@ -1,5 +1,5 @@
 //! Compiles the steering programs, which are embedded in the binary, with a header made from the dataplane's layout.
-//! Rust has no stable BPF target.
+//! Rust has no stable BPF target. With the feature `dpdk` it also compiles the shim for that, and links DPDK.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -29,4 +29,29 @@ fn main() {
         .status()
         .unwrap_or_else(|error| panic!("cannot run {clang}: {error}; install clang, or name it in CLANG"));
     assert!(status.success(), "{clang} could not compile bpf/steering.c");
+    #[cfg(feature = "dpdk")]
+    link_dpdk();
+}
+
+/// DPDK's headers need all of its compiler flags, of which the `pkg-config` crate gives only some.
+#[cfg(feature = "dpdk")]
+fn link_dpdk() {
+    const SHIM: &str = "src/port/dpdk/shim.c";
+    println!("cargo::rerun-if-changed={SHIM}");
+    let ask = |question: &str| match Command::new("pkg-config").args([question, "libdpdk"]).output() {
+        Ok(answer) if answer.status.success() => String::from_utf8_lossy(&answer.stdout).into_owned(),
+        _ => panic!("the feature `dpdk` needs DPDK 22.11 or later; install libdpdk-dev and pkg-config"),
+    };
+    let mut shim = cc::Build::new();
+    shim.file(SHIM)
+        .opt_level(2)
+        .flag("-Wno-unused-parameter")
+        .flags(ask("--cflags").split_whitespace())
+        .compile("shim");
+    println!("cargo::rustc-link-search={}", ask("--variable=libdir").trim());
+    ["eal", "ethdev", "mbuf", "mempool"].iter().for_each(|library| println!("cargo::rustc-link-lib=rte_{library}"));
+    // Later releases have their log in a library of its own.
+    if ask("--libs").contains("-lrte_log ") {
+        println!("cargo::rustc-link-lib=rte_log");
+    }
 }

@@ -3,6 +3,7 @@
 //! The machine may be noisy, so every comparison alternates its two sides and sets best against best.
 
 mod floor;
+mod live;
 mod memory;
 mod replayed;
 mod replicated;
@@ -11,7 +12,10 @@ mod replicated;
 mod report;
 mod rig;
 mod scaling;
+#[expect(dead_code, reason = "the end-to-end benchmark uses the rest")]
+#[path = "../vpp/mod.rs"]
 mod vpp;
+#[path = "../workload/mod.rs"]
 mod workload;
 
 use std::path::PathBuf;
@@ -31,8 +35,8 @@ struct Options {
     /// How often each contender runs
     #[arg(long, default_value_t = 6)]
     rounds: u32,
-    /// Run only the replays, or only the harder conditions
-    #[arg(long, value_parser = ["replay", "scaling"])]
+    /// Run only the replays, only a live worker's conditions, or only the harder conditions
+    #[arg(long, value_parser = ["replay", "live", "scaling"])]
     only: Option<String>,
     /// Also write the figures to this file
     #[arg(long)]
@@ -45,10 +49,14 @@ struct Options {
 fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     let (mut report, flows) = (Report::default(), if options.quick { 100_000 } else { 1_000_000 });
-    if options.only.as_deref() != Some("scaling") {
+    let is_wanted = |part| options.only.as_deref().is_none_or(|only| only == part);
+    if is_wanted("replay") {
         replayed::run(&mut report, options.vpp.as_deref(), flows, options.rounds)?;
     }
-    if options.only.as_deref() != Some("replay") {
+    if is_wanted("live") {
+        live::run(&mut report, flows, 2 * options.rounds);
+    }
+    if is_wanted("scaling") {
         scaling::established_flows(&mut report, flows, 4 * options.rounds);
         scaling::new_flows(&mut report, flows);
         replicated::run(&mut report, flows)?;

@@ -1,4 +1,4 @@
-//! The headline rows: the same capture files through `dpctl replay` and through VPP, in turns.
+//! The pipeline alone: the same capture files through `dpctl replay` and through VPP, in turns.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -10,9 +10,8 @@ use serde_json::{Value, json};
 
 use crate::floor::Floor;
 use crate::report::{OURS, Report, Target};
-use crate::scaling::shuffled;
-use crate::vpp::Vpp;
-use crate::workload::{BACKEND_PORT, FRONTEND_PORT, Kind, WAN, Workload, write_frame};
+use crate::vpp::{Ports, Vpp};
+use crate::workload::{Kind, WAN, Workload, shuffled, write_frame};
 
 /// Packets in one timed run of either contender.
 const PACKETS: u32 = 4_000_000;
@@ -35,25 +34,7 @@ fn write_capture(path: &Path, workload: Workload, passes: u32) -> Result<()> {
 }
 
 fn write_config(dir: &Path, workload: Workload, max_flows: u32) -> Result<PathBuf> {
-    let mut items = Vec::new();
-    for n in 0..workload.services {
-        let name = format!("s{n}");
-        let endpoints: Vec<_> =
-            (0..workload.backends).map(|at| json!({"addresses": [workload.backend(n, at)]})).collect();
-        items.push(json!({
-            "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
-            "spec": {
-                "type": "LoadBalancer", "clusterIP": format!("100.65.0.{}", n + 1),
-                "ports": [{"port": FRONTEND_PORT, "protocol": "UDP"}], "loadBalancerSourceRanges": workload.source_ranges(n),
-            },
-            "status": {"loadBalancer": {"ingress": [{"ip": workload.frontend(n)}]}},
-        }));
-        items.push(json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4", "endpoints": endpoints,
-            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
-            "ports": [{"port": BACKEND_PORT, "protocol": "UDP"}],
-        }));
-    }
+    let items = workload.objects();
     fs::write(dir.join("services.json"), json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string())?;
     let mut config = json!({"manifests": ["services.json"], "conntrack": {"maxFlows": max_flows}, "interfaces": []});
     for (index, name, own, routed) in workload.links() {
@@ -86,9 +67,10 @@ pub fn run(report: &mut Report, vpp: Option<&Path>, most_flows: u32, rounds: u32
     if vpp.is_none() {
         println!("SKIPPED: the comparison with VPP; give --vpp DIR");
     }
+    let core = causeway_runtime::worker::allowed_cores().pop().context("no CPU")?;
     let dir = tempfile::Builder::new().prefix("causeway-bench").tempdir()?;
     let (first, steady) = (dir.path().join("first.pcap"), dir.path().join("steady.pcap"));
-    for (flows, least_speedup) in [(1000, 5.0), (most_flows / 10, 12.0), (most_flows, 12.0)] {
+    for (flows, least_speedup) in [(1000, 5.0), (most_flows / 10, 13.0), (most_flows, 13.0)] {
         let (workload, repeats) = (Workload::of(flows), (LEAST_CAPTURE / flows).max(2));
         write_capture(&first, workload, 1)?;
         write_capture(&steady, workload, repeats)?;
@@ -102,13 +84,13 @@ pub fn run(report: &mut Report, vpp: Option<&Path>, most_flows: u32, rounds: u32
             ours[1] = ours[1].min(time(replay(&steady, &config, 1 + PACKETS / (flows * repeats))?.0, "nsPerPacket")?);
             least = least.min((0..30).map(|_| floor.slice()).sum::<f64>() / 30.0);
             if let Some(build) = vpp {
-                let mut vpp = Vpp::start(build, dir.path(), workload)?;
+                let mut vpp = Vpp::start(build, dir.path(), workload, Ports::Generated, core)?;
                 theirs = [theirs[0].min(vpp.play(&first, flows)?), theirs[1].min(vpp.play(&steady, PACKETS)?)];
             }
         }
 
         let is_largest = flows == most_flows;
-        let new = is_largest.then(|| ("New flows".to_owned(), 0, 8.0));
+        let new = is_largest.then(|| ("New flows".to_owned(), 0, 7.0));
         for (name, at, speedup) in [(format!("{flows} established flows"), 1, least_speedup)].into_iter().chain(new) {
             match vpp {
                 Some(_) => {

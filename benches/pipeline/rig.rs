@@ -25,6 +25,30 @@ pub fn memory(bytes: usize) -> std::io::Result<Mapping> {
     Ok(mapping)
 }
 
+/// As `memory`, on the ordinary pages that a BPF map has.
+#[expect(unsafe_code)]
+fn small_pages(bytes: usize) -> std::io::Result<Mapping> {
+    let mapping = Mapping::anonymous(bytes)?;
+    // SAFETY: the range is the mapping, whose content this advice does not change.
+    unsafe { libc::madvise(mapping.words().as_ptr().cast_mut().cast(), bytes, libc::MADV_NOHUGEPAGE) };
+    mapping.words().iter().step_by(512).for_each(|word| word.store(0, Ordering::SeqCst));
+    Ok(mapping)
+}
+
+/// How the frames and the table lie in memory.
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub batch: usize,
+    /// From the start of one frame to that of the next, in bytes.
+    pub spacing: usize,
+    pub has_huge_index: bool,
+    pub has_huge_records: bool,
+}
+
+impl Setting {
+    pub const REPLAY: Self = Self { batch: MAX_BATCH, spacing: 64, has_huge_index: true, has_huge_records: true };
+}
+
 /// One packet: its ends, what it is, and the link that it comes in on.
 pub type Packet = ((SocketAddr, SocketAddr), Kind, u32);
 
@@ -34,6 +58,7 @@ pub struct Rig {
     pub tables: Tables,
     pub clock: Duration,
     pipeline: Pipeline,
+    setting: Setting,
     buffers: Vec<Buffer>,
     random: u64,
 }
@@ -41,8 +66,14 @@ pub struct Rig {
 impl Rig {
     /// Also gives the builder of its tables, for changing them.
     pub fn new(workload: Workload, max_flows: u32) -> (Self, TablesBuilder) {
+        Self::with(Setting::REPLAY, workload, max_flows)
+    }
+
+    pub fn with(setting: Setting, workload: Workload, max_flows: u32) -> (Self, TablesBuilder) {
         let size = TableSize::new(max_flows as usize);
-        let storage = Storage::allocate(size, memory).expect("memory for the flow table");
+        let pages = |are_huge| if are_huge { memory } else { small_pages };
+        let mut storage = Storage::allocate(size, pages(setting.has_huge_records)).expect("memory for the flow table");
+        storage.index = Box::new(pages(setting.has_huge_index)(size.index * TableSize::LINE_BYTES).expect("an index"));
         let table = Arc::new(FlowTable::new(size, HashKey::fixed(), storage));
         let (network, policy) = workload.network();
         table.count_clients(&policy.limits, memory).expect("memory for the counts");
@@ -62,17 +93,22 @@ impl Rig {
         let services = (0..workload.services).map(|n| workload.service(n, 0..workload.backends));
         builder.set_services(services.map(|service| (service.name.clone(), Some(service))));
         builder.set_readiness(Readiness::Synced);
-        (Self::on(workload, table, builder.tables().clone()), builder)
+        (Self::on(setting, workload, table, builder.tables().clone()), builder)
     }
 
-    fn on(workload: Workload, table: Arc<FlowTable>, tables: Tables) -> Self {
-        let (pipeline, buffers) = (Pipeline::new(table.clone()), vec![Buffer([0; 64]); MAX_BATCH]);
-        Self { workload, table, tables, clock: Duration::from_secs(1000), pipeline, buffers, random: 0 }
+    fn on(setting: Setting, workload: Workload, table: Arc<FlowTable>, tables: Tables) -> Self {
+        let (pipeline, buffers) =
+            (Pipeline::new(table.clone()), vec![Buffer([0; 64]); setting.batch * setting.spacing / 64]);
+        Self { workload, table, tables, clock: Duration::from_secs(1000), pipeline, setting, buffers, random: 0 }
     }
 
     /// Another worker on the same table.
     pub fn second_worker(&self) -> Self {
-        Self { clock: self.clock, random: 1 << 40, ..Self::on(self.workload, self.table.clone(), self.tables.clone()) }
+        Self {
+            clock: self.clock,
+            random: 1 << 40,
+            ..Self::on(self.setting, self.workload, self.table.clone(), self.tables.clone())
+        }
     }
 
     pub fn tally(&self) -> Tally {
@@ -82,8 +118,8 @@ impl Rig {
     /// Runs `count` packets, shows each frame that results to `left`, and returns the nanoseconds per packet.
     pub fn run(&mut self, count: u32, mut packet: impl FnMut(u32) -> Packet, mut left: impl FnMut(&Frame<'_>)) -> f64 {
         let (now, mut timed) = (Tick::at(self.clock), Duration::ZERO);
-        for first in (0..count).step_by(MAX_BATCH) {
-            let mut frames: Vec<_> = (self.buffers.iter_mut().zip(first..count))
+        for first in (0..count).step_by(self.setting.batch) {
+            let mut frames: Vec<_> = (self.buffers.iter_mut().step_by(self.setting.spacing / 64).zip(first..count))
                 .map(|(Buffer(bytes), n)| {
                     let (ends, kind, link) = packet(n);
                     let len = write_frame(bytes, ends, kind);

@@ -8,7 +8,7 @@ use causeway_dataplane::spec::Protocol;
 use crate::floor::Floor;
 use crate::report::{OURS, Report, Target};
 use crate::rig::{Rig, SLICE};
-use crate::workload::{Kind, PODS, WAN, Workload, mix};
+use crate::workload::{Kind, PODS, WAN, Workload, mix, shuffled};
 
 const UDP: [Kind; 3] = [Kind::Udp; 3];
 
@@ -209,17 +209,4 @@ pub fn new_flows(report: &mut Report, flows: u32) {
         slices.iter().map(|slice| slice.2).sum::<u64>() as f64 / f64::from(flows),
         "tables",
     );
-}
-
-/// A permutation of `0..len`.
-pub fn shuffled(n: u32, len: u32) -> u32 {
-    let bits = len.next_power_of_two().trailing_zeros();
-    let round = |x: u32| {
-        let x = x.wrapping_mul(0x9e37_79b1).wrapping_add(12345) & ((1 << bits) - 1);
-        x ^ x >> (bits / 2 + 1)
-    };
-    std::iter::successors(Some(n), |&x| Some(round(round(x))))
-        .skip(1)
-        .find(|&x| x < len)
-        .expect("a cycle returns to its start")
 }

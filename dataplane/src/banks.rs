@@ -112,7 +112,7 @@ impl Banks {
         for (id, link) in tables.network.links() {
             let fields = placed(link.index.into(), LINK_INDEX)
                 | placed(link.mtu.into(), LINK_MTU)
-                | flag(link.is_zero_copy, LINK_ZERO_COPY)
+                | flag(link.is_uncarried, LINK_UNCARRIED)
                 | flag(link.is_virtual, LINK_VIRTUAL)
                 | flag(link.kind == Some(LinkKind::Tunnel), LINK_TUNNEL)
                 | flag(self.xdp_senders.contains(&link.index), LINK_SENDS_XDP);

@@ -100,6 +100,16 @@ impl Outcome {
         Self { run_key: RunKey::new(verdict, OutPort::NOWHERE, 1, false), len: 0, counted_as: 0 }
     }
 
+    /// For a frame of a DPDK device that is left to the kernel. Like all that the programs leave to it, it is not counted.
+    pub(crate) fn unclaimed() -> Self {
+        Self { run_key: RunKey::new(Verdict::Held, OutPort::NOWHERE, 0, false), len: 0, counted_as: 0 }
+    }
+
+    #[inline(always)]
+    pub fn is_unclaimed(&self) -> bool {
+        self.run_key == Self::unclaimed().run_key
+    }
+
     #[inline]
     pub(crate) fn dropped(reason: DropReason, service: ServiceId) -> Self {
         Self { counted_as: service.0.into(), ..Self::unsent(Verdict::Dropped(reason)) }

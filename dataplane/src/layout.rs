@@ -149,7 +149,7 @@ shared! {
     LINK_INDEX: u64 = bits(0, 32);
     LINK_MTU: u64 = bits(32, 16);
     /// All that comes in by it is left to the workers.
-    LINK_ZERO_COPY: u64 = bits(48, 1);
+    LINK_UNCARRIED: u64 = bits(48, 1);
     LINK_VIRTUAL: u64 = bits(49, 1);
     LINK_TUNNEL: u64 = bits(50, 1);
     LINK_SENDS_XDP: u64 = bits(51, 1);

@@ -3,13 +3,13 @@
 //! | Need | Look at |
 //! |---|---|
 //! | A host, and commands or closures inside it | [`Netns`], [`Process`] |
-//! | Links between hosts | [`Veth`], [`bridge`], [`vxlan`], [`OpenVpn`], [`WireGuard`] |
+//! | Links between hosts | [`Veth`], [`bridge`], [`vxlan`], [`OpenVpn`], [`WireGuard`], [`MemifCable`] |
 //! | The standard network and its addresses | [`Topology`], [`plan`] |
 //! | A network for two gateways | [`FleetTopology`], [`routers`] |
 //! | A machine with a stock kernel and emulated NICs | [`Guest`] |
 //! | The gateway under test, and its yardstick | [`Dpd`], [`KubeProxy`] |
 //! | Kubernetes | [`ApiServer`], [`Service`], [`Endpoint`] |
-//! | Traffic | [`Server`], [`Client`], [`Crowd`], [`Tap`], [`RawSocket`] |
+//! | Traffic | [`Server`], [`Client`], [`Crowd`], [`Tap`], [`RawSocket`], [`Memif`] |
 //! | Somebody else's BPF program, or fewer privileges | [`StubProgram`], [`capabilities`] |
 //! | Waiting | [`eventually`], [`wait_for`] |
 //!
@@ -37,6 +37,7 @@ mod guest;
 pub mod http;
 mod keys;
 mod kube;
+mod memif;
 mod netns;
 mod peer;
 pub mod plan;
@@ -54,6 +55,7 @@ pub use dpd::Dpd;
 pub use fleet::FleetTopology;
 pub use guest::{Guest, Linux, Model, Nic};
 pub use kube::{Access, ApiServer, Endpoint, KubeProxy, Role, Service, node};
+pub use memif::{Memif, MemifCable};
 pub use netns::Netns;
 pub use peer::{Answer, Client, Conversation, Crowd, Outcome, Protocol, RawSocket, Server, Tap, sctp};
 pub use process::{Process, built_program, output_of};

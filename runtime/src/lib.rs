@@ -11,7 +11,7 @@
 //! | `pins`, `lines` | what is kept in bpffs, and arrays shared with the programs |
 //! | `bystanders`, `tallies`, `flow_maps` | the connections that are not ours, the flows' counts, and the flows, in such arrays |
 //! | `steering` | loads the programs in `bpf/`, and tells them what is ours and how to forward open flows |
-//! | `port` | the trait by which a worker receives and sends, over AF_XDP and packet sockets |
+//! | `port` | the trait by which a worker receives and sends, over AF_XDP, packet sockets and DPDK |
 //! | `features` | what the kernel has of all this |
 //! | `worker` | the pinned threads that take frames from the ports, through the pipeline, and back |
 //! | `state` | the state directory: what outlives the process |
@@ -36,8 +36,8 @@ pub mod worker;
 pub use bystanders::Bystanders;
 pub use flow_maps::FlowMaps;
 pub use mapping::Mapping;
-pub use port::FrameSize;
 pub use port::xsk::SocketDrops;
+pub use port::{FrameSize, dpdk};
 pub use raw_socket::{link_address, set_option};
 pub use rcu::Publisher;
 pub use reports::Reports;

@@ -38,6 +38,19 @@ fn a_wrong_config_is_named_with_its_line() {
     assert_refused_cleanly(&net.gateway, dpd.command(), &["causeway.yaml:3", "schema", "scheme"]);
 }
 
+#[cfg(not(feature = "dpdk"))]
+#[test]
+fn a_build_without_dpdk_says_what_to_install() {
+    let host = Netns::new("gateway");
+    let config =
+        "manifests: [services/]\ninterfaces: [{name: wan, scheme: internal, attach: dpdk, device: net_memif0}]\n";
+    let dpd = Dpd::from_yaml(&host, config);
+    assert_refused_cleanly(&host, dpd.command(), &["wan", "libdpdk-dev", "--features dpdk"]);
+    let mut check = dpd.command();
+    check.arg("--check");
+    assert_refused_cleanly(&host, check, &["libdpdk-dev"]);
+}
+
 #[test]
 fn a_config_none_of_whose_interfaces_exists_is_refused() {
     let net = Topology::new();

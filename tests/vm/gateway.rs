@@ -52,7 +52,8 @@ impl Gateway {
     /// Installs the package, and gives it these objects as manifests.
     pub fn install(&self, objects: &[Value]) {
         std::fs::copy(package(1), self.share().join("causeway.deb")).unwrap();
-        self.sh("dpkg --install /share/causeway.deb");
+        let leniency = if cfg!(feature = "dpdk") { "--force-depends" } else { "" };
+        self.sh(&format!("dpkg --install {leniency} /share/causeway.deb"));
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
         self.write("/etc/causeway/services.json", &list.to_string());
     }

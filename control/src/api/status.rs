@@ -151,6 +151,7 @@ pub enum Attachment {
     XdpCopy,
     /// Through the host port.
     Tc,
+    Dpdk,
     /// It is listed, but does not exist now.
     Absent,
     Failed,

@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use causeway_dataplane::spec::{Scheme, ZoneSpec};
+use causeway_runtime::dpdk::MOST_DEVICES;
 
 use super::error::{Fault, likely_meant, quoted};
 use super::field::Field;
-use super::{ApiAccess, Config, ZoneConfig, find_interface, name_matches};
+use super::{ApiAccess, Attach, Config, ZoneConfig, find_interface, name_matches};
 
 pub(super) const AN_INTERFACE: &str = "`interfaces: [{name: eth0, scheme: internal}]`";
 
@@ -17,6 +18,7 @@ type Checked = Result<(), Fault>;
 pub(super) fn all(config: &Config, root: &Field) -> Checked {
     let checks = [
         interfaces,
+        devices,
         restrictions,
         zones,
         clients,
@@ -69,6 +71,28 @@ fn interfaces(config: &Config, root: &Field) -> Checked {
                         remove it, or write `scheme: internet-facing`";
             fault("internalSources", text)
         })?;
+    }
+    Ok(())
+}
+
+fn devices(config: &Config, root: &Field) -> Checked {
+    let mut owners = BTreeMap::new();
+    for (interface, field) in config.interfaces.iter().zip(root.at("interfaces").items()) {
+        let fault = |key, text: &str| field.at(key).fault(format!("interface {} {text}", quoted(&interface.name)));
+        let Some(device) = &interface.device else {
+            let text = "has `attach: dpdk` and no `device`; add a PCI address, or a virtual device such as net_memif0";
+            ensure(interface.attach != Attach::Dpdk, || fault("attach", text))?;
+            continue;
+        };
+        ensure(interface.attach == Attach::Dpdk, || {
+            fault("device", "has a `device`; add `attach: dpdk`, or remove it")
+        })?;
+        ensure(!interface.is_pattern(), || fault("name", "is a pattern, and a device takes one name; write that"))?;
+        if let Some(other) = owners.insert(&device.name, &interface.name) {
+            return Err(fault("device", &format!("has the same device as {}; give each its own", quoted(other))));
+        }
+        let text = format!("is one more than the {MOST_DEVICES} that can have `attach: dpdk`; serve it in another way");
+        ensure(owners.len() <= MOST_DEVICES, || fault("attach", &text))?;
     }
     Ok(())
 }

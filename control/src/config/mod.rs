@@ -6,6 +6,7 @@
 
 mod access;
 mod check;
+mod device;
 pub(crate) mod error;
 pub(crate) mod field;
 mod fleet;
@@ -26,11 +27,12 @@ use smart_default::SmartDefault;
 use wildmatch::WildMatch;
 
 pub use access::{AccessConfig, ClientsConfig, ZoneConfig, parse_client_name};
+pub use device::DeviceConfig;
 pub use error::ConfigError;
 pub use fleet::{AnnounceConfig, BgpConfig, FleetConfig, LeaseConfig, PoolConfig, ProbeConfig, ReplicationConfig};
 use spelling::{
-    Address, BindAddress, Collector, Interface, Kubeconfig, LinkAddress, LogLevel, NodeName, Number, OneInterface,
-    PortSpan, Range, Size, Timeout,
+    Address, BindAddress, Collector, Device, Interface, Kubeconfig, LinkAddress, LogLevel, NodeName, Number,
+    OneInterface, PortSpan, Range, Size, Timeout,
 };
 pub use spelling::{is_mistyped_range, parse_prefix, parse_time};
 
@@ -138,6 +140,9 @@ pub struct InterfaceConfig {
     pub snat_addresses: Vec<IpAddr>,
     #[serde(default)]
     pub attach: Attach,
+    /// Given just if `attach` is `Dpdk`.
+    #[serde(default, with = "As::<Option<Device>>")]
+    pub device: Option<DeviceConfig>,
     #[serde(default)]
     pub reverse_path: ReversePath,
 }
@@ -164,6 +169,7 @@ pub enum Attach {
     Xdp,
     ZeroCopy,
     Tc,
+    Dpdk,
 }
 
 /// Whether the route back to a source must leave by the interface that its packet came in on.
@@ -338,6 +344,11 @@ impl Config {
     /// The first entry that matches the link `name`. No pattern matches loopback or the host port.
     pub fn interface(&self, name: &str) -> Option<&InterfaceConfig> {
         find_interface(&self.interfaces, name).filter(|_| !matches!(name, "lo" | "causeway0" | "causeway1"))
+    }
+
+    /// The interfaces that stand for DPDK devices, each by its name.
+    pub fn devices(&self) -> impl Iterator<Item = (&str, &DeviceConfig)> {
+        self.interfaces.iter().filter_map(|interface| Some((interface.name.as_str(), interface.device.as_ref()?)))
     }
 }
 

@@ -12,7 +12,7 @@ use serde::de::{Error, Visitor};
 use serde_with::DeserializeAs;
 
 use super::yaml::integer;
-use super::{ApiAccess, is_pattern, parse_client_name};
+use super::{ApiAccess, DeviceConfig, is_pattern, parse_client_name};
 
 /// Parses a scalar without the spaces around it. The function's error is what to write instead.
 struct Parser<T>(fn(&str) -> Result<T, String>);
@@ -91,6 +91,7 @@ fn is_label(text: &str, signs: &str) -> bool {
     text.chars().all(|c| c.is_ascii_alphanumeric() || signs.contains(c))
 }
 
+spelling!(Device -> DeviceConfig, DeviceConfig::parse);
 spelling!(Interface -> String, interface);
 spelling!(OneInterface -> String, |text| {
     word(&interface(text)?, !is_pattern(text), "the name of one interface that the pattern stands for")

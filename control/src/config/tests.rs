@@ -83,6 +83,7 @@ offline: {tun0: {addresses: [10.8.0.1/24], routes: [0.0.0.0/0], mtu: 1400}}
         internal_sources: vec![],
         snat_addresses: vec![],
         attach: Attach::Auto,
+        device: None,
         reverse_path: ReversePath::Strict,
     };
     let nic = InterfaceConfig {
@@ -91,6 +92,7 @@ offline: {tun0: {addresses: [10.8.0.1/24], routes: [0.0.0.0/0], mtu: 1400}}
         internal_sources: vec![net("10.0.0.0/8")],
         snat_addresses: vec![ip("10.0.0.7")],
         attach: Attach::Tc,
+        device: None,
         reverse_path: ReversePath::Loose,
     };
     let timeouts = Timeouts {
@@ -199,6 +201,20 @@ fn the_api_server_is_used_unless_only_manifests_are_given() {
 }
 
 #[test]
+fn a_device_is_read_as_lspci_and_dpdk_write_it() {
+    for (written, arguments) in [
+        ("0000:00:04.0", "0000:00:04.0"),
+        ("00:04.0", "0000:00:04.0"),
+        ("3B:00.1", "0000:3b:00.1"),
+        ("net_memif0, role=server, id=1", "net_memif0,role=server,id=1"),
+    ] {
+        let config =
+            parse(&format!("interfaces:\n- name: e\n  scheme: internal\n  attach: dpdk\n  device: {written}")).unwrap();
+        assert_eq!(Vec::from_iter(config.devices().map(|(_, device)| device.arguments())), [arguments]);
+    }
+}
+
+#[test]
 fn each_mistake_is_named_with_its_line() {
     let pool = |addresses: &str| format!("fleet: {{pools: [{{name: a, scheme: internal, addresses: [{addresses}]}}]}}");
     let after_interfaces: &[(&str, &str)] = &[
@@ -285,6 +301,32 @@ fn each_mistake_is_named_with_its_line() {
         (
             "interfaces:\n- {name: e, scheme: internal, internalSources: [10.0.0.0/8]}",
             "2: interface \"e\" is internal for every source",
+        ),
+        (
+            "interfaces:\n- {name: e, scheme: internal, attach: dpdk}",
+            "2: interface \"e\" has `attach: dpdk` and no `device`",
+        ),
+        (
+            "interfaces:\n- {name: e, scheme: internal, device: net_memif0}",
+            "2: interface \"e\" has a `device`; add `attach",
+        ),
+        (
+            "interfaces:\n- {name: e, scheme: internal, attach: dpdk, device: eth0}",
+            "2: `interfaces.device` is \"eth0\"",
+        ),
+        ("interfaces:\n- {name: e, scheme: internal, attach: dpdk, device: '00:20.0'}", "2: `interfaces.device`"),
+        (
+            "interfaces:\n- {name: e, scheme: internal, attach: dpdk, device: 'net_memif0,server'}",
+            "2: `interfaces.device`",
+        ),
+        (
+            "interfaces:\n- {name: 'e*', scheme: internal, attach: dpdk, device: net_memif0}",
+            "2: interface \"e*\" is a pattern",
+        ),
+        (
+            "interfaces:\n- {name: a, scheme: internal, attach: dpdk, device: '0000:0b:00.1'}\n\
+             - {name: b, scheme: internal, attach: dpdk, device: 0B:00.1}",
+            "3: interface \"b\" has the same device as \"a\"",
         ),
     ];
     let cases = after_interfaces.iter().map(|&(text, start)| (format!("{LAN}{text}"), start));

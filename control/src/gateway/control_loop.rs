@@ -312,6 +312,7 @@ impl Gateway {
             self.notices.remind();
         }
         self.host.check_firewall(&mut self.datapath);
+        self.host.follow_devices(&mut self.datapath);
         if is_new_second {
             self.datapath.check();
             self.fleet.check(&self.host);

@@ -36,7 +36,7 @@ use causeway_runtime::state::{Document, NamespaceLock, StateDir};
 use tokio::task::LocalSet;
 
 use self::control_loop::Gateway;
-pub use self::error::GatewayError;
+pub use self::error::{GatewayError, check_build};
 use crate::api;
 use crate::config::Config;
 use crate::kernel::{self, Kernel};

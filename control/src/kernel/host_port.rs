@@ -119,8 +119,7 @@ impl Kernel {
             Ok(Some(ends)) => ends,
             Err(error) => return Err(error),
         };
-        let request = Request::new(libc::RTM_DELLINK, 0, &link_message(end.spec.index, Vec::new()));
-        tolerate(self.route.change(request), &[libc::ENODEV]).context(|| format!("delete {KERNEL_END}"))
+        self.remove_link(&end.spec)
     }
 
     /// Brings up a link of ours with no address and no neighbour discovery, but able to carry IPv6 routes.

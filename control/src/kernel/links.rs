@@ -9,9 +9,9 @@ use netlink_packet_core::Emitable;
 use netlink_packet_route::address::{AddressHeader, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkLayerType, LinkMessage};
 
-use super::error::{Context, Result};
+use super::error::{Context, Result, tolerate};
 use super::netlink::{FAMILIES, Request, address, attribute, number, text};
-use super::{Kernel, NoXdp};
+use super::{Kernel, NoXdp, stand_ins};
 
 const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_VRF_TABLE: u16 = 1;
@@ -43,6 +43,9 @@ pub struct LinkDetails {
     /// It has been set up, with or without a carrier.
     pub is_enabled: bool,
     pub xdp: Option<AttachedXdp>,
+    pub is_tap: bool,
+    /// A tap that `dpd` made for a DPDK device.
+    pub is_own_stand_in: bool,
 }
 
 /// An XDP program on a link, ours or not.
@@ -78,6 +81,11 @@ impl Kernel {
             Err(refusal) if refusal.is(libc::ENODEV) => Ok(None),
             other => other.map(Some).context(|| format!("read interface {name:?}")),
         }
+    }
+
+    pub fn remove_link(&self, link: &LinkSpec) -> Result<()> {
+        let request = Request::new(libc::RTM_DELLINK, 0, &link_message(link.index, Vec::new()));
+        tolerate(self.route.change(request), &[libc::ENODEV]).context(|| format!("delete {}", link.name))
     }
 
     pub(super) fn links_with_addresses(&self) -> Result<(Vec<LinkSpec>, BTreeMap<u32, LinkDetails>)> {
@@ -148,7 +156,11 @@ pub(super) fn parse_link(payload: &[u8]) -> Option<Link> {
         is_virtual: device.is_some() || kind == LinkKind::Loopback || paravirtual,
     };
     let lower = get(libc::IFLA_LINK).and_then(number).filter(|_| get(libc::IFLA_LINK_NETNSID).is_none());
+    let (alias, group) = (get(libc::IFLA_IFALIAS).map(text), get(libc::IFLA_GROUP).and_then(number).unwrap_or(0));
+    let is_tap = kind == LinkKind::Stacked && device.as_deref() == Some("tun");
     let details = LinkDetails {
+        is_tap,
+        is_own_stand_in: is_tap && alias.as_deref() == Some(stand_ins::ALIAS),
         ipvlan_parent: lower.filter(|_| device.as_deref() == Some("ipvlan")),
         vrf_table: (info(libc::IFLA_INFO_DATA).filter(|_| device.as_deref() == Some("vrf")))
             .and_then(|data| number(attribute(data, IFLA_VRF_TABLE)?)),
@@ -160,7 +172,6 @@ pub(super) fn parse_link(payload: &[u8]) -> Option<Link> {
         xdp: get(libc::IFLA_XDP).and_then(parse_xdp),
         ..LinkDetails::default()
     };
-    let (alias, group) = (get(libc::IFLA_IFALIAS).map(text), get(libc::IFLA_GROUP).and_then(number).unwrap_or(0));
     Some(Link { spec, details, flags: header.flags, alias, group, lower })
 }
 

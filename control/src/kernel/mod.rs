@@ -9,9 +9,10 @@
 //! | `xdp_choice`: which links are to have XDP | `closed`: the last frontends, from the boot until a start |
 //! | `firewall`: whether netfilter could refuse a flow | `firewall`: the rules by which it is asked |
 //! | `conntrack`: the connections that its own NAT carries | `conntrack`: those that we take over, and hand back |
+//! | `pci`: whether DPDK can have a device | `stand_ins`: the taps that stand for DPDK's devices |
 //!
-//! `netlink`, `nftables` and `ethtool` carry the requests. Calls are synchronous, and none needs `CAP_SYS_ADMIN`. Nothing
-//! reads `/sys`, which shows the network namespace of whoever mounted it. Links are named by their interface index.
+//! `netlink`, `nftables` and `ethtool` carry the requests. Calls are synchronous, and none needs `CAP_SYS_ADMIN`. Only
+//! `pci` reads `/sys`, which shows the network namespace of whoever mounted it. Links are named by their interface index.
 
 mod closed;
 mod conntrack;
@@ -32,11 +33,13 @@ mod netlink;
 mod nftables;
 mod own_programs;
 mod own_routes;
+mod pci;
 mod requirements;
 mod reserved_ports;
 mod routes;
 mod rules;
 mod sockets;
+mod stand_ins;
 pub mod sysctl;
 mod xdp_choice;
 
@@ -61,6 +64,7 @@ pub use lasting_rules::LastingRules;
 pub use links::{AttachedXdp, LinkDetails};
 pub use mirror::{Mirror, News};
 pub use monitor::{Changes, Monitor};
+pub use pci::{PciObstacle, pci_binding};
 pub use requirements::{check_capabilities, check_kernel, check_requirements};
 pub use sockets::HostSocket;
 pub use xdp_choice::NoXdp;
@@ -193,6 +197,7 @@ impl Kernel {
         steps.push(self.remove_lasting_rules());
         steps.push(self.survey_firewall(false).and_then(|survey| self.keep_last_accept(&survey, false)));
         Legacy::keep_last_accept(false);
+        steps.push(self.remove_stand_ins());
         steps.push(self.remove_host_port());
         steps.push(self.release_ports(state_dir));
         steps.into_iter().collect()

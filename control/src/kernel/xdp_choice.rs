@@ -21,6 +21,8 @@ pub enum NoXdp {
     Unlisted,
     #[error("`attach: tc` asks for it")]
     Asked,
+    #[error("its name is not free for DPDK")]
+    Dpdk,
     #[error("it is a tunnel, a bridge, or stacked on another link")]
     Stacked,
     #[error("it carries VLANs, which XDP may not tell apart")]
@@ -64,6 +66,7 @@ impl HostNetwork {
         match config.interface(&link.name).map(|interface| interface.attach) {
             None => Some(NoXdp::Unlisted),
             Some(Attach::Tc) => Some(NoXdp::Asked),
+            Some(Attach::Dpdk) => Some(NoXdp::Dpdk),
             _ if link.kind != LinkKind::Ethernet || details.master.is_some() => Some(NoXdp::Stacked),
             Some(Attach::Auto) if details.xdp_drawback.is_some() => details.xdp_drawback,
             Some(Attach::Auto) if is_contested => Some(NoXdp::Contested),

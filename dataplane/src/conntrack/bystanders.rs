@@ -48,6 +48,11 @@ impl Flows<'_> {
     pub fn answers_opener(&self, reply: &Tuple, now: Tick) -> bool {
         self.answers(reply, BYSTANDER_OPENER, now)
     }
+
+    /// The same, if the host itself has.
+    pub fn answers_host(&self, reply: &Tuple, now: Tick) -> bool {
+        self.answers(reply, BYSTANDER_OWN, now)
+    }
 }
 
 impl FlowTable {

@@ -142,7 +142,7 @@ pub fn is_carried(tables: &Tables, table: &FlowTable, flow: &PortableFlow) -> bo
     let holds = |direction| {
         let shortcut = record.shortcut(direction);
         let link = tables.network.link(LinkId::of(shortcut.arrival()));
-        shortcut.epoch() != 0 && shortcut.is_current(tables.stamps()) && link.is_some_and(|link| !link.is_zero_copy)
+        shortcut.epoch() != 0 && shortcut.is_current(tables.stamps()) && link.is_some_and(|link| !link.is_uncarried)
     };
     matches!(flow.protocol, Protocol::Tcp | Protocol::Udp)
         && Direction::BOTH.into_iter().filter(|&direction| found.meta.is_indexed(direction)).all(holds)

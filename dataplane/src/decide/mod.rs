@@ -109,7 +109,7 @@ enum Target<'a> {
 /// The kernel's firewall must see masqueraded packets first. They come back at the egress hook.
 #[inline]
 fn is_early(query: &Query<'_>, flow: &Flow, direction: Direction) -> bool {
-    matches!(query.arrival.hook, Hook::Ingress | Hook::Decrypted)
+    matches!(query.arrival.hook, Hook::Ingress | Hook::Device | Hook::Decrypted)
         && direction == Direction::Forward
         && flow.meta.has(Flags::EGRESS)
 }
@@ -187,6 +187,21 @@ impl<'c, 'a, O: Observer> Decider<'c, 'a, O> {
     /// Whether a datagram that begins with this fragment is ours.
     pub fn is_ours(&self, query: &Query<'_>) -> bool {
         self.flow_of(query).is_some() || self.target(query).is_some() || self.tftp_request(query).is_some()
+    }
+
+    /// Whether a packet that no program has seen is ours beyond doubt: whole TCP or UDP, with a flow or to a frontend.
+    pub fn is_surely_ours(&self, query: &Query<'_>) -> bool {
+        let is_plain = |tuple: &Tuple| matches!(tuple.protocol, Protocol::Tcp | Protocol::Udp);
+        query.tuple.filter(is_plain).filter(|_| query.packet.fragment.is_none()).is_some_and(|tuple| {
+            let frontend = self.context.tables.frontend(&tuple);
+            self.flow_of(query).is_some() || frontend.is_some_and(|frontend| !self.may_answer_host(&tuple, frontend))
+        })
+    }
+
+    /// A connection that the host opens may have a frontend's port as its own.
+    #[inline(always)]
+    fn may_answer_host(&self, tuple: &Tuple, frontend: &Frontend) -> bool {
+        !frontend.exclusive && self.context.flows.answers_host(tuple, self.context.now)
     }
 
     /// Whether a datagram between these addresses could be ours, whatever its ports.

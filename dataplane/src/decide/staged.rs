@@ -174,6 +174,7 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         let (tuple, _) = self.ends(candidate);
         let frontend = self.context.tables.fetched_frontend(&tuple, candidate.frontend_hint)?;
         frontend.port.prefetch();
+        expect(candidate.arrival.hook != Hook::Device || !self.decider().may_answer_host(&tuple, frontend))?;
         let client = self.context.tables.sender(tuple.src, candidate.arrival.link, false, Direction::Forward).ok()?;
         let back = self.context.tables.network.lookup(&Key::new(&tuple.reversed(), LinkId::HOST));
         expect(self.decider().is_on_path(&client, &back))?;

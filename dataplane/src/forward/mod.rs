@@ -181,7 +181,12 @@ impl General<'_> {
     #[inline(never)]
     fn process(&mut self, reassembly: &mut Reassembly, position: usize, frame: &mut Frame<'_>) {
         let (arrival, len) = (frame.arrival, frame.bytes.len());
-        frame.outcome = match Packet::from_frame(frame.bytes) {
+        let packet = Packet::from_frame(frame.bytes);
+        if arrival.hook == Hook::Device && !packet.is_some_and(|packet| self.claims(frame, packet)) {
+            frame.outcome = Outcome::unclaimed();
+            return;
+        }
+        frame.outcome = match packet {
             None => self.delivery(position).hand_back(frame.bytes, arrival),
             Some(packet) if packet.fragment.is_some() => reassembly.take(self, position, frame, &packet),
             Some(packet) => {
@@ -191,6 +196,12 @@ impl General<'_> {
         if frame.outcome.verdict() != Verdict::Forwarded && frame.outcome.len == 0 {
             frame.outcome.len = len as u32;
         }
+    }
+
+    /// All else that a DPDK device brings is for the programs on its tap to judge, as if XDP had passed it.
+    fn claims(&self, frame: &mut Frame<'_>, packet: Packet) -> bool {
+        let datagram = Datagram { frame: frame.bytes, packet, arrival: frame.arrival, pieces: None };
+        Decider::new(self.context, Counting(self.counters)).is_surely_ours(&datagram.query())
     }
 
     /// Goes on with a packet that the firewall has let through.

@@ -21,6 +21,8 @@ const INGRESS: usize = 8;
 pub(crate) enum Hook {
     /// XDP or tc ingress: the kernel has not seen the packet.
     Ingress,
+    /// A DPDK port: no program has seen the packet, so it may be anybody's.
+    Device,
     /// tc ingress again, now that the kernel has taken the packet out of an IPsec tunnel.
     Decrypted,
     /// tc egress: the kernel made or forwarded it.

@@ -21,10 +21,10 @@ const MOST_MARKS: usize = 32;
 /// How the gateway is attached to the kernel, by interface index.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Wiring {
-    /// Links on which the workers have AF_XDP sockets.
+    /// Links on which the workers have AF_XDP sockets or DPDK ports.
     pub direct: Vec<u32>,
-    /// Those of them that were asked to be in zero-copy.
-    pub zero_copy: Vec<u32>,
+    /// Those of them whose packets the programs leave to the workers: in zero-copy, or with DPDK.
+    pub uncarried: Vec<u32>,
     /// Links that have the tc hooks.
     pub hooked: Vec<u32>,
     /// The kernel's end of the host port. With none there is no kernel, and every link is direct.
@@ -109,7 +109,7 @@ impl Host<'_> {
                 () if wiring.hooked.contains(&spec.index) => Attachment::HostPort,
                 () => Attachment::Unhooked,
             },
-            is_zero_copy: wiring.zero_copy.contains(&spec.index),
+            is_uncarried: wiring.uncarried.contains(&spec.index),
             injections: [None; 2],
             addresses: spec.addresses.clone(),
             sources: [false, true].map(|v6| self.sources(spec, v6)),

@@ -136,7 +136,7 @@ pub(crate) struct Link {
     pub is_up: bool,
     pub is_virtual: bool,
     pub attachment: Attachment,
-    pub is_zero_copy: bool,
+    pub is_uncarried: bool,
     /// The hops on which the kernel receives a packet here: to deliver it, and to forward it.
     injections: [Option<HopId>; 2],
     pub addresses: Vec<IpNet>,

@@ -99,6 +99,11 @@ impl Tables {
         self.network.arrival(Hook::Ingress, self.network.link_id(index), LinkId::UNKNOWN)
     }
 
+    /// The arrival of a frame from the DPDK device for which the interface `index` stands.
+    pub fn device_arrival(&self, index: u32) -> Arrival {
+        self.network.arrival(Hook::Device, self.network.link_id(index), LinkId::UNKNOWN)
+    }
+
     /// The arrival of a frame from the host port, by its label.
     pub fn host_port_arrival(&self, frame: &[u8]) -> Arrival {
         self.network.labelled_arrival(frame)

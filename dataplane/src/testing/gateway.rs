@@ -17,6 +17,8 @@ use crate::*;
 pub enum Way {
     /// From this interface, by XDP if it has that and else by its ingress hook.
     In(u32),
+    /// From the DPDK device of this interface, unseen by any program.
+    Device(u32),
     /// It came out of the IPsec tunnel with the second number.
     Decrypted(u32, u32),
     /// The kernel forwarded it from the first interface, and it was about to leave by the second.
@@ -155,6 +157,7 @@ fn arrive(tables: &Tables, way: Way, frame: &mut [u8]) -> Arrival {
             return ends.map_or(arrival, |(source, destination)| tables.routed(arrival, source, destination));
         }
         Way::In(link @ (WAN | LAN | PODS)) => return tables.wire_arrival(link),
+        Way::Device(link) => return tables.device_arrival(link),
         Way::In(link) => (1, link, 0),
         Way::Decrypted(link, tunnel) => (crate::layout::HOOK_DECRYPTED, link, tunnel),
         Way::Routed(from, to) => (if to == LO { 3 } else { 2 }, from, to),

@@ -190,7 +190,7 @@ impl Default for Host {
             ..PolicySpec::default()
         };
         let (direct, hooked) = (vec![WAN, LAN, PODS], vec![WAN, LAN, PODS, TUN, BRIDGE]);
-        let wiring = Wiring { direct, zero_copy: Vec::new(), hooked, host_port: Some(HOST_PORT) };
+        let wiring = Wiring { direct, uncarried: Vec::new(), hooked, host_port: Some(HOST_PORT) };
         Self { network, policy, wiring, rules: Vec::new(), ipsec: IpsecSpec::default() }
     }
 }

@@ -50,7 +50,7 @@ fn built(part: &str) -> PathBuf {
     Path::new(&guests).join(part)
 }
 
-fn qemu(host: &Netns, linux: Linux) -> Command {
+fn qemu(host: &Netns, linux: Linux, has_iommu: bool) -> Command {
     let (root, disk) = (built("qemu"), built("disk/disk.img"));
     let kernel = built(["linux-6.1", "linux-6.12", "linux-newest"][linux as usize]);
     let libraries = root.join("usr/lib/x86_64-linux-gnu");
@@ -58,6 +58,10 @@ fn qemu(host: &Netns, linux: Linux) -> Command {
     command.arg("--library-path").arg(&libraries).arg(root.join("usr/bin/qemu-system-x86_64"));
     command.env("QEMU_MODULE_DIR", libraries.join("qemu"));
     command.arg("-L").arg(root.join("usr/share/qemu")).arg("-L").arg(root.join("usr/share/seabios"));
+    if has_iommu {
+        // It must come before the devices, and Debian's kernels use one that they find.
+        command.args(["-device", "intel-iommu,intremap=on,caching-mode=on"]);
+    }
     let machine = "-accel tcg,thread=multi -machine q35 -cpu Nehalem -smp 2 -m 2048 -nodefaults -display none \
                    -serial file:console -qmp unix:qmp,server=on,wait=off -device virtio-rng-pci \
                    -chardev socket,id=agent,path=agent,server=on -device virtio-serial-pci \
@@ -78,7 +82,7 @@ impl Guest {
         let (host, dir) = (Netns::new("hypervisor"), scratch_dir("guest"));
         fs::create_dir(dir.path().join("share")).expect("a scratch folder");
         fs::write(dir.path().join("share/agent.sh"), include_str!("agent.sh")).expect("a scratch file");
-        let mut command = qemu(&host, linux);
+        let mut command = qemu(&host, linux, nics.iter().any(|nic| nic.model == Model::IgbBehindIommu));
         let mut setup = String::new();
         for (slot, nic) in nics.iter().enumerate() {
             command.arg("-device").arg(format!("pcie-root-port,id=slot{slot},chassis={slot}"));

@@ -13,6 +13,8 @@ pub enum Model {
     /// It goes through the DMA API, which zero-copy needs.
     VirtioDma,
     Igb,
+    /// The guest gets an IOMMU for it, which `vfio-pci` needs.
+    IgbBehindIommu,
     E1000,
     Vmxnet3,
 }
@@ -54,7 +56,7 @@ impl Nic {
             Model::VirtioMultiqueue => "virtio-net-pci,mq=on,vectors=10",
             Model::VirtioFixedOffloads => "virtio-net-pci,ctrl_guest_offloads=off",
             Model::VirtioDma => "virtio-net-pci,iommu_platform=on,disable-legacy=on",
-            Model::Igb => "igb",
+            Model::Igb | Model::IgbBehindIommu => "igb",
             Model::E1000 => "e1000",
             Model::Vmxnet3 => "vmxnet3",
         };

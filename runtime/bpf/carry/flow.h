@@ -36,7 +36,7 @@ INLINE bool follow_shortcut(struct trip *trip)
     bool via_kernel = FIELD(shortcut, SHORTCUT_ARRIVAL) & ARRIVAL_VIA_KERNEL;
     if (trip->came_by != (in_link(trip) ? FIELD(trip->in, LINK_INDEX) : 0) ||
         via_kernel != (trip->hook != HOOK_INGRESS || trip->is_decrypted) ||
-        trip->in & LINK_ZERO_COPY || (trip->is_xdp && trip->to_mac != in[1]))
+        trip->in & LINK_UNCARRIED || (trip->is_xdp && trip->to_mac != in[1]))
         return false;
 #pragma unroll
     for (int n = 0; n < 4; n++)

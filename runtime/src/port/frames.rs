@@ -10,7 +10,7 @@ pub const FRAMES: usize = 16384;
 /// The kernel's `XDP_PACKET_HEADROOM`, which it leaves free at the start of a frame.
 const HEADROOM: u32 = 256;
 /// What a link adds to a packet at most: the Ethernet header, two VLAN tags and the frame check sequence.
-const FRAMING: u32 = 26;
+pub(super) const FRAMING: u32 = 26;
 
 /// The two sizes of frame that the kernel allows. Each is the logarithm of its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,26 +1,35 @@
 //! A port is one queue of one link, as a worker sees it: a source and a sink of batches of frames.
 //!
-//! `xsk` and `packet_socket` are the two kinds. Both use the worker's own `frames`, or none.
+//! `xsk` and `packet_socket` use the worker's own `frames`, or none. `dpdk` has buffers of its own.
 
+pub mod dpdk;
 mod frames;
 mod packet_socket;
 pub(crate) mod xsk;
 
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
-use causeway_dataplane::{Arrival, Frame, prefetch};
+use causeway_dataplane::{Arrival, Frame, MAX_BATCH, prefetch};
 
 pub use self::frames::FrameSize;
 pub(crate) use self::frames::{FRAMES, FrameArea, FramePool, Holder};
 pub(crate) use self::packet_socket::PacketSocket;
 
-/// The most packets in a batch. Frames lie a power of two apart, so many more would evict each other from the cache.
-pub(crate) const BATCH: usize = 64;
+/// The most packets in a batch.
+pub(crate) const BATCH: usize = MAX_BATCH;
+/// The most from a socket. The pool's frames lie a power of two apart, so many more would evict each other from the cache.
+pub(crate) const SOCKET_BATCH: usize = 64;
+/// The longest frame that a DPDK port carries.
+pub(crate) const LONGEST_POLLED: usize = 16 << 10;
 /// The longest frame that any port carries.
 pub(crate) const MAX_FRAME: usize = 66 << 10;
 
 /// Every method runs on the packet path, so none may allocate, lock, block or panic.
 pub(crate) trait Port: Send {
+    /// Called once on its worker's thread, before the first packet.
+    fn enter(&mut self) {}
+
     /// Whether `receive` is worth calling. A worker asks on every round, so this is also where a driver is prompted.
     fn poll(&mut self) -> bool {
         true
@@ -30,7 +39,7 @@ pub(crate) trait Port: Send {
     fn receive(&mut self, pool: &mut FramePool, intake: &mut Intake<'_, '_>);
 
     /// Takes frames in order until one cannot be taken, and returns how many it took. It takes over the buffer of each
-    /// that it sends with no copy, and leaves the bytes as they are until `flush`.
+    /// that it sends with no copy. Those of the pool's it leaves as they are until `flush`; DPDK's are gone at once.
     fn transmit(&mut self, pool: &mut FramePool, run: &mut [Outgoing<'_>]) -> usize;
 
     /// Hands the device what `transmit` took, and says whether the device has yet to take some of it.
@@ -46,7 +55,15 @@ pub(crate) trait Port: Send {
         0
     }
 
-    /// What becomes readable when a frame comes. A port with none has to be polled.
+    /// For a port that stands between the wire and the kernel: gives the kernel a frame that the port has received.
+    fn pass_up(&mut self, _frame: &[u8], _buffer: &Buffer) {}
+
+    /// For such a port: sends what the kernel has for the wire, and returns how many frames that was.
+    fn relay(&mut self, _now: Duration, _has_slept: bool) -> usize {
+        0
+    }
+
+    /// What becomes readable when a frame comes, or for such a port when the kernel has one.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 }
 
@@ -58,13 +75,16 @@ pub(crate) enum Buffer {
     Borrowed,
     /// At this address in the worker's pool.
     Pool(u64),
+    Mbuf(dpdk::Mbuf),
 }
 
 impl Buffer {
     #[inline]
     pub fn free(self, pool: &mut FramePool) {
-        if let Self::Pool(address) = self {
-            pool.give(address);
+        match self {
+            Self::Borrowed => {}
+            Self::Pool(address) => pool.give(address),
+            Self::Mbuf(buffer) => buffer.free(),
         }
     }
 }
@@ -80,10 +100,10 @@ pub(crate) struct Intake<'b, 'f> {
 }
 
 impl<'f> Intake<'_, 'f> {
-    /// Whether one more frame fits, however long.
+    /// Whether one more frame of a socket fits, however long.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.frames.len() < BATCH && self.scratch.len() >= MAX_FRAME
+        self.frames.len() < SOCKET_BATCH && self.scratch.len() >= MAX_FRAME
     }
 
     #[inline]

@@ -6,23 +6,33 @@ use causeway_dataplane::{Frame, OutPort, Pipeline, Tables, Tick, divert_to_host_
 
 use super::tap::{Sampler, Tap};
 use crate::Reports;
-use crate::port::{BATCH, Buffer, FramePool, FrameSize, Holder, Intake, MAX_FRAME, Outgoing, Port};
+use crate::port::{BATCH, Buffer, FramePool, Holder, Intake, LONGEST_POLLED, MAX_FRAME, Outgoing, Port};
 
 /// Room for the frames of one batch that have no buffer of their own.
 const SCRATCH_BYTES: usize = 4 * MAX_FRAME;
 /// The most bytes that a batch can have.
-const BATCH_BYTES: usize = BATCH * FrameSize::Large.bytes() + SCRATCH_BYTES;
+const BATCH_BYTES: usize = BATCH * LONGEST_POLLED;
 
 /// A port, with what its worker needs to know of it.
 pub(super) struct Attached {
     pub port: Box<dyn Port>,
     pub holder: Holder,
     pub link: u32,
-    pub is_host_port: bool,
-    /// In zero-copy: its queue, whose NIC may write to its frames for a while after it is closed.
-    pub zero_copy_queue: Option<u32>,
+    pub kind: Kind,
     /// It may hold frames that are not flushed.
     pub has_output: bool,
+}
+
+/// What a port is on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// A link, with sockets that copy.
+    Link,
+    /// This queue of a link, whose NIC may write to the frames for a while after the port is closed.
+    ZeroCopy(u32),
+    HostPort,
+    /// A DPDK device. It has to be polled, and brings others' packets too.
+    Device,
 }
 
 /// Where a batch comes from.
@@ -79,13 +89,19 @@ impl Batch {
         now: Tick,
     ) -> usize {
         let (mut frames, buffers, scratch) = (recycle(&mut self.frames), &mut self.buffers, &mut *self.scratch);
+        let mut origin = usize::MAX;
         match from {
             Source::Port(at) => {
                 if let Some(source) = ports.get_mut(at) {
-                    let arrival = tables.wire_arrival(source.link);
+                    origin = at;
+                    let arrival = match source.kind {
+                        Kind::Device => tables.device_arrival(source.link),
+                        _ => tables.wire_arrival(source.link),
+                    };
                     source.port.receive(pool, &mut Intake { frames: &mut frames, buffers, scratch, arrival });
-                    let labelled = frames.iter_mut().filter(|_| source.is_host_port);
-                    labelled.for_each(|frame| frame.arrival = tables.host_port_arrival(frame.bytes));
+                    if source.kind == Kind::HostPort {
+                        frames.iter_mut().for_each(|frame| frame.arrival = tables.host_port_arrival(frame.bytes));
+                    }
                 }
             }
             Source::Firewall(reports) => {
@@ -103,14 +119,19 @@ impl Batch {
         }
         pipeline.run(tables, now, &mut frames);
 
-        // A port sends only when it is flushed, so the frames stay ours to read until this returns.
+        // A socket sends only when it is flushed, so its frames stay ours to read. DPDK must send copies for that.
+        let may_give = |buffer: &&mut Buffer| taps.is_empty() || !matches!(buffer, Buffer::Mbuf(_));
         let (run, failed) = (recycle(&mut self.run), [false; BATCH]);
         let mut sender = Sender { ports, pool, tables, buffers, run, last: None, failed };
         let mut emitted = pipeline.outbox_mut().iter_mut().peekable();
         for (position, frame) in frames.iter_mut().enumerate() {
             if let Some((out_port, len)) = frame.outgoing() {
-                let buffer = sender.buffers.get_mut(position).map(std::mem::take).unwrap_or_default();
+                let buffer = sender.buffers.get_mut(position).filter(may_give).map(std::mem::take).unwrap_or_default();
                 sender.add(position, out_port, frame.bytes.get_mut(..len).unwrap_or_default(), buffer);
+            } else if frame.outcome.is_unclaimed()
+                && let Some((source, buffer)) = sender.ports.get_mut(origin).zip(sender.buffers.get(position))
+            {
+                source.port.pass_up(frame.bytes, buffer);
             }
             while let Some((_, out_port, bytes)) = emitted.next_if(|&(cause, ..)| cause == position) {
                 sender.add(position, out_port, bytes, Buffer::Borrowed);
@@ -164,7 +185,9 @@ impl<'f> Sender<'_, 'f> {
         let link = self.tables.link_index(out_port.link()).filter(|_| !out_port.is_host_port());
         match self.ports.iter().position(|port| Some(port.link) == link) {
             // A packet socket on the host port comes after the AF_XDP socket that it stands in for.
-            None => Way { out_port, port: self.ports.iter().rposition(|port| port.is_host_port), diverted: link },
+            None => {
+                Way { out_port, port: self.ports.iter().rposition(|port| port.kind == Kind::HostPort), diverted: link }
+            }
             port => Way { out_port, port, diverted: None },
         }
     }
@@ -197,7 +220,7 @@ impl<'f> Sender<'_, 'f> {
             rest = behind.get_mut(pieces..).unwrap_or_default();
         }
         for Outgoing { buffer, cause, .. } in self.run.drain(..) {
-            if let (Buffer::Pool(_), Some(place)) = (&buffer, self.buffers.get_mut(cause)) {
+            if let (Buffer::Pool(_) | Buffer::Mbuf(_), Some(place)) = (&buffer, self.buffers.get_mut(cause)) {
                 *place = buffer;
             }
         }

@@ -1,10 +1,11 @@
 //! The worker threads, as the control thread sees them.
 //!
 //! `thread` is a worker's life, `batch` one trip from a port through the pipeline to other ports, `queues`
-//! how it gets its sockets, and `tap` how samples of its packets get out. Queue `n` of every link belongs to worker `n`
+//! and `devices` how it gets its ports, and `tap` how samples of its packets get out. Queue `n` of every link belongs to worker `n`
 //! modulo their number.
 
 mod batch;
+mod devices;
 mod queues;
 mod tap;
 mod thread;
@@ -24,6 +25,7 @@ use hdrhistogram::Histogram;
 use nix::time::{ClockId, clock_gettime};
 
 use self::batch::Attached;
+use self::devices::Opened;
 pub use self::queues::{Carriage, LinkReport, NoZeroCopy, Queues};
 use self::queues::{Quarantined, Served};
 pub use self::tap::{Sample, Seen, Tap, relay_carried};
@@ -128,6 +130,8 @@ impl Frames {
 pub struct Workers {
     handles: Vec<Handle>,
     links: BTreeMap<u32, Served>,
+    /// By the link that stands for each.
+    devices: BTreeMap<u32, Opened>,
     taps: Publisher<Vec<Arc<Tap>>>,
     /// Sockets that workers have let go of, with each worker's number. Closing one blocks, so it is done here.
     released: Receiver<(usize, Attached)>,
@@ -174,10 +178,11 @@ impl Workers {
             let latency = [new_histogram(), new_histogram()];
             handles.push(Handle { core, area, counters, gauges, commands, latency });
         }
-        let (links, quarantined) = Default::default();
+        let (links, devices, quarantined) = Default::default();
         Ok(Self {
             handles,
             links,
+            devices,
             taps,
             released,
             quarantined,

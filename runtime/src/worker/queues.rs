@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::bounded;
 
-use super::batch::Attached;
+use super::batch::{Attached, Kind};
+use super::devices::Opened;
 use super::thread::Command;
 use super::{WorkerError, Workers};
 use crate::port::xsk::{Mode, Socket, SocketDrops, SocketHandle};
@@ -116,8 +117,8 @@ impl Workers {
     fn complete(&mut self, map: &Sockets, wanted: Queues, served: &mut Served) -> Result<(), WorkerError> {
         let is_host_port = matches!(wanted.carriage, Carriage::HostPort | Carriage::HostPortWithoutXdp);
         let copy = Mode::copy_for(wanted.mtu, self.frame_size);
-        let add = |port: Box<dyn Port>, holder, zero_copy_queue| {
-            Command::Add(Attached { port, holder, link: wanted.link, is_host_port, zero_copy_queue, has_output: false })
+        let add = |port: Box<dyn Port>, holder, kind| {
+            Command::Add(Attached { port, holder, link: wanted.link, kind, has_output: false })
         };
         while let queue = served.sockets.len() as u32
             && queue < wanted.count
@@ -140,7 +141,12 @@ impl Workers {
             socket.keep_to(allowance);
             let (holder, handle) = (socket.holder, socket.handle.clone());
             served.sockets.push((holder, handle.clone()));
-            let command = add(Box::new(socket), holder, (mode == Mode::ZeroCopy).then_some(queue));
+            let kind = match mode {
+                _ if is_host_port => Kind::HostPort,
+                Mode::ZeroCopy => Kind::ZeroCopy(queue),
+                _ => Kind::Link,
+            };
+            let command = add(Box::new(socket), holder, kind);
             self.handles[queue as usize % self.handles.len()].send(command);
             served.places.push(map.set(link, queue, handle.as_fd())?);
         }
@@ -153,7 +159,7 @@ impl Workers {
             for (worker, ((holder, _), socket)) in
                 self.handles.iter().zip(served.sockets.iter().zip(&served.packet_sockets))
             {
-                worker.send(add(Box::new(socket.clone()), *holder, None));
+                worker.send(add(Box::new(socket.clone()), *holder, Kind::HostPort));
             }
             served.places.push(map.note_packet_sockets(first.as_fd())?);
         }
@@ -209,6 +215,9 @@ impl Workers {
     }
 
     pub fn link(&self, link: u32) -> LinkReport {
+        if let Some(Opened { device, .. }) = self.devices.get(&link) {
+            return LinkReport { queues: device.queues(), drops: device.drops(), ..LinkReport::default() };
+        }
         let Some(served) = self.links.get(&link) else { return LinkReport::default() };
         let mut drops = SocketDrops::default();
         served.sockets.iter().for_each(|(_, socket)| drops += socket.drops());
@@ -223,8 +232,9 @@ impl Workers {
 
     /// Closes the sockets that workers have let go of, and frees the frames of earlier ones.
     pub(super) fn reclaim_frames(&mut self, now: Instant) {
-        for (worker, port) in self.released.try_iter() {
-            let queue = port.zero_copy_queue.map(|queue| (port.link, queue));
+        // A device's port has none of the pool's frames, and is closed here and now.
+        for (worker, port) in self.released.try_iter().filter(|(_, port)| port.kind != Kind::Device) {
+            let queue = if let Kind::ZeroCopy(queue) = port.kind { Some((port.link, queue)) } else { None };
             self.quarantined.push(Quarantined { until: now + QUARANTINE, worker, holder: port.holder, queue });
             close(port);
         }

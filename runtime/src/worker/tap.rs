@@ -182,6 +182,9 @@ impl Sampler {
         let (time, mut start) = (SystemTime::now(), 0);
         for (position, (frame, &end)) in frames.iter().zip(&self.ends).enumerate() {
             let before = self.bytes.get(std::mem::replace(&mut start, end)..end).unwrap_or_default();
+            if frame.outcome.is_unclaimed() {
+                continue;
+            }
             let out_port = frame.outcome.out_port();
             let own = frame.outgoing().and_then(|(_, len)| frame.bytes.get(..len));
             let emitted =

@@ -13,28 +13,32 @@ use crossbeam::channel::{Receiver, Sender, TryRecvError};
 use crossbeam::queue::ArrayQueue;
 use hdrhistogram::Histogram;
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::time::TimeSpec;
 
-use super::batch::{Attached, Batch, Source};
+use super::batch::{Attached, Batch, Kind, Source};
 use super::{Tap, monotonic, new_histogram};
 use crate::Reports;
-use crate::port::{BATCH, FRAMES, FramePool, Holder};
+use crate::port::{FRAMES, FramePool, Holder, SOCKET_BATCH};
 
 /// After a round with at least this many packets, more are likely to come sooner than a sleep would end.
-const LOADED: usize = BATCH / 4;
+const LOADED: usize = SOCKET_BATCH / 4;
 /// A worker that never empties its rings still lets new flows in again after this many packets.
 const LONGEST_ROUND: usize = 4096;
 const SPIN: Duration = Duration::from_micros(25);
 /// No spinning for this long after a spin that found nothing. The packets come in bursts, or from a NAPI thread that
 /// needs this very core.
 const SPIN_PAUSE: Duration = Duration::from_millis(4);
-const BUSY_POLL_TURN: Duration = Duration::from_millis(IDLE_MILLISECONDS as u64);
+const BUSY_POLL_TURN: Duration = IDLE;
 /// The frames that each socket gets while more sockets are expected, and how long after the last that is.
 const FIRST_FILL: u32 = 256;
 const BETWEEN_SOCKETS: Duration = Duration::from_millis(100);
 /// The longest sleep: often enough to show that the worker is alive, and to end its held fragments in time.
-const IDLE_MILLISECONDS: i32 = 250;
+const IDLE: Duration = Duration::from_millis(250);
+/// A DPDK device wakes nobody. Its worker polls it for this long after a packet, and from then on takes such naps.
+const DEVICE_SPIN: Duration = Duration::from_millis(1);
+const NAP: Duration = Duration::from_micros(50);
 /// The sleep while a device has frames of ours that it has not taken.
-const STALLED_MILLISECONDS: i32 = 1;
+const STALLED: Duration = Duration::from_millis(1);
 /// A device that has taken nothing for this many sleeps is down, and is tried again at the idle pace.
 const MAX_STALLS: u32 = 100;
 
@@ -115,6 +119,7 @@ pub(super) struct Setup {
 struct Worker {
     setup: Setup,
     ports: Vec<Attached>,
+    has_device: bool,
     reports: Option<Box<Reports>>,
     /// The ports' descriptors, then that of the reports, and last the bell's.
     waiting_on: Vec<libc::pollfd>,
@@ -129,8 +134,9 @@ pub(super) fn main(setup: Setup, pool: FramePool) {
     // `Frames::near` has just run on this core. Should it be gone since, a worker elsewhere is better than none.
     super::pin_to(setup.core);
     let batch = Batch::new(setup.id);
-    let (ports, waiting_on, more_sockets_until) = Default::default();
-    Worker { setup, ports, reports: None, waiting_on, pool, batch, latency: new_histogram(), more_sockets_until }.run();
+    let (ports, has_device, reports, waiting_on, more_sockets_until) = Default::default();
+    let latency = new_histogram();
+    Worker { setup, ports, has_device, reports, waiting_on, pool, batch, latency, more_sockets_until }.run();
 }
 
 impl Worker {
@@ -146,24 +152,30 @@ impl Worker {
             gauges.alive_at_millis.store(now.as_millis() as u64, Ordering::Relaxed);
             let (packets, stalled) = self.round(now, slept);
             unreported += packets;
-            if unreported > 0 && packets < BATCH || unreported >= LONGEST_ROUND {
+            if unreported > 0 && packets < SOCKET_BATCH || unreported >= LONGEST_ROUND {
                 self.setup.holds.finish_round();
                 unreported = 0;
             }
-            if packets >= LOADED && now >= next_spin {
+            if packets > 0 && self.has_device {
+                spin_until = spin_until.max(now + DEVICE_SPIN);
+            } else if packets >= LOADED && now >= next_spin {
                 spin_until = spin_until.max(monotonic() + SPIN);
             }
             stalls = if stalled && packets == 0 { stalls + 1 } else { 0 };
             slept = packets == 0 && now >= spin_until;
             if slept && self.setup.busy_poll {
                 // The NIC's interrupts stay off only while it is polled, so this does a sleep's chores without waiting.
-                self.sleep(0);
+                self.sleep(Duration::ZERO);
                 spin_until = now + BUSY_POLL_TURN;
             } else if slept {
                 if std::mem::take(&mut spin_until) != Duration::ZERO {
                     next_spin = now + SPIN_PAUSE;
                 }
-                self.sleep(if (1..MAX_STALLS).contains(&stalls) { STALLED_MILLISECONDS } else { IDLE_MILLISECONDS });
+                self.sleep(match stalls {
+                    _ if self.has_device => NAP,
+                    1..MAX_STALLS => STALLED,
+                    _ => IDLE,
+                });
             } else if packets == 0 {
                 std::hint::spin_loop();
             }
@@ -192,7 +204,7 @@ impl Worker {
                 continue;
             }
             flush(ports, pool);
-            if setup.is_carried {
+            if setup.is_carried && ports.get(at).is_none_or(|it| it.kind != Kind::Device) {
                 setup.pipeline.release(&setup.holds);
             }
             ports.get_mut(at).into_iter().for_each(|it| it.port.replenish(pool, fill_target));
@@ -205,7 +217,10 @@ impl Worker {
             packets += count;
         }
         let stalled = flush(ports, pool);
-        ports.iter_mut().for_each(|it| it.port.replenish(pool, fill_target));
+        for Attached { port, .. } in ports {
+            port.replenish(pool, fill_target);
+            packets += port.relay(now, slept);
+        }
         if !latency.is_empty()
             && let Some(empty) = setup.gauges.emptied.pop()
         {
@@ -214,12 +229,12 @@ impl Worker {
         (packets, stalled)
     }
 
-    fn sleep(&mut self, milliseconds: i32) {
+    fn sleep(&mut self, time: Duration) {
         let waiting: u32 = self.ports.iter().map(|it| it.port.lent()).sum();
         self.setup.gauges.free_frames.store(self.pool.free_count() as u64 + u64::from(waiting), Ordering::Relaxed);
-        // SAFETY: the pointer and the length describe the vector, whose descriptors are all open.
-        let ready =
-            unsafe { libc::poll(self.waiting_on.as_mut_ptr(), self.waiting_on.len() as libc::nfds_t, milliseconds) };
+        let (fds, count, time) = (self.waiting_on.as_mut_ptr(), self.waiting_on.len() as _, TimeSpec::from(time));
+        // SAFETY: the pointer and the count describe the vector, whose descriptors are all open.
+        let ready = unsafe { libc::ppoll(fds, count, time.as_ref(), std::ptr::null()) };
         if ready == 0 {
             let Setup { pipeline, tables, taps, .. } = &mut self.setup;
             self.batch.idle(pipeline, &tables.load(), &taps.load(), Tick::at(monotonic()));
@@ -237,7 +252,8 @@ impl Worker {
                     self.more_sockets_until = monotonic() + BETWEEN_SOCKETS;
                     lend(&mut self.pool);
                 }
-                Ok(Command::Add(port)) => {
+                Ok(Command::Add(mut port)) => {
+                    port.port.enter();
                     self.more_sockets_until = monotonic() + BETWEEN_SOCKETS;
                     self.ports.push(port);
                 }
@@ -253,6 +269,7 @@ impl Worker {
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return false,
             }
+            self.has_device = self.ports.iter().any(|it| it.kind == Kind::Device);
             let fds = self.ports.iter().filter_map(|it| it.port.descriptor());
             let fds = fds.chain(self.reports.as_deref().map(AsFd::as_fd)).chain([self.setup.gauges.bell.as_fd()]);
             self.waiting_on =

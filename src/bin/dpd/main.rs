@@ -63,6 +63,7 @@ fn serve(cli: &Cli, config: Config) -> ExitCode {
 fn check(cli: &Cli, mut config: Config) -> anyhow::Result<()> {
     use causeway_control::config::ApiAccess;
 
+    gateway::check_build(&config)?;
     if cli.skip_manifests {
         cluster::manifests::check_paths(&std::mem::take(&mut config.manifests))?;
     }

@@ -2,7 +2,7 @@
 
 use causeway_control::api::{Attachment, InterfaceStatus, Status};
 use causeway_control::config::{Attach, Config, name_matches};
-use causeway_control::kernel::{HostNetwork, Kernel, is_own_link};
+use causeway_control::kernel::{HostNetwork, Kernel, NoXdp, is_own_link};
 use causeway_dataplane::spec::LinkSpec;
 
 use super::{CheckStatus, Report, Topic};
@@ -24,7 +24,11 @@ pub(super) fn check(
         if listed.iter().any(|link| name_matches(&entry.name, &link.name)) {
             continue;
         }
-        let (status, detail) = match (listed.is_empty(), entry.is_pattern()) {
+        if entry.device.is_some() && status.is_none() {
+            report.topic(format!("interface {}", entry.name)).otherwise_ok("to be made by dpd, for its DPDK device");
+            continue;
+        }
+        let (status, detail) = match (listed.is_empty() && config.devices().next().is_none(), entry.is_pattern()) {
             (true, _) => (CheckStatus::Failure, "does not exist, nor does any other listed interface"),
             (false, true) => (CheckStatus::Note, "matches nothing now, and is served once it does"),
             (false, false) => (CheckStatus::Warning, "does not exist now, and is served once it does"),
@@ -50,7 +54,12 @@ struct Interface<'a> {
 impl Interface<'_> {
     fn check(&self, mut topic: Topic<'_>) {
         let LinkSpec { name, mtu, .. } = self.link;
-        if !self.link.up {
+        let is_stand_in =
+            self.network.details[&self.link.index].is_tap && self.config.devices().any(|(listed, _)| listed == name);
+        if is_stand_in && self.served.is_none() {
+            return topic.warn("carries nothing, not even the host's own traffic, while dpd is down", "start dpd");
+        }
+        if !self.link.up && self.served.is_none_or(|served| served.attachment != Attachment::Failed) {
             topic.warn(
                 "is down, or has no carrier",
                 format!("run `ip link set {name} up`, and check its cable or peer"),
@@ -87,6 +96,12 @@ impl Interface<'_> {
     fn forecast(&self, topic: &mut Topic<'_>) -> String {
         let LinkSpec { index, name, mtu, .. } = self.link;
         if let Some(obstacle) = self.network.no_xdp(self.config, self.link, self.network.has_calico()) {
+            if obstacle == NoXdp::Dpdk {
+                topic.fail(
+                    "is the kernel's, so DPDK cannot have its name",
+                    "bind it to vfio-pci, or choose another name",
+                );
+            }
             return format!("to be served by tc, as {obstacle}");
         }
         let is_asked = self.config.interface(name).is_some_and(|interface| interface.attach != Attach::Auto);

@@ -1,10 +1,11 @@
 //! Examines a gateway, and gives the remedy for each thing that is wrong. It changes nothing, and `dpd` may be down.
 //!
-//! `daemon` asks `dpd`, `cluster` the API server, and `host` and `interfaces` the kernel. `services` judges the
+//! `daemon` asks `dpd`, `cluster` the API server, and `host`, `interfaces` and `devices` the kernel. `services` judges the
 //! Services against all of that, and `fleet` what would survive a failover.
 
 mod cluster;
 mod daemon;
+mod devices;
 mod fleet;
 mod host;
 mod interfaces;
@@ -60,6 +61,7 @@ fn check_network_and_services(config: &Config, daemon: Option<Daemon>, report: &
     let network = kernel.network_with(&mut mirror)?;
     let status = daemon.as_ref().map(|daemon| &daemon.status);
     interfaces::check(config, &kernel, &network, status, report);
+    devices::check(config, status, report);
     host::check_forwarding(config, report);
     host::check_policy(&kernel, &mirror, report);
     host::check_firewall(config, &kernel, &mirror, report);

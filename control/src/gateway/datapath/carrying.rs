@@ -20,7 +20,7 @@ const ALL: Range<usize> = 0..usize::MAX;
 /// Whether the programs are to carry open flows. If they cannot though they should, it says why.
 pub(super) fn is_wanted(config: &Config, state: &StateDir, notices: &Notices) -> bool {
     // Where the workers carry everything anyway, the records are better off on the huge pages of a file.
-    if !config.kernel_path || config.interfaces.iter().all(|interface| interface.attach == Attach::ZeroCopy) {
+    if !config.kernel_path || config.interfaces.iter().all(|it| matches!(it.attach, Attach::ZeroCopy | Attach::Dpdk)) {
         return false;
     }
     let obstacle = Pins::of(state.path()).prepare().err();

@@ -21,6 +21,8 @@ pub(in crate::gateway) enum LinkMode {
         zero_copy: bool,
     },
     Tc,
+    /// A tap that stands for a DPDK device. Its programs get only what the workers leave to the kernel.
+    Dpdk,
     /// Beneath this bridge or ipvlan: only what goes to a frontend is taken. With none, only what would not go up.
     Port(Option<u32>),
     /// An ifb device, through which another's classic filter may send a link's packets before ours has seen them.
@@ -37,7 +39,7 @@ impl LinkMode {
         let all = &steering.programs;
         let (xdp, ingress, egress) = match self {
             Self::Xdp { .. } => (Some(&all.xdp), Some(&all.ingress), Some(&all.egress)),
-            Self::Tc => (None, Some(&all.ingress), Some(&all.egress)),
+            Self::Tc | Self::Dpdk => (None, Some(&all.ingress), Some(&all.egress)),
             Self::Port(_) => (None, Some(&all.ingress), None),
             Self::Shaper => (None, None, Some(&all.ingress)),
             Self::Loopback => (None, None, Some(&all.egress)),
@@ -63,9 +65,14 @@ impl LinkMode {
         matches!(self, Self::Xdp { .. })
     }
 
+    /// Whether the workers send on the link past the kernel.
+    pub fn is_direct(self) -> bool {
+        self.is_xdp() || self == Self::Dpdk
+    }
+
     /// Whether flows come and go by the link itself.
     pub fn is_interface(self) -> bool {
-        matches!(self, Self::Xdp { .. } | Self::Tc)
+        self.is_direct() || self == Self::Tc
     }
 
     pub fn is_host_port(self) -> bool {
@@ -98,8 +105,8 @@ impl LinkModes {
     /// What the tables must know of the links.
     pub(super) fn wiring(&self) -> Wiring {
         Wiring {
-            direct: self.with(LinkMode::is_xdp),
-            zero_copy: self.with(|mode| mode == LinkMode::Xdp { zero_copy: true }),
+            direct: self.with(LinkMode::is_direct),
+            uncarried: self.with(|mode| matches!(mode, LinkMode::Xdp { zero_copy: true } | LinkMode::Dpdk)),
             hooked: self.with(|mode| mode.is_interface() || mode == LinkMode::Loopback),
             host_port: Some(self.host_port.kernel_end),
         }
@@ -109,7 +116,7 @@ impl LinkModes {
     pub(super) fn hooked(&self, network: &HostNetwork) -> Vec<Hooked> {
         let hooked = |(&link, &mode): (&u32, &LinkMode)| {
             let owner = match mode {
-                LinkMode::Xdp { .. } | LinkMode::Tc | LinkMode::Loopback => Some(link),
+                LinkMode::Xdp { .. } | LinkMode::Tc | LinkMode::Dpdk | LinkMode::Loopback => Some(link),
                 LinkMode::Port(owner) => owner,
                 LinkMode::Shaper | LinkMode::KernelEnd | LinkMode::WorkerEnd { .. } => return None,
             };

@@ -314,6 +314,11 @@ impl Datapath {
         self.workers.retry_zero_copy(&self.steering.sockets);
     }
 
+    /// For opening and closing DPDK devices.
+    pub fn workers_mut(&mut self) -> &mut Workers {
+        &mut self.workers
+    }
+
     pub fn sockets_of(&self, link: u32) -> LinkReport {
         self.workers.link(link)
     }

@@ -2,6 +2,7 @@
 
 use causeway_dataplane::spec::LinkSpec;
 
+use super::devices::Devices;
 use super::links::Links;
 use super::modes::{MOST_BY_XDP, is_named};
 use crate::api::{Attachment, InterfaceStatus};
@@ -13,6 +14,7 @@ pub(in crate::gateway) struct Interfaces<'a> {
     pub(super) config: &'a Config,
     pub(super) network: &'a HostNetwork,
     pub(super) links: &'a Links,
+    pub(super) devices: &'a Devices,
     pub(super) datapath: &'a Datapath,
 }
 
@@ -28,7 +30,9 @@ impl Interfaces<'_> {
     /// Why links that have not failed are not served as was asked.
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
         let sound = self.network.spec.links.iter().filter(|link| !self.links.failures.contains_key(&link.index));
-        sound.filter_map(|link| self.note(link))
+        let absent = self.config.devices().filter(|(name, _)| self.network.link_named(name).is_none());
+        let unmade = absent.filter_map(|(name, device)| self.devices.trouble(name, device, self.network));
+        sound.filter_map(|link| self.note(link)).chain(unmade)
     }
 
     /// The links by which flows come and go.
@@ -78,7 +82,8 @@ impl Interfaces<'_> {
             attachment: match mode {
                 Some(LinkMode::Xdp { .. }) if sockets.is_zero_copy => Attachment::XdpZeroCopy,
                 Some(LinkMode::Xdp { .. }) => Attachment::XdpCopy,
-                None => Attachment::Failed,
+                Some(LinkMode::Dpdk) if self.devices.is_open(&link.name) => Attachment::Dpdk,
+                Some(LinkMode::Dpdk) | None => Attachment::Failed,
                 Some(_) => Attachment::Tc,
             },
             up: link.up,
@@ -92,6 +97,10 @@ impl Interfaces<'_> {
     /// Why the link is served in the way that it is.
     fn reason(&self, link: &LinkSpec) -> String {
         let (modes, attach) = (&self.links.modes, self.config.interface(&link.name).map(|interface| interface.attach));
+        let device = self.config.interface(&link.name).and_then(|interface| interface.device.as_ref());
+        if let Some(device) = device.filter(|_| self.wanted(link) == Some(LinkMode::Dpdk)) {
+            return format!("it stands for the device {device}");
+        }
         if let Some(obstacle) = modes.no_xdp(self.config, self.network, link) {
             return obstacle.to_string();
         }
@@ -115,6 +124,9 @@ impl Interfaces<'_> {
             let master = self.network.link(master).map_or_else(|| master.to_string(), |link| link.name.clone());
             return (!interface.is_pattern())
                 .then(|| format!("{name:?} is a port of {master:?}, and is not served; list that in its place"));
+        }
+        if let Some(device) = &interface.device {
+            return self.devices.trouble(name, device, self.network);
         }
         if matches!(interface.attach, Attach::Auto | Attach::Tc) {
             return None;

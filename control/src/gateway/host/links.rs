@@ -200,7 +200,12 @@ impl Links {
         if was_served {
             self.notices.note_repair(format!("a program of ours was removed from {name:?}, and has been put back"));
         } else if mode.is_interface() {
-            tracing::info!("serving {name:?} by {}", if mode.is_xdp() { "XDP" } else { "tc" });
+            let way = match mode {
+                LinkMode::Xdp { .. } => "XDP",
+                LinkMode::Dpdk => "DPDK",
+                _ => "tc",
+            };
+            tracing::info!("serving {name:?} by {way}");
         }
         Ok(())
     }

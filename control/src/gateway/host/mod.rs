@@ -3,10 +3,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | `modes`, `links`, `interfaces` | Decide how each link is served, keep its programs in place, and say why |
+//! | `devices` | Keeps the DPDK devices open |
 //! | `routes`, `firewall` | Follow routes, IPsec policies and netfilter between reconciliations, at a `pace` |
 //! | `lost_routes`, `listeners`, `vacancies` | Remember what one reading of routes, sockets or neighbours cannot show |
 //! | `snat_ports` | Keeps the host's sockets off the SNAT ports |
+//! | `starting` | The steps of a start |
 
+mod devices;
 mod firewall;
 mod interfaces;
 mod links;
@@ -16,6 +19,7 @@ mod modes;
 mod pace;
 mod routes;
 mod snat_ports;
+mod starting;
 mod vacancies;
 
 use std::collections::BTreeSet;
@@ -27,6 +31,7 @@ use causeway_dataplane::spec::{Forwarding, IpsecSpec, LinkKind, LinkSpec, Policy
 use causeway_dataplane::{Tables, TablesBuilder};
 use ipnet::IpNet;
 
+use self::devices::Devices;
 use self::firewall::Consultation;
 use self::interfaces::Interfaces;
 use self::links::Links;
@@ -35,11 +40,11 @@ use self::lost_routes::LostRoutes;
 use self::pace::Pace;
 use self::snat_ports::SnatPorts;
 use self::vacancies::Vacancies;
-use super::datapath::{Datapath, FIRST_UNPRIVILEGED, Handover, LinkMode, Resuming, when_free};
-use super::error::GatewayError;
+use super::datapath::{Datapath, FIRST_UNPRIVILEGED, LinkMode};
+use super::error::{GatewayError, check_build};
 use super::notices::{Notices, Topic};
-use crate::config::{Attach, Config};
-use crate::kernel::{self, Changes, HostNetwork, HostPort, HostSocket, Kernel, KernelError, LastingRules, Monitor};
+use crate::config::Config;
+use crate::kernel::{self, Changes, HostNetwork, HostPort, Kernel, KernelError, LastingRules, Monitor};
 use crate::plan::{self, HostFacts, Planner};
 
 /// The MTU of the service routes while no listed interface exists, and the least that IPv6 allows.
@@ -58,6 +63,7 @@ pub(super) struct Host {
     policy: PolicySpec,
     facts: HostFacts,
     links: Links,
+    devices: Devices,
     lost_routes: LostRoutes,
     listeners: Listeners,
     vacancies: Vacancies,
@@ -69,121 +75,6 @@ pub(super) struct Host {
     notices: Notices,
 }
 
-/// The steps of a start, in their order.
-impl Host {
-    /// Reads the network, and fails if the config cannot be served on it. It changes nothing.
-    pub fn open(config: &Config, notices: &Notices) -> Result<Self, GatewayError> {
-        // The monitor is opened before anything is read, so that no change falls in between.
-        let (mut monitor, kernel) = (Monitor::open()?, Kernel::open()?);
-        let (network, ipsec) = (kernel.network_with(monitor.mirror())?, kernel.ipsec()?);
-        check(config, &network)?;
-        let (pace, policy, lost_routes, listeners, vacancies, snat_ports) = Default::default();
-        Ok(Self {
-            config: config.clone(),
-            facts: HostFacts::new(config, &network.spec),
-            links: Links::new(notices),
-            service_routes: None,
-            has_reopened: false,
-            firewall: Consultation::default(),
-            notices: notices.clone(),
-            kernel,
-            monitor,
-            network,
-            ipsec,
-            pace,
-            policy,
-            lost_routes,
-            listeners,
-            vacancies,
-            snat_ports,
-        })
-    }
-
-    /// The number of queues, and the name, of the listed NIC that has the most and may be served by XDP.
-    pub fn widest_nic(&self) -> Option<(u32, &str)> {
-        let is_spread = |link: &&LinkSpec| self.config.interface(&link.name).is_some_and(|it| it.attach != Attach::Tc);
-        let nics = self.network.spec.links.iter().filter(|link| link.kind == LinkKind::Ethernet).filter(is_spread);
-        nics.map(|link| (self.kernel.rx_queues(link.index).unwrap_or(1), link.name.as_str())).max()
-    }
-
-    /// Looks for an earlier run's programs. The host port will have a queue for each of the `workers`.
-    pub fn find_last_run(&mut self, workers: u32) -> Result<(), KernelError> {
-        self.kernel.pin_programs_for(&self.config.state_dir);
-        self.links.host_port_queues = workers;
-        self.links.modes.inherited.extend(self.kernel.hooked_links()?);
-        Ok(())
-    }
-
-    /// Whether an earlier run's programs are on any link.
-    pub fn has_inherited(&self) -> bool {
-        !self.links.modes.inherited.is_empty()
-    }
-
-    /// Whether an earlier run's programs are on the host port.
-    pub fn has_predecessor(&self) -> bool {
-        self.links.modes.has_predecessor()
-    }
-
-    /// Takes the workers' end of the host port over from an earlier run, if there was one. That waits for a grace
-    /// period, and brings no packet until there is a socket.
-    pub fn take_over_host_port(&mut self, planner: &Planner, resuming: &mut Resuming) -> Result<(), KernelError> {
-        if self.has_inherited() {
-            self.refresh_links()?;
-        }
-        if self.has_predecessor() {
-            let has_xdp = self.links.modes.keep_host_port_xdp(&self.network);
-            self.kernel.attach(self.host_port().worker_end, resuming.worker_end_programs(has_xdp))?;
-            self.links.modes.choose(&self.config, &self.network);
-            let (policy, _) = plan::policy(&self.config, &self.network.spec, planner);
-            let routing = self.monitor.mirror().routing();
-            resuming.set_host(&self.network.spec, &policy, &self.links.modes.wanted, (routing, &self.ipsec));
-        }
-        Ok(())
-    }
-
-    /// Waits until the host port's queues are free, and gives them their sockets.
-    pub fn open_host_port(&self, resuming: &mut Resuming) -> Result<(), GatewayError> {
-        let Some((link, mode)) = self.links.worker_end(&self.network) else { return Ok(()) };
-        when_free(|| resuming.open_sockets(&self.kernel, link, mode))
-    }
-
-    /// Reserves the SNAT ports, makes the host port and reads the sockets. `listened` is where the last run saw listeners.
-    pub fn prepare(&mut self, listened: &BTreeSet<HostSocket>, datapath: &mut Datapath) -> Result<(), KernelError> {
-        self.listeners = Listeners::new(listened, Instant::now());
-        datapath.set_ipsec(&self.ipsec);
-        self.snat_ports.inherit(&self.kernel, &self.config)?;
-        self.snat_ports.search(&self.config, datapath);
-        self.snat_ports.reserve(&self.kernel, &self.config, &self.config.snat.ports)?;
-        self.refresh_links()?;
-        self.survey_firewall(datapath);
-        self.read_sockets(datapath)
-    }
-
-    /// Puts the new programs in the place of the last run's, and gives the queues their sockets.
-    pub fn replace_programs(&mut self, datapath: &mut Datapath) -> Result<Handover, GatewayError> {
-        let handover = if !self.policy.egress.is_empty() && self.has_predecessor() {
-            datapath.inherit_inbound(self.host_port(), |answers| {
-                self.links.attach_all(&self.kernel, datapath, |mode| (mode == LinkMode::KernelEnd) == answers)
-            })?
-        } else {
-            self.links.attach_all(&self.kernel, datapath, |_| true)?;
-            None
-        };
-        self.links.open_all_sockets(&self.kernel, &self.network, datapath)?;
-        Ok(handover)
-    }
-
-    /// Undoes `dpd --close`. Call it once the programs know every frontend.
-    pub fn reopen_frontends(&mut self) {
-        if !self.has_reopened {
-            let reopened = self.kernel.reopen_frontends();
-            self.has_reopened = reopened.is_ok();
-            self.notices.set(Topic::Closed, reopened.err());
-        }
-    }
-}
-
-/// Following the kernel and the config.
 impl Host {
     pub fn kernel(&self) -> &Kernel {
         &self.kernel
@@ -207,7 +98,13 @@ impl Host {
     }
 
     pub fn interfaces<'a>(&'a self, datapath: &'a Datapath) -> Interfaces<'a> {
-        Interfaces { config: &self.config, network: &self.network, links: &self.links, datapath }
+        Interfaces {
+            config: &self.config,
+            network: &self.network,
+            links: &self.links,
+            devices: &self.devices,
+            datapath,
+        }
     }
 
     /// Waits for the kernel to announce a change. Safe to cancel.
@@ -256,6 +153,7 @@ impl Host {
     /// Reads the kernel afresh, and makes everything of ours agree with it and with the config.
     pub fn reconcile(&mut self, planner: &Planner, datapath: &mut Datapath) {
         let started = Instant::now();
+        self.devices.make_stand_ins(&self.config, &self.kernel);
         let readings = [
             self.links.ensure_host_port(&self.kernel),
             self.read_network(),
@@ -270,6 +168,8 @@ impl Host {
             }
         }
         datapath.retry_steering();
+        self.devices.follow(&self.config, (&self.kernel, &self.network, &self.links), datapath);
+        Devices::remove_spare_stand_ins(&self.config, &self.kernel, &self.network);
         let interfaces = self.interfaces(datapath);
         let unread = readings.into_iter().filter_map(Result::err).map(|error| error.to_string());
         self.notices.set(Topic::Hooks, unread.chain(interfaces.failures(true)));
@@ -291,6 +191,14 @@ impl Host {
         let HostFacts { listening, listened, vacant, .. } = std::mem::take(&mut self.facts);
         self.facts = HostFacts { listening, listened, vacant, ..HostFacts::new(&self.config, &self.network.spec) };
         self.pace.catch_up(started.elapsed());
+    }
+
+    /// DPDK announces no change of a link, so call this at every tick.
+    pub fn follow_devices(&mut self, datapath: &mut Datapath) {
+        if self.config.devices().next().is_some() {
+            self.devices.follow(&self.config, (&self.kernel, &self.network, &self.links), datapath);
+            self.notices.set(Topic::Links, self.interfaces(datapath).warnings());
+        }
     }
 
     /// Works out the policy and the links' modes, and gives them to the datapath for its next tables.
@@ -354,9 +262,9 @@ impl Host {
         Ok(())
     }
 
-    /// The workers' packets on the XDP links bypass the kernel, which would leave those links' neighbours stale.
+    /// The workers' packets on the XDP and DPDK links bypass the kernel, which would leave their neighbours stale.
     fn verify_neighbours(&self) -> Result<(), KernelError> {
-        self.kernel.refresh_stale(&self.links.modes.wanted.with(LinkMode::is_xdp)).map(drop)
+        self.kernel.refresh_stale(&self.links.modes.wanted.with(LinkMode::is_direct)).map(drop)
     }
 
     /// Asks for the neighbours that the Services need, or whose addresses they might take. Call it once a second.
@@ -405,9 +313,10 @@ impl Host {
 }
 
 fn check(config: &Config, network: &HostNetwork) -> Result<(), GatewayError> {
+    check_build(config)?;
     let links =
         network.spec.links.iter().filter(|link| link.kind != LinkKind::Loopback && !kernel::is_own_link(&link.name));
-    if !links.clone().any(|link| config.interface(&link.name).is_some()) {
+    if config.devices().next().is_none() && !links.clone().any(|link| config.interface(&link.name).is_some()) {
         let quoted = |names: Vec<&String>| names.iter().map(|name| format!("{name:?}")).collect::<Vec<_>>().join(", ");
         let present = quoted(links.map(|link| &link.name).take(16).collect());
         return Err(GatewayError::NoInterface {

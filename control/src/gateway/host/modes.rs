@@ -107,6 +107,7 @@ impl Modes {
             _ if network.details[&link.index].kind.as_deref() == Some("ifb") => {
                 (!network.has_tcx).then_some(LinkMode::Shaper)
             }
+            None if attach(link) == Some(Attach::Dpdk) && network.details[&link.index].is_tap => Some(LinkMode::Dpdk),
             Some(master) => mode_under(network, master),
             None if attach(link).is_none() && ipvlans.contains_key(&link.index) => {
                 Some(LinkMode::Port(Some(ipvlans[&link.index])))

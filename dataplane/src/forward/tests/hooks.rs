@@ -248,3 +248,20 @@ fn a_decrypted_packet_needs_its_tunnels_policy_and_its_reply_one_that_encrypts()
         assert_eq!(g.send(&talk.down()).forwarded().to, CLIENT);
     });
 }
+
+#[test]
+fn of_a_devices_frames_only_plain_ones_with_a_flow_or_a_frontend_are_taken() {
+    in_both_families(|g| {
+        let talk = g.open_by(Way::Device(WAN), &udp(CLIENT, INGRESS_IP));
+        for _ in 0..2 {
+            assert_eq!(g.send_by(Way::Device(PODS), &talk.down()).forwarded(), talk.translated(&talk.down()));
+        }
+        g.send_by(Way::Device(WAN), &syn(CLIENT, CLUSTER_IP)).dropped(DropReason::InternalOnly);
+        let before = g.total();
+        for others in [syn(CLIENT, port(OWN_WAN, 22)), udp(CLIENT, A), ping(CLIENT, INGRESS_IP), gre(CLIENT, OWN_WAN)] {
+            let effect = g.send_by(Way::Device(WAN), &others);
+            assert_eq!((effect.verdict, effect.frames.len()), (Verdict::Held, 0));
+        }
+        assert_eq!(g.total(), before);
+    });
+}

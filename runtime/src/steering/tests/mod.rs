@@ -272,7 +272,7 @@ impl Rig {
         let pipeline = Pipeline::new(table.clone());
         let mut builder = TablesBuilder::new(vec![pipeline.counters().clone()]);
         let wiring =
-            Wiring { direct: vec![LINK], zero_copy: Vec::new(), hooked: vec![LINK], host_port: Some(HOST_PORT) };
+            Wiring { direct: vec![LINK], uncarried: Vec::new(), hooked: vec![LINK], host_port: Some(HOST_PORT) };
         builder.set_host(&network(), policy, &wiring);
         builder.set_routing(causeway_dataplane::Routing::plain(&network()), &[]);
         builder.set_services([(service().name, Some(Arc::new(service())))]);

@@ -201,7 +201,7 @@ impl Twins {
         let hooked =
             links.iter().map(|&link| Hooked { link, owner: Some(link), has_sockets: true, is_preceded: false });
         self.steering.set_host(&self.network, &self.policy, &hooked.collect::<Vec<_>>(), PORT);
-        let wiring = Wiring { direct: links.clone(), zero_copy: Vec::new(), hooked: links, host_port: Some(PORT) };
+        let wiring = Wiring { direct: links.clone(), uncarried: Vec::new(), hooked: links, host_port: Some(PORT) };
         for side in [&mut self.fast, &mut self.plain] {
             side.builder.set_host(&self.network, &self.policy, &wiring);
             side.builder.set_routing(causeway_dataplane::Routing::plain(&self.network), &[]);

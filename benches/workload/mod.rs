@@ -4,24 +4,41 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use causeway_dataplane::spec::*;
-use etherparse::PacketBuilder;
+use etherparse::{IpHeaders, PacketBuilder, PacketBuilderStep};
 use ipnet::IpNet;
+use serde_json::{Value, json};
 
 /// With the four bytes of the frame check, 64 on the wire.
 const FRAME_LEN: usize = 60;
 pub const FRONTEND_PORT: u16 = 80;
 pub const BACKEND_PORT: u16 = 8080;
 pub const GATEWAY_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
+/// That of every neighbour.
+pub const PEER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0x99];
 pub const WAN: u32 = 2;
 pub const PODS: u32 = 3;
 const ZONES: u32 = 100;
 const CLIENTS: u32 = 0x0a00_0000;
 const FRONTENDS: u32 = 0xc612_0001;
+const CLUSTER_IPS: u32 = 0x6441_0001;
 const BACKENDS: u32 = 0xac14_0001;
 
 pub fn mix(x: u64) -> u64 {
     let x = (x ^ x >> 31).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (x ^ x >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 16
+}
+
+/// A permutation of `0..len`.
+pub fn shuffled(n: u32, len: u32) -> u32 {
+    let bits = len.next_power_of_two().trailing_zeros();
+    let round = |x: u32| {
+        let x = x.wrapping_mul(0x9e37_79b1).wrapping_add(12345) & ((1 << bits) - 1);
+        x ^ x >> (bits / 2 + 1)
+    };
+    std::iter::successors(Some(n), |&x| Some(round(round(x))))
+        .skip(1)
+        .find(|&x| x < len)
+        .expect("a cycle returns to its start")
 }
 
 /// What a packet is.
@@ -71,7 +88,7 @@ impl Workload {
         }
     }
 
-    fn address(&self, bits: u32) -> IpAddr {
+    pub fn address(&self, bits: u32) -> IpAddr {
         if self.v6 {
             Ipv6Addr::from_bits(0xfd00 << 112 | u128::from(bits)).into()
         } else {
@@ -79,7 +96,7 @@ impl Workload {
         }
     }
 
-    fn prefix(&self, bits: u32, len: u8) -> IpNet {
+    pub fn prefix(&self, bits: u32, len: u8) -> IpNet {
         IpNet::new(self.address(bits), len + if self.v6 { 96 } else { 0 }).expect("a short enough prefix")
     }
 
@@ -161,6 +178,31 @@ impl Workload {
         (0..10_000).filter(|_| self.has_access).map(named).collect()
     }
 
+    /// The Services as Kubernetes has them.
+    pub fn objects(&self) -> Vec<Value> {
+        let (family, protocol) = (if self.v6 { "IPv6" } else { "IPv4" }, self.protocol.to_string().to_uppercase());
+        let service = |n: u32| {
+            let name = format!("s{n}");
+            let endpoints = Vec::from_iter((0..self.backends).map(|at| json!({"addresses": [self.backend(n, at)]})));
+            [
+                json!({
+                    "apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
+                    "spec": {
+                        "type": "LoadBalancer", "clusterIP": self.address(CLUSTER_IPS + n),
+                        "ports": [{"port": FRONTEND_PORT, "protocol": protocol}], "loadBalancerSourceRanges": self.source_ranges(n),
+                    },
+                    "status": {"loadBalancer": {"ingress": [{"ip": self.frontend(n)}]}},
+                }),
+                json!({
+                    "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": family, "endpoints": endpoints,
+                    "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
+                    "ports": [{"port": BACKEND_PORT, "protocol": protocol}],
+                }),
+            ]
+        };
+        (0..self.services).flat_map(service).collect()
+    }
+
     /// One Service, with these of its backends.
     pub fn service(&self, n: u32, backends: impl Iterator<Item = u32>) -> Arc<ServiceSpec> {
         let backend = |backend| BackendSpec {
@@ -190,14 +232,19 @@ impl Workload {
     }
 }
 
-/// Writes the smallest frame of its kind, with valid checksums, and returns its length.
-pub fn write_frame(to: &mut [u8], (source, destination): (SocketAddr, SocketAddr), kind: Kind) -> usize {
-    let ethernet = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 0x99], GATEWAY_MAC);
-    let ip = match (source.ip(), destination.ip()) {
+/// The headers of a frame for the gateway, up to IP.
+pub fn ip_headers(source: IpAddr, destination: IpAddr) -> PacketBuilderStep<IpHeaders> {
+    let ethernet = PacketBuilder::ethernet2(PEER_MAC, GATEWAY_MAC);
+    match (source, destination) {
         (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
         (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
         _ => unreachable!("a flow has one family"),
-    };
+    }
+}
+
+/// Writes the smallest frame of its kind, with valid checksums, and returns its length.
+pub fn write_frame(to: &mut [u8], (source, destination): (SocketAddr, SocketAddr), kind: Kind) -> usize {
+    let ip = ip_headers(source.ip(), destination.ip());
     let (room, mut rest, padding) = (to.len(), to, [0; FRAME_LEN]);
     let payload = |headers: usize| &padding[..FRAME_LEN.saturating_sub(headers)];
     let written = if let Kind::Udp = kind {

@@ -1,6 +1,4 @@
-//! Drives VPP's `cnat` on one core: Maglev and source rewrite, fed by its packet generator.
-//!
-//! Its time is that of every graph node but the generator and the output, as ours leaves out reading and writing.
+//! Drives VPP's `cnat` on one core, with Maglev and source rewrite.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -25,10 +23,19 @@ impl Drop for Running {
     }
 }
 
+/// Where its packets come from.
+#[derive(Clone, Copy)]
+pub enum Ports {
+    /// Its own packet generator.
+    Generated,
+    /// Memif servers at `wan.sock` and `pods.sock` in its folder.
+    Memif,
+}
+
 pub struct Vpp {
     console: UnixStream,
     gigahertz: f64,
-    _process: Running,
+    process: Running,
 }
 
 fn find_plugins(folder: &Path) -> Option<PathBuf> {
@@ -41,9 +48,9 @@ fn find_plugins(folder: &Path) -> Option<PathBuf> {
     }
 }
 
-fn launch(build: &Path, dir: &Path, flows: u32) -> Result<Running> {
+fn launch(build: &Path, dir: &Path, flows: u32, core: usize) -> Result<Running> {
     let shim = dir.join("huge_pages.so");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/pipeline/huge_pages.c");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/vpp/huge_pages.c");
     ensure!(
         shim.exists()
             || Command::new("cc").args(["-O2", "-shared", "-fPIC", source, "-o"]).arg(&shim).status()?.success()
@@ -52,7 +59,6 @@ fn launch(build: &Path, dir: &Path, flows: u32) -> Result<Running> {
         find_plugins(&build.join("lib")).with_context(|| format!("no cnat_plugin.so under {}/lib", build.display()))?;
     let (here, heap, sessions) =
         (dir.display(), 256 + u64::from(flows) * 1400 / (1 << 20), (flows + flows / 20).max(65536));
-    let core = causeway_runtime::worker::allowed_cores().pop().context("no CPU")?;
     let config = format!(
         "unix {{ nodaemon nosyslog runtime-dir {here} cli-listen {here}/cli.sock cli-no-banner cli-no-pager }}
          cpu {{ main-core {core} }} memory {{ main-heap-size {heap}M main-heap-page-size 4k }}
@@ -71,25 +77,34 @@ fn launch(build: &Path, dir: &Path, flows: u32) -> Result<Running> {
     Ok(Running(command.spawn()?))
 }
 
-fn setup(workload: Workload) -> Vec<String> {
+fn setup(workload: Workload, ports: Ports, dir: &Path) -> Vec<String> {
     let mut lines = Vec::new();
-    for (n, (.., routed)) in workload.links().into_iter().enumerate() {
+    for (n, (_, name, _, routed)) in (0..).zip(workload.links()) {
+        let (own, router) = (workload.prefix(0xac10_0001 | n << 8, 24), workload.address(0xac10_0002 | n << 8));
+        let (port, made) = match ports {
+            Ports::Generated => (format!("pg{n}"), vec![format!("create packet-generator interface pg{n}")]),
+            Ports::Memif => {
+                let (id, socket) = (n + 1, dir.join(name).with_extension("sock"));
+                let listen = format!("create memif socket id {id} filename {}", socket.display());
+                (format!("memif{id}/0"), vec![listen, format!("create interface memif id 0 socket-id {id} master")])
+            }
+        };
+        lines.extend(made);
         lines.extend([
-            format!("create packet-generator interface pg{n}"),
-            format!("set interface mac address pg{n} 02:00:00:00:00:0{}", n + 1),
-            format!("set interface state pg{n} up"),
-            format!("set interface ip address pg{n} 172.16.{n}.1/24"),
-            format!("set ip neighbor pg{n} 172.16.{n}.2 02:00:00:00:00:99 static"),
-            format!("ip route add {routed} via 172.16.{n}.2 pg{n}"),
+            format!("set interface mac address {port} 02:00:00:00:00:01"),
+            format!("set interface state {port} up"),
+            format!("set interface ip address {port} {own}"),
+            format!("set ip neighbor {port} {router} 02:00:00:00:00:99 static"),
+            format!("ip route add {} via {router} {port}", routed.trunc()),
         ]);
     }
     // A source address for each Service lets VPP keep every client's port, which spares it the search for one.
     for n in 0..workload.services {
-        let source = format!("100.64.0.{}", n + 1);
+        let source = workload.address(0x6440_0001 + n);
         let paths: Vec<_> = (0..workload.backends)
             .map(|at| format!("to {source} 0->{} {BACKEND_PORT}", workload.backend(n, at)))
             .collect();
-        lines.push(format!("ip route add {source}/32 via local"));
+        lines.push(format!("ip route add {} via local", ipnet::IpNet::from(source)));
         lines.push(format!(
             "cnat translation add proto UDP vip {} {FRONTEND_PORT} maglev {}",
             workload.frontend(n),
@@ -100,8 +115,8 @@ fn setup(workload: Workload) -> Vec<String> {
 }
 
 impl Vpp {
-    pub fn start(build: &Path, dir: &Path, workload: Workload) -> Result<Self> {
-        let (mut process, deadline) = (launch(build, dir, workload.flows)?, Instant::now() + PATIENCE);
+    pub fn start(build: &Path, dir: &Path, workload: Workload, ports: Ports, core: usize) -> Result<Self> {
+        let (mut process, deadline) = (launch(build, dir, workload.flows, core)?, Instant::now() + PATIENCE);
         let mut console = loop {
             if let Ok(console) = UnixStream::connect(dir.join("cli.sock")) {
                 break console;
@@ -114,16 +129,20 @@ impl Vpp {
         console.set_read_timeout(Some(PATIENCE))?;
         // The console speaks telnet, and first asks for the terminal's type.
         console.write_all(b"\xff\xfa\x18\x00dumb\xff\xf0")?;
-        let mut vpp = Self { console, gigahertz: 0.0, _process: process };
+        let mut vpp = Self { console, gigahertz: 0.0, process };
         vpp.read()?;
         let cpu = vpp.ask("show cpu")?;
         let frequency = cpu.split_once("Base frequency:").and_then(|(_, rest)| rest.split_whitespace().next());
         vpp.gigahertz = frequency.context("no frequency in `show cpu`")?.parse()?;
-        for line in setup(workload) {
+        for line in setup(workload, ports, dir) {
             let answer = vpp.ask(&line)?.to_lowercase();
             ensure!(!["unknown", "error", "fail"].iter().any(|word| answer.contains(word)), "VPP refused: {answer}");
         }
         Ok(vpp)
+    }
+
+    pub fn id(&self) -> u32 {
+        self.process.0.id()
     }
 
     fn read(&mut self) -> Result<String> {
@@ -136,12 +155,13 @@ impl Vpp {
         Ok(String::from_utf8_lossy(&answer).into_owned())
     }
 
-    fn ask(&mut self, line: &str) -> Result<String> {
+    pub fn ask(&mut self, line: &str) -> Result<String> {
         writeln!(self.console, "{line}")?;
         self.read()
     }
 
     /// Sends `packets` of a capture, going round it as often as it takes, and returns the nanoseconds per packet.
+    /// They are those of every graph node but the generator and the output, as a replay leaves out reading and writing.
     pub fn play(&mut self, capture: &Path, packets: u32) -> Result<f64> {
         let stream =
             format!("name s limit {packets} maxframe 256 node ethernet-input source pg0 pcap {}", capture.display());

@@ -1,0 +1,251 @@
+// What Rust cannot call in DPDK: its inline functions, and those that take its large structures. `ffi.rs` declares these.
+#define _GNU_SOURCE
+#define ALLOW_EXPERIMENTAL_API
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include <rte_ethdev.h>
+#include <rte_ip.h>
+#include <rte_mbuf.h>
+#include <rte_tcp.h>
+#include <rte_udp.h>
+
+#define LIES_AT(field, offset) _Static_assert(offsetof(struct rte_mbuf, field) == offset, "`Mbuf` in ffi.rs must match")
+LIES_AT(buf_addr, 0);
+LIES_AT(data_off, 16);
+LIES_AT(nb_segs, 20);
+LIES_AT(pkt_len, 36);
+LIES_AT(data_len, 40);
+
+#define RECEIVE_RING 2048
+#define SEND_RING 512
+#define CHECKS (RTE_ETH_RX_OFFLOAD_TCP_CKSUM | RTE_ETH_RX_OFFLOAD_UDP_CKSUM)
+#define FINISHES (RTE_ETH_TX_OFFLOAD_TCP_CKSUM | RTE_ETH_TX_OFFLOAD_UDP_CKSUM)
+
+struct cw_device {
+    uint16_t port, queues;
+    uint8_t mac[RTE_ETHER_ADDR_LEN];
+    bool finishes_checksums;
+};
+
+// The first error that DPDK has logged since the last was taken. It says more than an error number does.
+static char complaint[200];
+static pthread_mutex_t complaint_lock = PTHREAD_MUTEX_INITIALIZER;
+static void (*await_workers)(void);
+
+static ssize_t keep_complaint(void *cookie, const char *text, size_t length)
+{
+    pthread_mutex_lock(&complaint_lock);
+    if (!complaint[0])
+        snprintf(complaint, sizeof complaint, "%.*s", (int)length, text);
+    pthread_mutex_unlock(&complaint_lock);
+    return length;
+}
+
+size_t cw_take_complaint(char *to, size_t room)
+{
+    pthread_mutex_lock(&complaint_lock);
+    size_t length = strnlen(complaint, room);
+    memcpy(to, complaint, length);
+    complaint[0] = 0;
+    pthread_mutex_unlock(&complaint_lock);
+    return length;
+}
+
+// The next three mend the memif driver, to which the dynamic linker gives them in place of DPDK's own.
+#define DPDKS_OWN(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
+
+// When its peer goes, the driver marks the port as down, calls this, and then unmaps the rings, all on DPDK's own thread
+// and with no regard for a worker that is still reading them. So the workers must get out first.
+int rte_intr_callback_unregister(const struct rte_intr_handle *handle, rte_intr_callback_fn callback, void *argument)
+{
+    await_workers();
+    return DPDKS_OWN(rte_intr_callback_unregister)(handle, callback, argument);
+}
+
+// What a server has DPDK call when a peer connects. It is the only callback that a probe of memif registers.
+static rte_intr_callback_fn accept_peer;
+static __thread bool is_probing_memif, is_closing;
+
+int rte_intr_callback_register(const struct rte_intr_handle *handle, rte_intr_callback_fn callback, void *argument)
+{
+    if (is_probing_memif)
+        accept_peer = callback;
+    return DPDKS_OWN(rte_intr_callback_register)(handle, callback, argument);
+}
+
+// A server that is closed goes on listening, with a callback whose argument it frees, and its name stays taken.
+void rte_intr_instance_free(struct rte_intr_handle *handle)
+{
+    if (is_closing && accept_peer && handle) {
+        // DPDK frees a copy of the handle as it removes the callback.
+        is_closing = false;
+        int removed;
+        while ((removed = DPDKS_OWN(rte_intr_callback_unregister)(handle, accept_peer, (void *)-1)) == -EAGAIN)
+            usleep(100);
+        if (removed > 0)
+            close(rte_intr_fd_get(handle));
+        is_closing = true;
+    }
+    DPDKS_OWN(rte_intr_instance_free)(handle);
+}
+
+int cw_start(int count, char **arguments, void (*await)(void))
+{
+    await_workers = await;
+    rte_openlog_stream(fopencookie(NULL, "w", (cookie_io_functions_t){.write = keep_complaint}));
+    return rte_eal_init(count, arguments) < 0 ? -rte_errno : 0;
+}
+
+// Gives the calling thread a cache in each pool.
+void cw_enter(void)
+{
+    if (rte_lcore_id() == LCORE_ID_ANY)
+        rte_thread_register();
+}
+
+int cw_probe(const char *name, const char *arguments, struct cw_device *device)
+{
+    is_probing_memif = strstr(name, "net_memif") == name;
+    int error = rte_dev_probe(arguments);
+    is_probing_memif = false;
+    return error ?: rte_eth_dev_get_port_by_name(name, &device->port);
+}
+
+// A pool is never freed, since other devices may still be sending its buffers. The interface's next device finds it again.
+int cw_pool(const char *name, uint16_t port, uint32_t count, uint16_t room, struct rte_mempool **pool)
+{
+    *pool = rte_mempool_lookup(name);
+    int nodes[] = {rte_eth_dev_socket_id(port), SOCKET_ID_ANY};
+    for (unsigned n = 0; n < RTE_DIM(nodes) && !*pool; n++)
+        *pool = rte_pktmbuf_pool_create(name, count, RTE_MEMPOOL_CACHE_MAX_SIZE, 0, RTE_PKTMBUF_HEADROOM + room, nodes[n]);
+    return *pool ? 0 : -rte_errno;
+}
+
+// Lowers `device->queues` to what the device has.
+int cw_configure(struct cw_device *device, uint16_t mtu, struct rte_mempool *pool)
+{
+    uint16_t port = device->port, receive_ring = RECEIVE_RING, send_ring = SEND_RING;
+    struct rte_eth_dev_info info;
+    int error = rte_eth_dev_info_get(port, &info);
+    if (error)
+        return error;
+    device->queues = RTE_MIN(device->queues, RTE_MIN(info.max_rx_queues, info.max_tx_queues));
+    // A memif driver uses every queue that it is given, though its peer may have rings for only the first.
+    if (!strcmp(info.driver_name, "net_memif"))
+        device->queues = 1;
+    device->finishes_checksums = (info.tx_offload_capa & FINISHES) == FINISHES;
+
+    struct rte_eth_conf config = {.rxmode.mtu = mtu, .txmode.offloads = device->finishes_checksums ? FINISHES : 0};
+    // To virtio, asking for the check means that checksums may come unfinished, and the host could not forward those.
+    if (!strstr(info.driver_name, "virtio"))
+        config.rxmode.offloads = info.rx_offload_capa & CHECKS;
+    uint64_t hashed = info.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_TCP | RTE_ETH_RSS_UDP);
+    if (device->queues > 1 && hashed) {
+        config.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
+        config.rx_adv_conf.rss_conf.rss_hf = hashed;
+    }
+    error = rte_eth_dev_configure(port, device->queues, device->queues, &config);
+    error = error ?: rte_eth_dev_adjust_nb_rx_tx_desc(port, &receive_ring, &send_ring);
+    for (uint16_t queue = 0; queue < device->queues && !error; queue++) {
+        error = rte_eth_rx_queue_setup(port, queue, receive_ring, rte_eth_dev_socket_id(port), NULL, pool);
+        error = error ?: rte_eth_tx_queue_setup(port, queue, send_ring, rte_eth_dev_socket_id(port), NULL);
+    }
+    error = error ?: rte_eth_macaddr_get(port, (struct rte_ether_addr *)device->mac);
+    error = error ?: rte_eth_dev_start(port);
+    if (!error) {
+        // The kernel tells a tap's reader of no multicast group or macvlan. A device that refuses has only its own MAC.
+        rte_eth_allmulticast_enable(port);
+        rte_eth_promiscuous_enable(port);
+    }
+    return error;
+}
+
+void cw_close(uint16_t port)
+{
+    struct rte_eth_dev_info info = {};
+    rte_eth_dev_info_get(port, &info);
+    rte_eth_dev_stop(port);
+    is_closing = true;
+    rte_eth_dev_close(port);
+    is_closing = false;
+    if (info.device)
+        rte_dev_remove(info.device);
+}
+
+bool cw_is_up(uint16_t port)
+{
+    struct rte_eth_link link = {};
+    return !rte_eth_link_get_nowait(port, &link) && link.link_status;
+}
+
+// The frames that found a ring full, that found no buffer, and that were faulty.
+void cw_losses(uint16_t port, uint64_t *losses)
+{
+    struct rte_eth_stats stats = {};
+    rte_eth_stats_get(port, &stats);
+    losses[0] = stats.imissed;
+    losses[1] = stats.rx_nombuf;
+    losses[2] = stats.ierrors;
+}
+
+uint16_t cw_receive(uint16_t port, uint16_t queue, struct rte_mbuf **buffers, uint16_t room)
+{
+    return rte_eth_rx_burst(port, queue, buffers, room);
+}
+
+uint16_t cw_send(uint16_t port, uint16_t queue, struct rte_mbuf **buffers, uint16_t count)
+{
+    return rte_eth_tx_burst(port, queue, buffers, count);
+}
+
+struct rte_mbuf *cw_allocate(struct rte_mempool *pool)
+{
+    return rte_pktmbuf_alloc(pool);
+}
+
+void cw_free(struct rte_mbuf *buffer)
+{
+    rte_pktmbuf_free(buffer);
+}
+
+bool cw_is_checked(const struct rte_mbuf *buffer)
+{
+    return (buffer->ol_flags & RTE_MBUF_F_RX_L4_CKSUM_MASK) == RTE_MBUF_F_RX_L4_CKSUM_GOOD;
+}
+
+// The offload for a checksum that lies `offset` bytes into a transport header at `start`, or zero if there is none.
+static uint64_t offload_for(const struct rte_mbuf *buffer, uint16_t start, uint16_t offset)
+{
+    const struct rte_ether_hdr *ethernet = rte_pktmbuf_mtod(buffer, const void *);
+    uint64_t transport = offset == offsetof(struct rte_tcp_hdr, cksum)         ? RTE_MBUF_F_TX_TCP_CKSUM
+                         : offset == offsetof(struct rte_udp_hdr, dgram_cksum) ? RTE_MBUF_F_TX_UDP_CKSUM
+                                                                               : 0;
+    size_t ip_length = start - sizeof *ethernet;
+    if (transport && ethernet->ether_type == RTE_BE16(RTE_ETHER_TYPE_IPV4) && ip_length == sizeof(struct rte_ipv4_hdr))
+        return transport | RTE_MBUF_F_TX_IPV4;
+    if (transport && ethernet->ether_type == RTE_BE16(RTE_ETHER_TYPE_IPV6) && ip_length == sizeof(struct rte_ipv6_hdr))
+        return transport | RTE_MBUF_F_TX_IPV6;
+    return 0;
+}
+
+// Leaves a checksum that the kernel has begun to the device. One behind a tag, an option or a tunnel is finished here.
+bool cw_finish_checksum(uint16_t port, uint16_t queue, struct rte_mbuf *buffer, uint16_t start, uint16_t offset)
+{
+    if (start + offset + sizeof(uint16_t) > buffer->data_len)
+        return false;
+    buffer->ol_flags = offload_for(buffer, start, offset);
+    if (buffer->ol_flags) {
+        buffer->l2_len = RTE_ETHER_HDR_LEN;
+        buffer->l3_len = start - RTE_ETHER_HDR_LEN;
+        return rte_eth_tx_prepare(port, queue, &buffer, 1);
+    }
+    char *transport = rte_pktmbuf_mtod_offset(buffer, char *, start);
+    // To UDP a zero means no checksum (RFC 768), and to everybody all ones is the same number.
+    uint16_t sum = (uint16_t)~rte_raw_cksum(transport, buffer->data_len - start) ?: 0xffff;
+    memcpy(transport + offset, &sum, sizeof sum);
+    return true;
+}
