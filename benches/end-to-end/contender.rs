@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use causeway_lab::{Dpd, Memif, Netns, Process, eventually, scratch_dir, wait_for};
+use causeway_lab::{Dpd, Memif, Netns, Process, eventually, wait_for};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
@@ -66,7 +66,7 @@ impl Contender {
         core: usize,
         buffer_len: usize,
     ) -> Result<(Self, [Memif; 2])> {
-        let (host, dir) = (Netns::new(entrant.name()), scratch_dir("memif"));
+        let (host, dir) = (Netns::new(entrant.name()), tempfile::Builder::new().prefix("causeway-bench").tempdir()?);
         let mut program = match entrant {
             Entrant::Causeway => Program::Causeway(Box::new(start_dpd(&host, dir.path(), workload, core)), host),
             Entrant::Vpp(build) => Program::Vpp(Vpp::start(build, dir.path(), workload, Ports::Memif, core)?),
@@ -122,7 +122,7 @@ fn start_dpd(host: &Netns, dir: &Path, workload: Workload, core: usize) -> Dpd {
 
 /// Gives the host its addresses and its routers, and waits until `dpd` knows them.
 fn route(dpd: &Dpd, host: &Netns, workload: Workload) {
-    eventually("both ports have a link", || dpd.ctl("status")["warnings"] == json!([]));
+    eventually("both ports have a link", || !dpd.tell("status").contains("no link"));
     for (_, name, own, routed) in workload.links() {
         let router = own.trunc().hosts().nth(8).expect("a subnet of 256");
         host.ip(&format!(
