@@ -31,7 +31,7 @@ pub struct Traffic {
 pub struct Run {
     /// Packets a second, both ways together.
     pub delivered: f64,
-    /// The share of the frames that were put in when the contender had none left to take.
+    /// The share of the frames that were put into a ring that the contender had emptied.
     pub starved: f64,
     /// Of the frames that were checked, in microseconds.
     pub latencies: Vec<f64>,
@@ -80,7 +80,7 @@ impl Generator {
         let passes = (LEAST_TAPE / workload.flows).max(1);
         self.tapes = [self.tape(passes, 100, |flow| workload.ends(flow)), self.tape(passes, 200, reply)];
         // Every flow has spoken both ways a few times before anything is timed.
-        self.offer(None, Duration::from_micros(workload.flows.into())).map(drop)
+        self.offer(None, WARM_UP + Duration::from_micros(workload.flows.into())).map(drop)
     }
 
     fn send_each_flow(&mut self, sample: u64) -> Result<f64> {
@@ -90,8 +90,8 @@ impl Generator {
         let (flows, started) = (self.traffic.workload.flows as usize, Instant::now());
         let (mut sent, mut received, mut progress, mut samples) = (0, 0, started, Samples::new(sample));
         while received < flows {
-            // With no more under way than a ring holds, none can be lost.
-            let room = (flows - sent).min(Memif::SLOTS + received - sent).min(Memif::SLOTS - 8);
+            // With no more under way than a ring holds beside the host's own frames, none can be lost.
+            let room = (flows - sent).min((Memif::SLOTS - 32 + received).saturating_sub(sent));
             sent += self.links[CLIENTS].send(room, |buffer| self.tapes[CLIENTS].play(buffer, None));
             let (count, now) = (self.links[BACKENDS].receive(|frame| samples.take(frame)), Instant::now());
             if count > 0 {
@@ -123,7 +123,6 @@ impl Generator {
         {
             let due = rate.map_or(Memif::SLOTS, |rate| (rate / 2.0 * elapsed.as_secs_f64()) as usize - offered);
             offered += due;
-            let is_starved = self.links.iter().all(|link| link.waiting() == 0);
             let nanos = rate.map(|_| elapsed.as_nanos() as u32);
             for (from, to) in [(CLIENTS, BACKENDS), (BACKENDS, CLIENTS)] {
                 received[to] += self.links[to].receive(|frame| samples.take(frame));
@@ -133,6 +132,7 @@ impl Generator {
                     // The rest were sent before this began.
                     run.latencies.extend(now.checked_sub(arrived.sent_at_nanos).map(|nanos| f64::from(nanos) / 1e3));
                 }
+                let is_starved = self.links[from].waiting() == 0;
                 let count = self.links[from].send(due, |buffer| self.tapes[from].play(buffer, nanos));
                 (sent, starved) = (sent + count, starved + if is_starved { count } else { 0 });
             }

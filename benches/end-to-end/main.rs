@@ -1,7 +1,7 @@
 //! Packets a second through the real `dpd`, between two memif ports, beside VPP's `cnat` and `testpmd` on the same ports.
 //!
-//! A contender has one core for all its threads, and the generator another. The contenders take short turns, and each
-//! figure is the median of its turns.
+//! A contender has one core for all its threads, and the generator another. The contenders take short turns. A rate
+//! is the median of its turns, and a ratio the median of those between neighbouring turns.
 
 mod contender;
 mod frames;
@@ -26,11 +26,14 @@ use nix::unistd::Pid;
 
 use self::contender::Entrant;
 use self::frames::Sizes;
-use self::generator::{Generator, Traffic};
+use self::generator::{Generator, Run, Traffic};
 use self::report::{OURS, Report, Target, can_run, quantile};
 use self::workload::Workload;
 
-const TURN: Duration = Duration::from_millis(200);
+const TURN: Duration = Duration::from_millis(100);
+/// A turn is void if the contender had emptied its ring before more than this share of its frames were put in. That
+/// happens to `testpmd` while a hypervisor keeps the two CPUs on cores that share no cache.
+const MOST_STARVED: f64 = 0.1;
 
 #[derive(Parser)]
 struct Options {
@@ -41,7 +44,7 @@ struct Options {
     #[arg(long)]
     quick: bool,
     /// How many turns each contender gets
-    #[arg(long, default_value_t = 15)]
+    #[arg(long, default_value_t = 31)]
     rounds: u32,
     /// Run only the cases whose names contain this
     #[arg(long, default_value = "")]
@@ -124,11 +127,17 @@ impl Bench<'_> {
         Ok(all)
     }
 
-    fn compare(&mut self, name: &str, rates: &[f64], targets: Targets) {
+    /// `rates` are by entrant and round, and `None` for a turn in which the generator was the bottleneck.
+    fn compare(&mut self, name: &str, rates: &[Vec<Option<f64>>], targets: Targets) {
         let named = Vec::from_iter(self.entrants.iter().map(|entrant| entrant.name()).zip(rates));
-        named.iter().for_each(|&(entrant, rate)| self.report.figure(name, entrant, rate / 1e6, "Mpps"));
-        for &(peer, rate) in &named[1..] {
-            let (name, ratio) = (format!("{name}: {OURS} over {peer}"), rates[0] / rate);
+        for &(entrant, rates) in &named {
+            self.report.figure(name, entrant, median(rates.iter().flatten().copied()) / 1e6, "Mpps");
+        }
+        for &(peer, theirs) in &named[1..] {
+            let ratios =
+                Vec::from_iter(rates[0].iter().zip(theirs).filter_map(|(ours, theirs)| Some((*ours)? / (*theirs)?)));
+            let name = format!("{name}: {OURS} over {peer}, in {} rounds", ratios.len());
+            let ratio = median(ratios);
             match targets.iter().find(|(against, _)| *against == peer) {
                 Some(&(_, least)) => self.report.judge(&name, ratio, "times", Target::AtLeast(least)),
                 None => self.report.figure(&name, OURS, ratio, "times"),
@@ -139,19 +148,15 @@ impl Bench<'_> {
     fn established(&mut self, name: &str, traffic: Traffic, targets: Targets) -> Result<()> {
         let mut generators = self.ready(traffic)?;
         let runs = self.in_turns(self.rounds, |entrant| generators[entrant].offer(None, TURN))?;
-        let rates = Vec::from_iter(runs.iter().map(|runs| median(runs.iter().map(|run| run.delivered))));
-        self.compare(name, &rates, targets);
-        for (entrant, runs) in self.entrants.iter().zip(runs) {
-            let share = 100.0 * median(runs.iter().map(|run| run.starved));
-            self.report.figure(&format!("{name}: sent into empty rings"), entrant.name(), share, "%");
-        }
+        let rate = |run: &Run| (run.starved <= MOST_STARVED).then_some(run.delivered);
+        self.compare(name, &Vec::from_iter(runs.iter().map(|runs| runs.iter().map(rate).collect())), targets);
         Ok(())
     }
 
     fn new_flows(&mut self, name: &str, traffic: Traffic) -> Result<()> {
-        let open = |entrant: usize| Generator::start(self.entrants[entrant], traffic, self.core)?.open();
-        let rates = self.in_turns(self.rounds.div_ceil(3), open)?;
-        self.compare(name, &Vec::from_iter(rates.into_iter().map(median)), &[("VPP", 3.0)]);
+        let open = |entrant: usize| Generator::start(self.entrants[entrant], traffic, self.core)?.open().map(Some);
+        let rates = self.in_turns(self.rounds.div_ceil(5), open)?;
+        self.compare(name, &rates, &[("VPP", 3.0)]);
         Ok(())
     }
 
@@ -180,6 +185,8 @@ impl Bench<'_> {
     }
 }
 
+/// Not a number if there is no sample.
 fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
-    quantile(&mut Vec::from_iter(samples), 0.5)
+    let mut samples = Vec::from_iter(samples);
+    if samples.is_empty() { f64::NAN } else { quantile(&mut samples, 0.5) }
 }

@@ -10,8 +10,8 @@ use crate::workload::{Kind, PODS, WAN, Workload, mix};
 
 /// A busy DPDK port, whose buffers have headers between them, and with no other link the records in a file.
 const DPDK: Setting = Setting { spacing: 2368, has_huge_index: false, ..Setting::REPLAY };
-/// An AF_XDP socket under the default config.
-const SOCKET: Setting = Setting { batch: 64, spacing: 2048, has_huge_index: false, has_huge_records: false };
+/// A busy AF_XDP socket under the default config.
+const SOCKET: Setting = Setting { spacing: 2048, has_huge_records: false, ..DPDK };
 /// How many times the table's flows are replaced, a quarter at a time.
 const GENERATIONS: u32 = 2;
 
@@ -60,7 +60,7 @@ pub fn run(report: &mut Report, most_flows: u32, rounds: u32) {
             ("as a DPDK worker", DPDK),
             ("as a DPDK worker, were the index on huge pages", Setting { has_huge_index: true, ..DPDK }),
             ("as an AF_XDP worker", SOCKET),
-            ("as an AF_XDP worker, were its batches 256", Setting { batch: 256, ..SOCKET }),
+            ("as an AF_XDP worker, in batches of 32", Setting { batch: 32, ..SOCKET }),
         ];
         let mut live = settings.map(|(_, setting)| (Aged::new(setting, workload, most_flows), Vec::new()));
         let mut base = Vec::new();

@@ -24,6 +24,24 @@ impl<'a> Frame<'a> {
         Self { bytes, arrival, outcome: Outcome::unsent(Verdict::Held) }
     }
 
+    /// A frame of the outbox, as it is to be sent.
+    #[inline]
+    pub fn emitted(bytes: &'a mut [u8], arrival: Arrival, out_port: OutPort) -> Self {
+        Self { outcome: Outcome::in_place(Verdict::Forwarded, out_port, bytes.len(), 0), bytes, arrival }
+    }
+
+    /// The bytes to send of a frame that is `outgoing`.
+    #[inline(always)]
+    pub fn sent(&self) -> &[u8] {
+        self.bytes.get(..self.outcome.len as usize).unwrap_or_default()
+    }
+
+    /// How many of the frames fare as the first does: with the same verdict, by the same way out.
+    #[inline(always)]
+    pub fn run_len(frames: &[Self]) -> usize {
+        frames.iter().take_while(|frame| frame.outcome.run_key == frames[0].outcome.run_key).count()
+    }
+
     /// If this very frame is to be sent: where to, and its length without link padding.
     #[inline(always)]
     pub fn outgoing(&self) -> Option<(OutPort, usize)> {

@@ -9,6 +9,7 @@ use super::table::Flows;
 use super::word::{Line, load, store};
 use crate::address::{Tuple, spread};
 use crate::clock::Tick;
+use crate::hint::prefetch;
 use crate::layout::*;
 use crate::spec::Protocol;
 
@@ -24,18 +25,42 @@ fn is_live(word: u64, now: Tick) -> bool {
 }
 
 impl Flows<'_> {
-    /// The line of the packets that leave with `tuple`, and their tag.
+    /// The line of the packets that leave with a tuple of this hash. There is none where there are no programs.
     #[inline(always)]
-    fn bystanders_line(&self, tuple: &Tuple) -> Option<(&Line, u64)> {
-        let hash = (!self.bystanders.is_empty()).then(|| self.key.hash(tuple))?;
-        Some((self.bystanders.get(spread(hash, self.bystanders.len()))?, placed(hash, BYSTANDER_TAG)))
+    fn bystanders_line(&self, hash: u64) -> Option<&Line> {
+        self.bystanders.get(spread(hash, self.bystanders.len()))
+    }
+
+    #[inline(always)]
+    pub fn prefetch_bystanders(&self, hash: u64) {
+        prefetch(self.bystanders.as_ptr().wrapping_add(spread(hash, self.bystanders.len())));
+    }
+
+    /// Whether a connection that is not ours leaves with a tuple of this hash, and has these flags.
+    #[inline(always)]
+    pub fn has_bystander(&self, hash: u64, flags: u64, now: Tick) -> bool {
+        let Some(line) = self.bystanders_line(hash) else { return false };
+        for word in line {
+            let word = load(word);
+            if word & (BYSTANDER_TAG | flags) == placed(hash, BYSTANDER_TAG) | flags {
+                std::hint::cold_path();
+                if is_live(word, now) {
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    /// Whether neither a flow nor a bystander has a reply tuple, by its hash and that of its reverse.
+    #[inline(always)]
+    pub fn is_free(&self, hash: u64, leaving_hash: u64, now: Tick) -> bool {
+        !self.index.has_tag(hash) && !self.has_bystander(leaving_hash, 0, now)
     }
 
     #[inline(always)]
     fn answers(&self, reply: &Tuple, flags: u64, now: Tick) -> bool {
-        self.bystanders_line(&reply.reversed()).is_some_and(|(line, tag)| {
-            line.iter().map(load).any(|word| word & (BYSTANDER_TAG | flags) == tag | flags && is_live(word, now))
-        })
+        self.has_bystander(self.key.hash(&reply.reversed()), flags, now)
     }
 
     /// Whether packets with the tuple `reply` answer a connection that is not ours.
@@ -67,7 +92,8 @@ impl FlowTable {
         now: Tick,
     ) {
         let flows = self.flows();
-        let Some((line, tag)) = flows.bystanders_line(&Tuple::new(protocol, from, to)) else { return };
+        let hash = flows.key.hash(&Tuple::new(protocol, from, to));
+        let (Some(line), tag) = (flows.bystanders_line(hash), placed(hash, BYSTANDER_TAG)) else { return };
         let state = if protocol == Protocol::Tcp { STATE_PROVEN } else { STATE_ANSWERED };
         let word = tag
             | opener.map_or(0, |is_own| BYSTANDER_OPENER | placed(is_own.into(), BYSTANDER_OWN))

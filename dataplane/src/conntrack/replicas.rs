@@ -181,7 +181,7 @@ impl Replicator {
                 .filter(|(rival, _)| yields(rival))
                 .map(|(rival, _)| flows.remove(&rival, Ending::Replaced));
         }
-        let id = flows.claim(told.forward(), told.meta, now, lifetimes).ok_or(NotAdopted::NoRoom)?.id;
+        let id = flows.claim(told.forward(), told.meta, now, lifetimes, |_| {}).ok_or(NotAdopted::NoRoom)?;
         let (meta, sequences) = (told.meta.with(Flags::REPLICA), replica_sequences(&told, told.meta.phase()));
         flows.tallies.clear(id);
         match flows.insert(id, meta, &flows.keys(&told.tuples), sequences, told.created, [Shortcut::NONE; 2]) {

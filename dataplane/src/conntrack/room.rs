@@ -157,10 +157,10 @@ enum Source<'a> {
 }
 
 /// A record for a new flow.
-pub(crate) struct Claim {
-    pub id: u32,
+struct Claim {
+    id: u32,
     /// The forward tuple of the unproven flow that gave it up.
-    pub taken_from: Option<Tuple>,
+    taken_from: Option<Tuple>,
 }
 
 impl<'t> Flows<'t> {
@@ -185,8 +185,16 @@ impl<'t> Flows<'t> {
     }
 
     /// A record for a new flow: a free one, else that of a flow that matters less, else one from a reserve.
+    /// `gave_way` is shown the forward tuple of an unproven flow that loses its record.
     #[inline(always)]
-    pub fn claim(&self, forward: &Tuple, meta: Meta, now: Tick, lifetimes: &Lifetimes) -> Option<Claim> {
+    pub fn claim(
+        &self,
+        forward: &Tuple,
+        meta: Meta,
+        now: Tick,
+        lifetimes: &Lifetimes,
+        gave_way: impl FnOnce(&Tuple),
+    ) -> Option<u32> {
         if meta.is_v6() && !self.takes_ipv6 {
             return None;
         }
@@ -195,9 +203,12 @@ impl<'t> Flows<'t> {
             // The coming flows get the record on top of the stack or, with none there, the unused ones in order.
             let top = load(&ordinary.top) as u32;
             self.prefetch_record(if top == END { id + 4 } else { top }, meta.is_v6());
-            return Some(Claim { id, taken_from: None });
+            return Some(id);
         }
-        self.claim_when_full(Party::new(self.key, forward, meta.flags()), now, lifetimes)
+        let Claim { id, taken_from } =
+            self.claim_when_full(Party::new(self.key, forward, meta.flags()), now, lifetimes)?;
+        taken_from.inspect(gave_way);
+        Some(id)
     }
 
     /// Whether `claim` would find a record, as far as can be told without taking one. A flow that still has

@@ -262,11 +262,9 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
     ) -> Result<(), Conflict> {
         let Context { tables, flows, now } = self.context;
         let tuple = |wire| Tuple::from_wire(wire, meta.is_v6(), meta.protocol());
-        let claim = flows.claim(&tuple(&keys.wires[0]), meta, *now, tables.lifetimes()).ok_or(Conflict::NoRoom)?;
-        let id = claim.id;
-        if let Some(victim) = &claim.taken_from {
-            self.gave_way(victim, Resource::Record);
-        }
+        let gave_way = |victim: &Tuple| self.gave_way(victim, Resource::Record);
+        let id =
+            flows.claim(&tuple(&keys.wires[0]), meta, *now, tables.lifetimes(), gave_way).ok_or(Conflict::NoRoom)?;
         if let Some(charge) = charge {
             flows.clients.charge(id, charge);
         }

@@ -231,12 +231,13 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
     /// Refuses a plan whose replies would not go back the way that the client came.
     #[inline(always)]
     fn checked(&self, plan: Plan<'a>, client: &Client) -> Result<Plan<'a>, DropReason> {
-        let is_sound = !self.context.tables.network.is_selective() || self.leads_back(&plan.ends, client);
+        let is_sound = !self.context.tables.network.is_selective() || self.leads_back(plan.ends, *client);
         if is_sound { Ok(plan) } else { Err(DropReason::Spoofed) }
     }
 
+    /// It takes copies, so that its caller can keep the plan in registers.
     #[inline(never)]
-    fn leads_back(&self, ends: &Ends, client: &Client) -> bool {
-        self.is_on_path(client, &self.context.tables.network.route_back(ends, Direction::Forward, link_of(client)))
+    fn leads_back(&self, ends: Ends, client: Client) -> bool {
+        self.is_on_path(&client, &self.context.tables.network.route_back(&ends, Direction::Forward, link_of(&client)))
     }
 }

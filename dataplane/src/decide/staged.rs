@@ -50,6 +50,8 @@ pub(crate) struct Decided<'a> {
     pub shortcut: Shortcut,
     /// Of the forward tuple, and of `reply`.
     pub hashes: [u64; 2],
+    /// Of the tuple that the packet leaves with, which no bystander may have.
+    leaving_hash: u64,
     flags: Flags,
     /// Its client's hash and limit, if that has one.
     limit: Option<(u64, ClientLimit)>,
@@ -251,12 +253,13 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
             }
         };
         let reply = reply.in_family::<V6>().to_wire();
-        let hashes = [hash, self.key.hash_wire(&reply, V6, tuple.protocol)];
+        let [reply_hash, leaving_hash] = self.hashes_of(&reply);
+        let hashes = [hash, reply_hash];
         expect(!decided.is_full())?;
         let Context { tables, flows, .. } = &self.context;
         let limit = tables.policy.limit_on(&client).map(|limit| (flows.client_hash(tuple.src, flags), limit));
         limit.inspect(|&(client, _)| flows.clients.prefetch(client));
-        decided.push(Decided { position, flags, limit, shortcut, snat, reply, hashes });
+        decided.push(Decided { position, flags, limit, shortcut, snat, reply, hashes, leaving_hash });
         Some(())
     }
 
@@ -265,25 +268,47 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         Tuple::from_wire(wire, V6, Plain::<V6, TCP>::PROTOCOL)
     }
 
-    /// Fetches the buckets of the next tries, for a flow whose first SNAT port seems to be taken.
+    /// Fetches what `commit` will read of the flow's first try.
+    #[inline(always)]
+    pub fn fetch(&self, flow: &Decided<'_>) {
+        flow.hashes.into_iter().for_each(|hash| self.context.flows.index.prefetch_home_of(hash));
+        self.context.flows.prefetch_bystanders(flow.leaving_hash);
+    }
+
+    /// The hashes of a reply tuple, and of its reverse.
+    #[inline(always)]
+    fn hashes_of(&self, reply: &WireTuple) -> [u64; 2] {
+        [*reply, reply.reversed(V6)].map(|wire| self.key.hash_wire(&wire, V6, Plain::<V6, TCP>::PROTOCOL))
+    }
+
+    /// Fetches the same for the next tries, for a flow whose first SNAT port seems to be taken.
     #[cold]
     #[inline(never)]
     pub fn fetch_retries(&self, flow: &Decided<'_>) {
-        let Context { tables, flows, .. } = &self.context;
-        let replies = flow.snat.into_iter().flat_map(|tries| tries.replies(&tables.ports, Self::tuple_of(&flow.reply)));
-        replies.skip(1).take(2).for_each(|reply| flows.index.prefetch_home_of(self.key.hash(&reply.in_family::<V6>())));
+        let (Context { tables, flows, .. }, Some(tries)) = (&self.context, flow.snat) else { return };
+        for reply in tries.replies(&tables.ports, Self::tuple_of(&flow.reply)).skip(1).take(2) {
+            let [hash, leaving_hash] = self.hashes_of(&reply.in_family::<V6>().to_wire());
+            flows.index.prefetch_home_of(hash);
+            flows.prefetch_bystanders(leaving_hash);
+        }
     }
 
-    /// A reply tuple that no flow has, and its hash, where the index did not show at a glance that the first is free.
+    /// A reply tuple that nobody has, and its hash, where it did not show at a glance that the first is free.
     #[cold]
     #[inline(never)]
     fn free_reply(&self, flow: &Decided<'_>) -> Option<(WireTuple, u64)> {
-        let (Context { tables, flows, now }, first) = (&self.context, Self::tuple_of(&flow.reply));
-        let reply = match flow.snat {
-            Some(tries) => tries.first_free(flows, &tables.ports, first, *now)?.in_family::<V6>(),
-            None => Some(first).filter(|_| !flows.index.has_tag(flow.hashes[1]))?,
+        let Context { tables, flows, now } = &self.context;
+        let if_free = |reply: WireTuple| {
+            let [hash, leaving_hash] = self.hashes_of(&reply);
+            flows.is_free(hash, leaving_hash, *now).then_some((reply, hash))
         };
-        Some((reply.to_wire(), self.key.hash(&reply)))
+        let Some(tries) = flow.snat else { return if_free(flow.reply) };
+        for reply in tries.replies(&tables.ports, Self::tuple_of(&flow.reply)) {
+            if let free @ Some(_) = if_free(reply.in_family::<V6>().to_wire()) {
+                return free;
+            }
+        }
+        None
     }
 
     /// Makes the flow whose first packet has `forward` and came in on `link`, and returns its reply tuple. If there
@@ -302,11 +327,10 @@ impl<'a, const V6: bool, const TCP: bool> Stages<'a, V6, TCP> {
         let (hashes, vacancies) = (flow.hashes, [index.vacancy(flow.hashes[0]), index.vacancy(flow.hashes[1])]);
         let mut keys = Keys { wires: [forward, flow.reply], hashes, vacancies };
         expect(vacancies[0].is_some() || !index.has_tag(hashes[0]))?;
-        if vacancies[1].is_none() {
+        if vacancies[1].is_none() || self.context.flows.has_bystander(flow.leaving_hash, 0, self.context.now) {
             (keys.wires[1], keys.hashes[1]) = self.free_reply(flow)?;
             keys.vacancies[1] = index.vacancy(keys.hashes[1]);
         }
-        expect(!self.context.flows.answers_bystander(&Self::tuple_of(&keys.wires[1]), self.context.now))?;
         // A translated flow from a wire to a frontend has no other flags, and saying so spares the tests for them.
         let flags = flow.flags.only(Flags::DNS | Flags::CLIENT_INTERNAL | Flags::CHOICES);
         let meta = Meta::new(V6, Plain::<V6, TCP>::PROTOCOL, phase, flags, self.context.now);

@@ -70,7 +70,7 @@ impl<'a> Openings<'a> {
             );
             // No earlier flow will make the fetches for these.
             let earliest = decided.iter().skip(first).take(FETCH_LEAD + GROUP);
-            earliest.for_each(|flow| flows.index.prefetch_home_of(flow.hashes[1]));
+            earliest.for_each(|flow| stages.fetch(flow));
             (first, decided.len())
         });
 
@@ -102,7 +102,7 @@ fn look_ahead<const V6: bool, const TCP: bool>(stages: &Stages<'_, V6, TCP>, dec
     let index = stages.context.flows.index;
     let group = |lead: usize| decided.get(at + lead..).and_then(<[_]>::first_chunk::<GROUP>);
     if let Some(flows) = group(FETCH_LEAD) {
-        flows.iter().for_each(|flow| flow.hashes.into_iter().for_each(|hash| index.prefetch_home_of(hash)));
+        flows.iter().for_each(|flow| stages.fetch(flow));
     }
     if let Some(flows) = group(CHECK_LEAD) {
         for flow in flows {

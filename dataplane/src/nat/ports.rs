@@ -82,7 +82,7 @@ impl PortPool {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn allows(&self, source: SnatAddress, port: u16) -> bool {
         match self.serves {
             Serves::Shared(share) => !source.is_local && share == Some(share_of(port)),
@@ -132,12 +132,17 @@ impl<'a> Tries<'a> {
     pub fn replies(self, pool: &PortPool, from_backend: Tuple) -> impl Iterator<Item = Tuple> {
         let pool = pool.of(self.source);
         let (first, last) = (*pool.range.start(), *pool.range.end());
-        (0..Self::COUNT).filter_map(
+        let mut attempts = 0..Self::COUNT;
+        // The compiler would not inline `filter_map`'s own loop.
+        std::iter::from_fn(
             #[inline(always)]
-            move |attempt| {
-                let offset = spread(mix(self.secret ^ attempt << 16), usize::from(last.wrapping_sub(first)) + 1);
+            move || loop {
+                let offset =
+                    spread(mix(self.secret ^ attempts.next()? << 16), usize::from(last.wrapping_sub(first)) + 1);
                 let (dst, dst_port) = (self.source.address, first.wrapping_add(offset as u16));
-                pool.allows(*self.source, dst_port).then_some(Tuple { dst, dst_port, ..from_backend })
+                if pool.allows(*self.source, dst_port) {
+                    return Some(Tuple { dst, dst_port, ..from_backend });
+                }
             },
         )
     }
@@ -150,7 +155,7 @@ impl<'a> Tries<'a> {
 
 #[inline]
 fn is_free(flows: &Flows<'_>, reply: &Tuple, now: Tick) -> bool {
-    !flows.index.has_tag(flows.key.hash(reply)) && !flows.answers_bystander(reply, now)
+    flows.is_free(flows.key.hash(reply), flows.key.hash(&reply.reversed()), now)
 }
 
 #[inline(always)]

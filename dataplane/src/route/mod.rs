@@ -91,7 +91,7 @@ impl OutPort {
 
 /// All that a frame needs to leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C, align(16))]
+#[repr(C)]
 pub(crate) struct Hop {
     pub macs: [u8; 12],
     pub out_port: OutPort,
@@ -282,7 +282,7 @@ impl Network {
     #[inline(always)]
     pub fn is_unresolved(&self, exit: Exit, destination: Addr) -> bool {
         exit.hop.out_port.is_host_port()
-            && exit.hop.macs.starts_with(&label::next_hop_field(None))
+            && exit.hop.macs.first_chunk() == Some(&label::next_hop_field(None))
             && !self.is_tunnel(exit.link())
             && !self.routes.heeds_links
             && !self.neighbours.contains_key(&(exit.link(), destination))
@@ -296,8 +296,9 @@ impl Network {
     }
 
     /// Has the kernel route the packet.
-    #[cold]
+    #[inline(always)]
     pub fn by_kernel(&self) -> Option<Exit> {
+        std::hint::cold_path();
         let id = self.topology.host_port?;
         Some(Exit { hop: kernel_hop(Order::Route, id, self.link(id)?), id: self.topology.routed, into_kernel: true })
     }
@@ -327,14 +328,14 @@ impl Network {
         if self.is_host_port(next.link) {
             return None;
         }
-        let fallback = *self.hops.get(usize::from(next.hop.0))?;
+        let fallback = self.hops.get(usize::from(next.hop.0))?;
         let id = if next.by_neighbour {
             self.hop_ids.get(&HopKey::Out(next.link, Some(destination), fallback.mtu)).copied()
         } else {
             Some(next.hop)
         };
-        let hop = id.and_then(|id| self.hops.get(usize::from(id.0))).map_or(fallback, |hop| *hop);
-        Some(Exit { hop, id, into_kernel: false })
+        let hop = id.and_then(|id| self.hops.get(usize::from(id.0))).unwrap_or(fallback);
+        Some(Exit { hop: *hop, id, into_kernel: false })
     }
 
     /// The host's own way to another machine.
@@ -371,10 +372,12 @@ impl Network {
     }
 
     /// Has the kernel receive the packet on `id`. On the host's own "link" it is delivered with no check of its source.
+    #[inline(always)]
     pub fn inject(&self, id: LinkId) -> Option<Exit> {
         self.inject_to(id, false)
     }
 
+    #[inline(always)]
     pub fn inject_to(&self, id: LinkId, is_forwarded: bool) -> Option<Exit> {
         let (order, link) = (if id == LinkId::HOST { Order::Out } else { Order::Inject }, self.link(id)?);
         Some(Exit {
@@ -409,6 +412,7 @@ impl Network {
     }
 }
 
+#[inline(always)]
 fn kernel_hop(order: Order, id: LinkId, link: &Link) -> Hop {
     // The kernel refuses a multicast destination even where it is about to replace it, and tunnels have no MAC to give.
     let destination = if matches!(order, Order::Inject | Order::Route | Order::Ask) { link.mac } else { OFFLINE_MAC };

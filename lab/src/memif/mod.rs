@@ -24,6 +24,8 @@ const MESSAGE_LEN: usize = 128;
 const SLOTS: usize = 1024;
 /// A ring's receiver polls, and wants no bell.
 const POLLED: u16 = 1;
+/// A frame has a further buffer.
+const GOES_ON: u16 = 1;
 
 #[derive(Clone, Copy)]
 enum Message {
@@ -55,6 +57,19 @@ struct Ring {
     tail: AtomicU16,
     _second_line: [u8; 62],
     descriptors: [Descriptor; SLOTS],
+}
+
+/// How many frames ahead a buffer is claimed.
+const LEAD: usize = 32;
+
+/// Starts taking a cache line from the server's core, to write to it. Stores alone would wait for such lines one by one.
+#[inline]
+fn claim(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+    }
 }
 
 const OUT: usize = 0;
@@ -190,7 +205,13 @@ impl Memif {
     #[inline]
     pub fn send(&mut self, most: usize, mut fill: impl FnMut(&mut [u8]) -> usize) -> usize {
         let count = most.min(SLOTS - self.waiting());
-        for _ in 0..count {
+        for ahead in 0..count.min(LEAD) {
+            claim(self.memory.wrapping_add(self.offset(OUT, self.sent.wrapping_add(ahead as u16))));
+        }
+        for left in (0..count).rev() {
+            if left >= LEAD {
+                claim(self.memory.wrapping_add(self.offset(OUT, self.sent.wrapping_add(LEAD as u16))));
+            }
             // SAFETY: the ring has room, so the server is done with this slot.
             let (descriptor, buffer) = unsafe { self.slot(OUT, self.sent) };
             let len = fill(buffer) as u32;
@@ -207,22 +228,34 @@ impl Memif {
         count
     }
 
-    /// Shows `each` the frames that have come, and returns how many that was.
+    /// Shows `each` the frames that have come, and returns how many that was. One that is longer than a buffer is lost.
     #[inline]
     pub fn receive(&mut self, mut each: impl FnMut(&[u8])) -> usize {
-        let count = self.tail(IN).wrapping_sub(self.received);
+        let (count, mut shown, mut goes_on) = (self.tail(IN).wrapping_sub(self.received), 0, false);
+        for ahead in (0..count).step_by(4) {
+            // SAFETY: the descriptor lies in the mapping, and only its address is taken.
+            claim(
+                unsafe {
+                    &raw const (*self.ring(IN)).descriptors[usize::from(self.received.wrapping_add(ahead)) % SLOTS]
+                }
+                .cast(),
+            );
+        }
         for _ in 0..count {
             // SAFETY: the server has filled this slot, and gets it back only below.
             let (descriptor, buffer) = unsafe { self.slot(IN, self.received) };
-            each(&buffer[..descriptor.len as usize]);
-            descriptor.len = buffer.len() as u32;
+            if !std::mem::replace(&mut goes_on, descriptor.flags & GOES_ON != 0) && !goes_on {
+                each(&buffer[..descriptor.len as usize]);
+                shown += 1;
+            }
+            (descriptor.flags, descriptor.len) = (0, buffer.len() as u32);
             self.received = self.received.wrapping_add(1);
         }
         if count > 0 {
             // Pairs with the server's acquire, before it fills the slots.
             self.head(IN).store(self.received.wrapping_add(SLOTS as u16), Ordering::Release);
         }
-        count.into()
+        shown
     }
 }
 

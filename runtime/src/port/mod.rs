@@ -18,8 +18,6 @@ pub(crate) use self::packet_socket::PacketSocket;
 
 /// The most packets in a batch.
 pub(crate) const BATCH: usize = MAX_BATCH;
-/// The most from a socket. The pool's frames lie a power of two apart, so many more would evict each other from the cache.
-pub(crate) const SOCKET_BATCH: usize = 64;
 /// The longest frame that a DPDK port carries.
 pub(crate) const LONGEST_POLLED: usize = 16 << 10;
 /// The longest frame that any port carries.
@@ -40,7 +38,7 @@ pub(crate) trait Port: Send {
 
     /// Takes frames in order until one cannot be taken, and returns how many it took. It takes over the buffer of each
     /// that it sends with no copy. Those of the pool's it leaves as they are until `flush`; DPDK's are gone at once.
-    fn transmit(&mut self, pool: &mut FramePool, run: &mut [Outgoing<'_>]) -> usize;
+    fn transmit(&mut self, pool: &mut FramePool, frames: &[Frame<'_>], buffers: &mut [Buffer]) -> usize;
 
     /// Hands the device what `transmit` took, and says whether the device has yet to take some of it.
     fn flush(&mut self, _pool: &mut FramePool) -> bool {
@@ -100,10 +98,10 @@ pub(crate) struct Intake<'b, 'f> {
 }
 
 impl<'f> Intake<'_, 'f> {
-    /// Whether one more frame of a socket fits, however long.
+    /// Whether one more frame fits, however long.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.frames.len() < SOCKET_BATCH && self.scratch.len() >= MAX_FRAME
+        self.frames.len() < BATCH && self.scratch.len() >= MAX_FRAME
     }
 
     #[inline]
@@ -118,12 +116,4 @@ impl<'f> Intake<'_, 'f> {
         let bytes = self.scratch.split_off_mut(..len).unwrap_or_default();
         self.push(bytes, Buffer::Borrowed);
     }
-}
-
-/// A frame that is to be sent.
-pub(crate) struct Outgoing<'f> {
-    pub bytes: &'f [u8],
-    pub buffer: Buffer,
-    /// The position in the batch of the frame that it is, or that gave rise to it.
-    pub cause: usize,
 }

@@ -6,10 +6,11 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use causeway_dataplane::Frame;
 use causeway_dataplane::layout::LABEL_MARKER;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, sockopt};
 
-use super::{FramePool, Intake, Outgoing, Port};
+use super::{Buffer, FramePool, Intake, Port};
 use crate::raw_socket::{get_option, link_address, set_option};
 
 /// About as many full frames as an AF_XDP ring holds.
@@ -64,8 +65,8 @@ impl Port for Arc<PacketSocket> {
         }
     }
 
-    fn transmit(&mut self, _pool: &mut FramePool, run: &mut [Outgoing<'_>]) -> usize {
-        run.iter().take_while(|frame| nix::unistd::write(&self.fd, frame.bytes).is_ok()).count()
+    fn transmit(&mut self, _pool: &mut FramePool, frames: &[Frame<'_>], _buffers: &mut [Buffer]) -> usize {
+        frames.iter().take_while(|frame| nix::unistd::write(&self.fd, frame.sent()).is_ok()).count()
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

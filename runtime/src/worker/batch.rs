@@ -6,7 +6,7 @@ use causeway_dataplane::{Frame, OutPort, Pipeline, Tables, Tick, divert_to_host_
 
 use super::tap::{Sampler, Tap};
 use crate::Reports;
-use crate::port::{BATCH, Buffer, FramePool, Holder, Intake, LONGEST_POLLED, MAX_FRAME, Outgoing, Port};
+use crate::port::{BATCH, Buffer, FramePool, Holder, Intake, LONGEST_POLLED, MAX_FRAME, Port};
 
 /// Room for the frames of one batch that have no buffer of their own.
 const SCRATCH_BYTES: usize = 4 * MAX_FRAME;
@@ -44,9 +44,8 @@ pub(super) enum Source<'a> {
 }
 
 pub(super) struct Batch {
-    /// These two are empty between trips, and here only for their allocations.
+    /// It is empty between trips, and here only for its allocation.
     frames: Vec<Frame<'static>>,
-    run: Vec<Outgoing<'static>>,
     /// One for each frame.
     buffers: Vec<Buffer>,
     scratch: Box<[u8]>,
@@ -63,7 +62,6 @@ impl Batch {
     pub fn new(worker: usize) -> Self {
         Self {
             frames: Vec::with_capacity(BATCH),
-            run: Vec::with_capacity(BATCH),
             buffers: Vec::with_capacity(BATCH),
             scratch: vec![0; SCRATCH_BYTES].into(),
             sampler: Sampler::new(worker, BATCH_BYTES),
@@ -120,29 +118,36 @@ impl Batch {
         pipeline.run(tables, now, &mut frames);
 
         // A socket sends only when it is flushed, so its frames stay ours to read. DPDK must send copies for that.
-        let may_give = |buffer: &&mut Buffer| taps.is_empty() || !matches!(buffer, Buffer::Mbuf(_));
-        let (run, failed) = (recycle(&mut self.run), [false; BATCH]);
-        let mut sender = Sender { ports, pool, tables, buffers, run, last: None, failed };
-        let mut emitted = pipeline.outbox_mut().iter_mut().peekable();
-        for (position, frame) in frames.iter_mut().enumerate() {
-            if let Some((out_port, len)) = frame.outgoing() {
-                let buffer = sender.buffers.get_mut(position).filter(may_give).map(std::mem::take).unwrap_or_default();
-                sender.add(position, out_port, frame.bytes.get_mut(..len).unwrap_or_default(), buffer);
-            } else if frame.outcome.is_unclaimed()
-                && let Some((source, buffer)) = sender.ports.get_mut(origin).zip(sender.buffers.get(position))
-            {
-                source.port.pass_up(frame.bytes, buffer);
+        let sends_copies = !taps.is_empty() && matches!(buffers.first(), Some(Buffer::Mbuf(_)));
+        let mut sender = Sender { ports, pool, tables };
+        let (mut emitted, mut at) = (pipeline.outbox_mut().iter_mut().peekable(), 0);
+        while let Some(rest @ [_, ..]) = frames.get_mut(at..) {
+            let len = emitted.peek().map_or(rest.len(), |&(cause, ..)| cause.saturating_sub(at) + 1).min(rest.len());
+            let len = Frame::run_len(&rest[..len]);
+            let (run, buffers) = (&mut rest[..len], buffers.get_mut(at..at + len).unwrap_or_default());
+            at += len;
+            match run[0].outgoing() {
+                Some((out_port, _)) if sends_copies => {
+                    run.chunks_mut(1).for_each(|one| sender.send(out_port, one, &mut [Buffer::Borrowed]))
+                }
+                Some((out_port, _)) => sender.send(out_port, run, buffers),
+                None if run[0].outcome.is_unclaimed() => sender.pass_up(origin, run, buffers),
+                None => {}
             }
-            while let Some((_, out_port, bytes)) = emitted.next_if(|&(cause, ..)| cause == position) {
-                sender.add(position, out_port, bytes, Buffer::Borrowed);
+            // Once a piece of a datagram is refused, the others are of no use.
+            let (cause, mut has_failed) = (&mut run[len - 1], false);
+            while let Some((_, out_port, bytes)) = emitted.next_if(|&(cause, ..)| cause + 1 == at) {
+                let mut piece = [Frame::emitted(bytes, cause.arrival, out_port)];
+                if !has_failed {
+                    sender.send(out_port, &mut piece, &mut [Buffer::Borrowed]);
+                    has_failed = piece[0].outgoing().is_none();
+                }
+            }
+            if has_failed {
+                cause.outcome.fail_to_send();
             }
         }
         drop(emitted);
-        sender.transmit();
-        let (failed, mut run) = (sender.failed, sender.run);
-        self.run = recycle(&mut run);
-        drop(run);
-        frames.iter_mut().zip(failed).filter(|(_, failed)| *failed).for_each(|(frame, _)| frame.outcome.fail_to_send());
 
         pipeline.counters().record(&frames);
         if !taps.is_empty() {
@@ -156,73 +161,41 @@ impl Batch {
     }
 }
 
-/// How frames for an `OutPort` leave.
-#[derive(Clone, Copy)]
-struct Way {
-    out_port: OutPort,
-    /// `None` if this worker has no port that leads there.
-    port: Option<usize>,
-    /// Their link, if they go by the host port only because this worker has no port on it.
-    diverted: Option<u32>,
-}
-
-/// Gathers neighbouring frames that leave by one port, and hands them to it together.
-struct Sender<'s, 'f> {
+/// Hands frames to the ports that lead where they are to go.
+struct Sender<'s> {
     ports: &'s mut [Attached],
     pool: &'s mut FramePool,
     tables: &'s Tables,
-    /// Takes back the buffers that no port took.
-    buffers: &'s mut Vec<Buffer>,
-    run: Vec<Outgoing<'f>>,
-    /// The way of the run's last frame.
-    last: Option<Way>,
-    /// By position: the frame, or one that it gave rise to, could not be sent.
-    failed: [bool; BATCH],
 }
 
-impl<'f> Sender<'_, 'f> {
-    fn way(&self, out_port: OutPort) -> Way {
+impl Sender<'_> {
+    /// Gives each frame that cannot be sent that outcome. Its buffer stays in `buffers`.
+    fn send(&mut self, out_port: OutPort, mut frames: &mut [Frame<'_>], mut buffers: &mut [Buffer]) {
         let link = self.tables.link_index(out_port.link()).filter(|_| !out_port.is_host_port());
-        match self.ports.iter().position(|port| Some(port.link) == link) {
-            // A packet socket on the host port comes after the AF_XDP socket that it stands in for.
-            None => {
-                Way { out_port, port: self.ports.iter().rposition(|port| port.kind == Kind::HostPort), diverted: link }
-            }
-            port => Way { out_port, port, diverted: None },
+        let own = self.ports.iter().position(|port| Some(port.link) == link);
+        if let (None, Some(link)) = (own, link) {
+            frames.iter_mut().for_each(|frame| divert_to_host_port(frame.bytes, link));
         }
-    }
-
-    #[inline]
-    fn add(&mut self, cause: usize, out_port: OutPort, bytes: &'f mut [u8], buffer: Buffer) {
-        let way = self.last.filter(|last| last.out_port == out_port).unwrap_or_else(|| self.way(out_port));
-        if self.run.len() == BATCH || self.last.is_some_and(|last| last.port != way.port) {
-            self.transmit();
-        }
-        self.last = Some(way);
-        if let Some(link) = way.diverted {
-            divert_to_host_port(bytes, link);
-        }
-        self.run.push(Outgoing { bytes, buffer, cause });
-    }
-
-    fn transmit(&mut self) {
-        let mut target = self.last.and_then(|last| self.ports.get_mut(last.port?));
-        let mut rest = self.run.as_mut_slice();
-        while !rest.is_empty() {
-            let taken = target.as_mut().map_or(0, |target| {
+        // A packet socket on the host port comes after the AF_XDP socket that it stands in for.
+        let at = own.or_else(|| self.ports.iter().rposition(|port| port.kind == Kind::HostPort));
+        let (mut target, mut is_stuck) = (at.and_then(|at| self.ports.get_mut(at)), false);
+        while !frames.is_empty() {
+            let taken = target.as_mut().filter(|_| !is_stuck).map_or(0, |target| {
                 target.has_output = true;
-                target.port.transmit(self.pool, rest)
+                let taken = target.port.transmit(self.pool, frames, buffers);
+                // A socket may take the frames behind one that is too long. A device's ring is simply full.
+                is_stuck = target.kind == Kind::Device;
+                taken
             });
-            // The frames behind one that is refused may still be taken, unless they are pieces of its datagram.
-            let Some([refused, behind @ ..]) = rest.get_mut(taken..) else { break };
-            self.failed[refused.cause % BATCH] = true;
-            let pieces = behind.iter().take_while(|frame| frame.cause == refused.cause).count();
-            rest = behind.get_mut(pieces..).unwrap_or_default();
+            let Some([refused, behind @ ..]) = frames.get_mut(taken..) else { return };
+            refused.outcome.fail_to_send();
+            (frames, buffers) = (behind, buffers.get_mut(taken + 1..).unwrap_or_default());
         }
-        for Outgoing { buffer, cause, .. } in self.run.drain(..) {
-            if let (Buffer::Pool(_) | Buffer::Mbuf(_), Some(place)) = (&buffer, self.buffers.get_mut(cause)) {
-                *place = buffer;
-            }
+    }
+
+    fn pass_up(&mut self, origin: usize, frames: &[Frame<'_>], buffers: &[Buffer]) {
+        if let Some(source) = self.ports.get_mut(origin) {
+            frames.iter().zip(buffers).for_each(|(frame, buffer)| source.port.pass_up(frame.bytes, buffer));
         }
     }
 }
@@ -233,9 +206,9 @@ mod tests {
 
     #[test]
     fn recycling_keeps_the_allocation() {
-        let Batch { mut frames, mut run, .. } = Batch::new(0);
-        let starts = (frames.as_ptr(), run.as_ptr());
-        let (frames, run): (Vec<Frame<'_>>, Vec<Outgoing<'_>>) = (recycle(&mut frames), recycle(&mut run));
-        assert_eq!(((frames.as_ptr(), run.as_ptr()), frames.capacity(), run.capacity()), (starts, BATCH, BATCH));
+        let mut frames = Batch::new(0).frames;
+        let start = frames.as_ptr();
+        let frames: Vec<Frame<'_>> = recycle(&mut frames);
+        assert_eq!((frames.as_ptr(), frames.capacity()), (start, BATCH));
     }
 }

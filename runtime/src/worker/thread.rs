@@ -18,10 +18,10 @@ use nix::sys::time::TimeSpec;
 use super::batch::{Attached, Batch, Kind, Source};
 use super::{Tap, monotonic, new_histogram};
 use crate::Reports;
-use crate::port::{FRAMES, FramePool, Holder, SOCKET_BATCH};
+use crate::port::{BATCH, FRAMES, FramePool, Holder};
 
 /// After a round with at least this many packets, more are likely to come sooner than a sleep would end.
-const LOADED: usize = SOCKET_BATCH / 4;
+const LOADED: usize = 16;
 /// A worker that never empties its rings still lets new flows in again after this many packets.
 const LONGEST_ROUND: usize = 4096;
 const SPIN: Duration = Duration::from_micros(25);
@@ -152,7 +152,7 @@ impl Worker {
             gauges.alive_at_millis.store(now.as_millis() as u64, Ordering::Relaxed);
             let (packets, stalled) = self.round(now, slept);
             unreported += packets;
-            if unreported > 0 && packets < SOCKET_BATCH || unreported >= LONGEST_ROUND {
+            if unreported > 0 && packets < BATCH || unreported >= LONGEST_ROUND {
                 self.setup.holds.finish_round();
                 unreported = 0;
             }

@@ -95,7 +95,7 @@ fn essence(flow: Flow) -> Flow {
 
 fn add(table: &FlowTable, flow: &Flow) -> Result<(), Conflict> {
     let flows = table.flows();
-    let id = flows.claim(flow.forward(), flow.meta, NOW, &lifetimes()).ok_or(Conflict::NoRoom)?.id;
+    let id = flows.claim(flow.forward(), flow.meta, NOW, &lifetimes(), |_| {}).ok_or(Conflict::NoRoom)?;
     flows.insert(id, flow.meta, &flows.keys(&flow.tuples), flow.sequences, flow.created, [Shortcut::NONE; 2])
 }
 

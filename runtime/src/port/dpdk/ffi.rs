@@ -90,6 +90,13 @@ impl Mbuf {
         }
     }
 
+    /// Whether the frame lies in this buffer.
+    pub(super) fn holds(&self, frame: &[u8]) -> bool {
+        // SAFETY: the buffer is ours.
+        let raw = unsafe { self.0.as_ref() };
+        raw.memory.wrapping_add(raw.headroom.into()).cast_const() == frame.as_ptr()
+    }
+
     /// # Safety
     /// The buffer must have room for `len` bytes.
     #[inline(always)]

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use causeway_dataplane::Frame;
+
 use super::device::Device;
 use super::ffi::{self, Mbuf, RawMbuf};
 use super::library;
 use super::stand_in::StandIn;
-use crate::port::{BATCH, Buffer, FramePool, Intake, Outgoing, Port};
+use crate::port::{BATCH, Buffer, FramePool, Intake, Port};
 
 /// Looking at the tap takes a system call, so a busy worker leaves one that was empty alone for this long.
 const RELAY_PAUSE: Duration = Duration::from_micros(100);
@@ -141,31 +143,33 @@ impl Port for Queue {
         }
     }
 
-    fn transmit(&mut self, _pool: &mut FramePool, run: &mut [Outgoing<'_>]) -> usize {
+    fn transmit(&mut self, _pool: &mut FramePool, frames: &[Frame<'_>], buffers: &mut [Buffer]) -> usize {
         let mut count = 0;
-        for frame in run.iter_mut().take(BATCH) {
-            self.burst[count % BATCH] = match &mut frame.buffer {
-                Buffer::Mbuf(buffer) => {
-                    // SAFETY: the frame lies at the start of its buffer.
-                    unsafe { buffer.set_len(frame.bytes.len()) };
-                    buffer.raw()
+        for (frame, buffer) in frames.iter().zip(&mut *buffers).take(BATCH) {
+            let offered = match std::mem::take(buffer) {
+                Buffer::Mbuf(mut own) => {
+                    if frame.sent().len() != frame.bytes.len() {
+                        // SAFETY: the frame is the start of its buffer's, without the link's padding.
+                        unsafe { own.set_len(frame.sent().len()) };
+                    }
+                    own
                 }
-                _ => match self.copy_of(frame.bytes) {
-                    Some(copy) => copy.raw(),
-                    None => break,
-                },
+                other => {
+                    *buffer = other;
+                    let Some(copy) = self.copy_of(frame.sent()) else { break };
+                    copy
+                }
             };
+            self.burst[count % BATCH] = offered.raw();
             count += 1;
         }
         let sent = self.send(count);
-        for (frame, &offered) in run.iter().zip(&self.burst).take(count).skip(sent) {
-            if !matches!(frame.buffer, Buffer::Mbuf(_)) {
-                // SAFETY: this is a copy that the driver has not taken.
-                unsafe { Mbuf::new(offered) }.into_iter().for_each(Mbuf::free);
+        for ((frame, buffer), &offered) in frames.iter().zip(buffers).zip(&self.burst).take(count).skip(sent) {
+            // SAFETY: the driver has not taken it.
+            match unsafe { Mbuf::new(offered) } {
+                Some(own) if own.holds(frame.bytes) => *buffer = Buffer::Mbuf(own),
+                copy => copy.into_iter().for_each(Mbuf::free),
             }
-        }
-        for frame in run.iter_mut().take(sent).filter(|frame| matches!(frame.buffer, Buffer::Mbuf(_))) {
-            frame.buffer = Buffer::Borrowed;
         }
         sent
     }

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stddef.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <rte_ethdev.h>
@@ -22,6 +23,8 @@ LIES_AT(data_len, 40);
 
 #define RECEIVE_RING 2048
 #define SEND_RING 512
+// `MADV_COLLAPSE`, which not every C library names.
+#define COLLAPSE 25
 #define CHECKS (RTE_ETH_RX_OFFLOAD_TCP_CKSUM | RTE_ETH_RX_OFFLOAD_UDP_CKSUM)
 #define FINISHES (RTE_ETH_TX_OFFLOAD_TCP_CKSUM | RTE_ETH_TX_OFFLOAD_UDP_CKSUM)
 
@@ -115,13 +118,31 @@ int cw_probe(const char *name, const char *arguments, struct cw_device *device)
     return error ?: rte_eth_dev_get_port_by_name(name, &device->port);
 }
 
+// Has the kernel move a part of a pool to huge pages. It can do that only for whole ones.
+static void collapse(struct rte_mempool *pool, void *unused, struct rte_mempool_memhdr *part, unsigned number)
+{
+    void *start = RTE_PTR_ALIGN_FLOOR(part->addr, RTE_PGSIZE_2M);
+    madvise(start, RTE_ALIGN_CEIL(RTE_PTR_DIFF(part->addr, start) + part->len, RTE_PGSIZE_2M), COLLAPSE);
+}
+
+static struct rte_mempool *make_pool(const char *name, uint32_t count, uint16_t room, int node)
+{
+    struct rte_pktmbuf_pool_private layout = {.mbuf_data_room_size = RTE_PKTMBUF_HEADROOM + room};
+    // With no huge pages there is no DMA. DPDK would still give each buffer a page, and so all the same few cache sets.
+    unsigned flags = rte_eal_has_hugepages() ? 0 : RTE_MEMPOOL_F_NO_IOVA_CONTIG;
+    struct rte_mempool *pool =
+        rte_mempool_create(name, count, sizeof(struct rte_mbuf) + layout.mbuf_data_room_size, RTE_MEMPOOL_CACHE_MAX_SIZE,
+                           sizeof layout, rte_pktmbuf_pool_init, &layout, rte_pktmbuf_init, NULL, node, flags);
+    if (pool && flags)
+        rte_mempool_mem_iter(pool, collapse, NULL);
+    return pool;
+}
+
 // A pool is never freed, since other devices may still be sending its buffers. The interface's next device finds it again.
 int cw_pool(const char *name, uint16_t port, uint32_t count, uint16_t room, struct rte_mempool **pool)
 {
-    *pool = rte_mempool_lookup(name);
-    int nodes[] = {rte_eth_dev_socket_id(port), SOCKET_ID_ANY};
-    for (unsigned n = 0; n < RTE_DIM(nodes) && !*pool; n++)
-        *pool = rte_pktmbuf_pool_create(name, count, RTE_MEMPOOL_CACHE_MAX_SIZE, 0, RTE_PKTMBUF_HEADROOM + room, nodes[n]);
+    *pool = rte_mempool_lookup(name) ?: make_pool(name, count, room, rte_eth_dev_socket_id(port));
+    *pool = *pool ?: make_pool(name, count, room, SOCKET_ID_ANY);
     return *pool ? 0 : -rte_errno;
 }
 

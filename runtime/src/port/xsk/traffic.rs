@@ -4,10 +4,11 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 
+use causeway_dataplane::Frame;
 use nix::errno::Errno;
 
 use super::socket::{Descriptor, Mode, RING_SIZE, Socket};
-use crate::port::{Buffer, FRAMES, FramePool, Intake, Outgoing, Port};
+use crate::port::{Buffer, FRAMES, FramePool, Intake, Port};
 use crate::steering::Allowance;
 
 /// In a descriptor's options: the packet goes on in the next one.
@@ -134,17 +135,17 @@ impl Port for Socket {
         self.rx.release();
     }
 
-    fn transmit(&mut self, pool: &mut FramePool, run: &mut [Outgoing<'_>]) -> usize {
-        let mut take = |frame: &mut Outgoing<'_>| {
-            let Buffer::Pool(addr) = frame.buffer else { return self.transmit_copy(pool, frame.bytes) };
-            let is_taken = self.tx.push(Descriptor { addr, len: frame.bytes.len() as u32, options: 0 });
+    fn transmit(&mut self, pool: &mut FramePool, frames: &[Frame<'_>], buffers: &mut [Buffer]) -> usize {
+        let mut take = |frame: &Frame<'_>, buffer: &mut Buffer| {
+            let Buffer::Pool(addr) = *buffer else { return self.transmit_copy(pool, frame.sent()) };
+            let is_taken = self.tx.push(Descriptor { addr, len: frame.sent().len() as u32, options: 0 });
             if is_taken {
                 pool.pass(addr, self.holder);
-                frame.buffer = Buffer::Borrowed;
+                *buffer = Buffer::Borrowed;
             }
             is_taken
         };
-        run.iter_mut().position(|frame| !take(frame)).unwrap_or(run.len())
+        frames.iter().zip(buffers).position(|(frame, buffer)| !take(frame, buffer)).unwrap_or(frames.len())
     }
 
     fn flush(&mut self, pool: &mut FramePool) -> bool {
