@@ -75,7 +75,10 @@ impl Device {
         check(|| unsafe { ffi::cw_probe(name.as_ptr(), arguments.as_ptr(), &mut raw) }).map_err(DpdkError::Probe)?;
         let (mut probed, mut pool) = (Probed(raw), std::ptr::null_mut());
 
-        let (name, count) = (c_string(&format!("{interface}/{room}")), BUFFERS * workers as u32);
+        // Memif devices that copy keep no buffer in a ring, so they share a pool, and the cache holds fewer buffers.
+        let is_copying = spec.arguments.starts_with("net_memif") && !spec.arguments.contains("zero-copy=yes");
+        let (owner, count) = (if is_copying { "*" } else { interface }, BUFFERS * workers as u32);
+        let name = c_string(&format!("{owner}/{room}"));
         // SAFETY: the port has been probed, and the string outlives the call.
         check(|| unsafe { ffi::cw_pool(name.as_ptr(), raw.port, count, room as u16, &mut pool) })
             .map_err(|_| DpdkError::Buffers { mebibytes: (count as usize * room as usize).div_ceil(1 << 20) })?;
