@@ -37,6 +37,18 @@ tests:
       - {series: 'causeway_connection_log_lost_total{instance="good"}', values: 7x30}
       - {series: 'causeway_peer_in_step{instance="bad", peer="gw-1"}', values: 0x30}
       - {series: 'causeway_peer_in_step{instance="good", peer="gw-1"}', values: 1x30}
+      - {series: 'causeway_service_unavailable{instance="bad", service_name="shop/web", reason="no-backend"}', values: 1x30}
+      - {series: 'causeway_service_unavailable{instance="good", service_name="shop/web", reason="no-backend"}', values: _x27 1 1 1}
+      - {series: 'causeway_service_unavailable{instance="bad", service_name="shop/db", reason="refused"}', values: 1x30}
+      - {series: 'causeway_addresses_unannounced{instance="bad"}', values: 1x30}
+      - {series: 'causeway_addresses_unannounced{instance="good"}', values: 0x30}
+      - {series: 'causeway_snat_ports_used_ratio{instance="bad"}', values: 0.9x30}
+      - {series: 'causeway_snat_ports_used_ratio{instance="good"}', values: 0.8x30}
+      - {series: 'causeway_change_delay_seconds_bucket{instance="bad", le="15.0"}', values: 0x30}
+      - {series: 'causeway_change_delay_seconds_bucket{instance="bad", le="60.0"}', values: 0+1x30}
+      - {series: 'causeway_change_delay_seconds_bucket{instance="bad", le="+Inf"}', values: 0+1x30}
+      - {series: 'causeway_change_delay_seconds_bucket{instance="good", le="15.0"}', values: 0+2x30}
+      - {series: 'causeway_change_delay_seconds_bucket{instance="good", le="+Inf"}', values: 0+3x30}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -56,6 +68,11 @@ tests:
           - {labels: '{alertname="CausewayPeerBehind", instance="bad"}', value: 1}
           - {labels: '{alertname="CausewayBackendFailing", instance="bad"}', value: 1}
           - {labels: '{alertname="CausewayServiceUnderPressure", instance="bad"}', value: 1}
+          - {labels: '{alertname="CausewayServiceHasNoBackend", instance="bad"}', value: 1}
+          - {labels: '{alertname="CausewayServiceRefused", instance="bad"}', value: 1}
+          - {labels: '{alertname="CausewayAddressUnannounced", instance="bad"}', value: 1}
+          - {labels: '{alertname="CausewaySnatPortsFilling", instance="bad"}', value: 1}
+          - {labels: '{alertname="CausewayChangesSlow", instance="bad"}', value: 1}
     alert_rule_test:
       - alertname: CausewayFlowTableFilling
         eval_time: 30m

@@ -41,6 +41,15 @@ resources:
   requests: {cpu: 500m, memory: 256Mi}
 podAnnotations: {}
 
+monitoring:
+  # These two are for the Prometheus Operator. The first needs a `config.metricsBindAddress` that is not on loopback.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false
+  # Further labels for the three, such as those that your Prometheus selects by.
+  labels: {}
+
 # Required with `config.fleet.replication`, whose `keyFile` the chart sets: a Secret with the fleet's key under `key`.
 fleetKeySecret: ""
 

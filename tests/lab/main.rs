@@ -24,6 +24,7 @@ mod host_network;
 mod host_traffic;
 mod isolation;
 mod kernel_path;
+mod monitoring;
 mod networks;
 mod reloads;
 mod restarts;

@@ -36,12 +36,12 @@ pub use samples::{Outcome, Sample, SampleQuery, Samples, VerdictKind};
 pub use server::{BindError, Call, Server};
 pub use services::{Backend, Frontend, Probe, Service, ServicePort};
 pub use stats::{
-    BackendStats, Carried, ClientStats, Counters, InterfaceStats, KernelDrops, Latency, ServiceStats, Stats,
-    WorkerStats,
+    BackendStats, Carried, ClientStats, Counters, Delays, EgressStats, InterfaceStats, KernelDrops, Latency,
+    ServiceStats, SnatPorts, Stats, WorkerStats,
 };
 pub use status::{
-    Attachment, FleetStatus, InterfaceStatus, LogStatus, PeerState, PeerStatus, Repair, ReplicationStatus,
-    SourceStatus, Status, Warning,
+    Attachment, FleetStatus, InterfaceStatus, LogStatus, Outage, PeerState, PeerStatus, Repair, ReplicationStatus,
+    SourceStatus, Status, Unavailable, Warning,
 };
 
 /// The socket's name within the state directory.

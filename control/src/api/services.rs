@@ -56,6 +56,16 @@ pub struct Backend {
     /// It takes new flows under the policy Local.
     pub in_local_set: bool,
     pub probe: Option<Probe>,
+    /// These two are as its endpoint gives them. After a restart they wait until that has been read again.
+    pub pod: Option<String>,
+    pub node: Option<String>,
+}
+
+impl Backend {
+    /// One that takes no flows, and of which nothing else is known.
+    pub fn idle(address: SocketAddr) -> Self {
+        Self { address, in_cluster_set: false, in_local_set: false, probe: None, pod: None, node: None }
+    }
 }
 
 /// What the gateway's own probes found.
@@ -92,10 +102,10 @@ impl ServicePort {
         let frontends =
             spec.frontends.iter().map(|frontend| Frontend { kind: frontend.kind, address: frontend.address });
         let backends = spec.backends.iter().map(|backend| Backend {
-            address: backend.address,
             in_cluster_set: backend.in_cluster_set,
             in_local_set: backend.in_local_set,
             probe: probe(backend.address),
+            ..Backend::idle(backend.address)
         });
         Self {
             name: spec.name.clone(),

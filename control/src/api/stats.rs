@@ -1,9 +1,9 @@
 //! Counters and gauges. Counters run from the daemon's start; readers take rates from two samples.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use causeway_dataplane::spec::ServiceName;
+use causeway_dataplane::spec::{Protocol, ServiceName};
 use hdrhistogram::Histogram;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,58 @@ pub struct Stats {
     pub interfaces: Vec<InterfaceStats>,
     /// A Service or backend with no traffic and no probe may be left out.
     pub services: Vec<ServiceStats>,
+    /// In the order of the config.
+    pub egress: Vec<EgressStats>,
+    /// The fullest, if any flow has a SNAT port.
+    pub snat_ports: Option<SnatPorts>,
+    pub change_delays: Delays,
+}
+
+/// One egress rule, both directions together.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EgressStats {
+    /// Its place in the config, from 1.
+    pub rule: usize,
+    pub interface: String,
+    pub packets: u64,
+    pub bytes: u64,
+    pub flows_created: u64,
+}
+
+/// The ports that one SNAT address has for one backend, or for one remote server.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnatPorts {
+    pub protocol: Protocol,
+    pub source: IpAddr,
+    pub backend: SocketAddr,
+    pub used: u64,
+    pub total: u64,
+}
+
+impl SnatPorts {
+    pub fn share(&self) -> f64 {
+        self.used as f64 / self.total as f64
+    }
+}
+
+/// How long the changes of pods and Services took to come into force here.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Delays {
+    /// For each of [`Delays::BOUNDS`], those that took no longer than it and longer than the one before.
+    pub counts: [u64; Delays::BOUNDS.len()],
+    pub sum_seconds: f64,
+}
+
+impl Delays {
+    /// In seconds. Prometheus' encoder takes the last for infinity.
+    pub const BOUNDS: [f64; 10] = [0.01, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 15.0, 60.0, f64::MAX];
+
+    pub fn add(&mut self, seconds: f64) {
+        self.counts[Self::BOUNDS.partition_point(|&bound| bound < seconds)] += 1;
+        self.sum_seconds += seconds;
+    }
 }
 
 /// What the programs have forwarded without a worker, with GSO counted in segments.

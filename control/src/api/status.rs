@@ -36,6 +36,8 @@ pub struct Status {
     pub kernel_path: bool,
     pub services: usize,
     pub backends: usize,
+    /// The Services that serve nobody on some port.
+    pub unavailable: Vec<Unavailable>,
     pub flows: u64,
     pub max_flows: u64,
     /// Flows taken over from the previous process.
@@ -133,7 +135,7 @@ pub struct InterfaceStatus {
     pub scheme: Option<Scheme>,
     pub attachment: Attachment,
     pub up: bool,
-    /// Queues with an AF_XDP socket.
+    /// Queues with an AF_XDP socket, or of a DPDK device.
     pub queues: u32,
     pub mtu: u32,
     /// Why it has this attachment, if it is served.
@@ -155,6 +157,21 @@ pub enum Attachment {
     /// It is listed, but does not exist now.
     Absent,
     Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unavailable {
+    pub service: ServiceName,
+    pub reason: Outage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Outage {
+    NoBackend,
+    /// The gateway has closed it, or serves none of it. Its warnings say why.
+    Refused,
 }
 
 /// Something that is ignored or closed until an operator corrects it.

@@ -16,6 +16,7 @@ mod wire;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use causeway_dataplane::spec::ServiceName;
 
@@ -37,6 +38,8 @@ pub enum Update {
     Unavailable(Kind),
     Put(Object),
     Deleted(Kind, Arc<ServiceName>),
+    /// The slice that was just put follows from a change of a pod or a Service at this time.
+    Caused(SystemTime),
     /// Every manifest, in order. Of two objects with one name, the later wins.
     Manifests(Vec<Manifest>),
 }

@@ -11,6 +11,8 @@ use causeway_dataplane::spec::{Protocol, ServiceName};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::config::error::printable;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::IntoStaticStr)]
 pub enum Kind {
     Service,
@@ -158,6 +160,23 @@ pub struct Slice {
     pub endpoints: Vec<Endpoint>,
     /// What had to be left out, in words.
     pub problems: Vec<String>,
+    /// A line for each endpoint: its pod, a tab, and its node. They are only shown, so they are packed and not stored.
+    #[serde(skip)]
+    pub names: Box<str>,
+}
+
+impl Slice {
+    pub(super) fn pack_names<'a>(names: impl Iterator<Item = [Option<&'a str>; 2]>) -> Box<str> {
+        let line = |names: [Option<&str>; 2]| names.map(|name| printable(name.unwrap_or_default())).join("\t") + "\n";
+        names.map(line).collect()
+    }
+
+    /// Each endpoint's address, with its pod and its node.
+    pub fn whereabouts(&self) -> impl Iterator<Item = (IpAddr, [Option<&str>; 2])> {
+        let names = self.names.lines().filter_map(|line| line.split_once('\t'));
+        let names = names.map(|(pod, node)| [pod, node].map(|name| Some(name).filter(|name| !name.is_empty())));
+        self.endpoints.iter().map(|endpoint| endpoint.address).zip(names)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use causeway_dataplane::Traffic;
-use causeway_dataplane::spec::{ServiceName, ServiceSpec};
+use causeway_dataplane::spec::{PortSpec, ServiceName, ServiceSpec};
 
 use super::catalogue::Catalogue;
 use super::datapath::{Datapath, by_reason, by_resource};
@@ -16,7 +16,7 @@ use super::reloading::LiveConfig;
 use super::roster::Roster;
 use super::servers::Servers;
 use crate::api::{self, Call, Reply};
-use crate::plan::ServiceInfo;
+use crate::plan::{Planner, ServiceInfo};
 
 /// Few, since each has all its backends.
 const SERVICES_PER_MESSAGE: usize = 16;
@@ -40,7 +40,10 @@ impl Report<'_> {
         let (config, planner, builder) = (self.config.get(), self.catalogue.planner(), self.datapath.builder());
         let mut noticed = self.notices.status();
         noticed.warnings.extend(self.servers.warnings());
-        for ServiceInfo { name, warnings, .. } in planner.services() {
+        for ServiceInfo { name, spec, warnings, .. } in planner.services() {
+            noticed
+                .unavailable
+                .extend(outage(spec.as_deref()).map(|reason| api::Unavailable { service: name.clone(), reason }));
             let warning = |message| api::Warning { service: Some(name.clone()), message };
             noticed.warnings.extend(warnings.into_iter().map(warning));
         }
@@ -76,7 +79,7 @@ impl Report<'_> {
     pub fn send_services(&self, name: Option<ServiceName>, call: Call) {
         let planner = self.catalogue.planner();
         let infos = name.map_or_else(|| planner.services(), |name| planner.service(&name).into_iter().collect());
-        let mut services = Vec::from_iter(infos.iter().map(describe)).into_iter();
+        let mut services = Vec::from_iter(infos.iter().map(|info| describe(info, planner))).into_iter();
         tokio::task::spawn_local(async move {
             while services.len() > 0
                 && let Ok(room) = call.replies.reserve().await
@@ -94,8 +97,23 @@ impl Report<'_> {
             max_flows: self.config.get().conntrack.max_flows.into(),
             interfaces: self.datapath.link_stats(interfaces.served(), self.host.host_port()),
             services: services.filter_map(|service| self.service_stats(&service.name)).collect(),
+            egress: self
+                .config
+                .get()
+                .egress
+                .iter()
+                .enumerate()
+                .map(|(at, rule)| self.egress_stats(at, &rule.interface))
+                .collect(),
+            change_delays: self.catalogue.change_delays().clone(),
             ..of_workers
         }
+    }
+
+    fn egress_stats(&self, place: usize, interface: &str) -> api::EgressStats {
+        let Traffic { packets, bytes, flows_created } = self.datapath.builder().egress_traffic(place);
+        let [packets, bytes] = [packets, bytes].map(|both_ways| both_ways.iter().sum());
+        api::EgressStats { rule: place + 1, interface: interface.into(), packets, bytes, flows_created }
     }
 
     fn service_stats(&self, name: &ServiceName) -> Option<api::ServiceStats> {
@@ -127,13 +145,23 @@ impl Report<'_> {
     }
 }
 
-fn describe(info: &ServiceInfo) -> api::Service {
+fn outage(spec: Option<&ServiceSpec>) -> Option<api::Outage> {
+    let Some(spec) = spec.filter(|spec| !spec.access.closed) else { return Some(api::Outage::Refused) };
+    let is_dead = |port: &PortSpec| !port.backends.iter().any(|it| it.in_cluster_set || it.in_local_set);
+    spec.ports.iter().any(is_dead).then_some(api::Outage::NoBackend)
+}
+
+fn describe(info: &ServiceInfo, planner: &Planner) -> api::Service {
     let probe = |address| probe_result(info, address);
     let unserved = || ServiceSpec::without_ports(info.name.clone()).into();
     let mut service = api::Service::new(&info.spec.clone().unwrap_or_else(unserved), info.warnings.clone(), probe);
     for &(port, address) in &info.left_out {
-        let backend = api::Backend { address, in_cluster_set: false, in_local_set: false, probe: probe(address) };
-        service.ports[port].backends.push(backend);
+        service.ports[port].backends.push(api::Backend { probe: probe(address), ..api::Backend::idle(address) });
+    }
+    let whereabouts = BTreeMap::from_iter(planner.slices(&info.name).iter().flat_map(|slice| slice.whereabouts()));
+    for backend in service.ports.iter_mut().flat_map(|port| &mut port.backends) {
+        let names = whereabouts.get(&backend.address.ip()).copied().unwrap_or_default();
+        [backend.pod, backend.node] = names.map(|name| name.map(Into::into));
     }
     service
 }

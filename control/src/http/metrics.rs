@@ -15,13 +15,14 @@ use tokio::time::timeout;
 
 use super::listener::{Listener, Pool, Response, not_found, response};
 use crate::api::{
-    Attachment, BackendStats, Call, InterfaceStats, PeerState, PeerStatus, ReplicationStatus, Reply, Request,
-    ServiceStats, Stats, Status,
+    Attachment, BackendStats, Call, Delays, EgressStats, InterfaceStats, Outage, PeerState, PeerStatus,
+    ReplicationStatus, Reply, Request, ServiceStats, SnatPorts, Stats, Status,
 };
 use crate::printable;
 
 /// Only the busiest of each get series, so that a large cluster cannot flood Prometheus.
 const MAX_INTERFACES: usize = 256;
+const MAX_EGRESS_RULES: usize = 256;
 const MAX_SERVICES: usize = 1000;
 const MAX_BACKENDS: usize = 2000;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -74,6 +75,8 @@ impl Collector for Scrape {
             ("interface", interfaces(out, &self.stats.interfaces)?),
             ("service", services(out, &self.stats.services)?),
             ("backend", backends(out, &self.stats.services)?),
+            ("egress-rule", egress(out, &self.stats.egress)?),
+            ("unavailable-service", outages(out, &self.status)?),
         ];
         let omitted = omitted.map(|(kind, count)| (label("kind", kind), count as f64));
         out.gauges("metrics_omitted", "Objects left out to bound the number of series.", omitted)
@@ -155,6 +158,10 @@ fn condition(out: &mut Families, status: &Status) -> fmt::Result {
     out.counter("connection_log_lost", "Records that have not reached the file or the collector.", log.lost)?;
     let failed = status.interfaces.iter().filter(|interface| interface.attachment == Attachment::Failed);
     out.gauge("interfaces_failed", "Interfaces that exist but could not be attached to.", failed.count() as u64)?;
+    let dead = status.interfaces.iter().filter(|it| it.attachment == Attachment::Dpdk && !it.up);
+    out.gauge("devices_down", "DPDK devices that are open and have no link.", dead.count() as u64)?;
+    let unannounced = status.fleet.unannounced.len() as u64;
+    out.gauge("addresses_unannounced", "Addresses for which no gateway answers ARP or NDP.", unannounced)?;
     let sources = status
         .sources
         .iter()
@@ -180,6 +187,13 @@ fn totals(out: &mut Families, stats: &Stats) -> fmt::Result {
     let gave_way =
         Resource::ALL.map(|it| (label("resource", it), stats.gave_way.get(&it.to_string()).copied().unwrap_or(0)));
     out.counters("gave_way", "Unproven flows and ties that gave way, by what they gave up.", gave_way)?;
+    let fullest = [(Labels::new(), stats.snat_ports.as_ref().map_or(0.0, SnatPorts::share))];
+    out.gauges("snat_ports_used_ratio", "The share of its SNAT ports that the fullest backend has in use.", fullest)?;
+    let (Delays { counts, sum_seconds }, help) =
+        (&stats.change_delays, "From a pod's or a Service's change until it is in force.");
+    let buckets = Vec::from_iter(Delays::BOUNDS.into_iter().zip(*counts));
+    let mut delays = out.0.encode_descriptor("change_delay_seconds", help, None, MetricType::Histogram)?;
+    delays.encode_histogram::<NoLabelSet>(*sum_seconds, counts.iter().sum(), &buckets, None)?;
     out.gauge("frames_free", "Frame buffers that hold no packet.", stats.free_frames)?;
     out.gauge("frames_max", "Frame buffers in all.", stats.total_frames)?;
     out.counter("samples_lost", "Samples that trace and capture were too slow for.", stats.samples_lost)?;
@@ -228,6 +242,28 @@ fn interfaces(out: &mut Families, all: &[InterfaceStats]) -> Result<usize, fmt::
         interface.kernel_drops.by_name().map(|(reason, count)| (labels(reason), count))
     });
     out.counters("kernel_drops", "Packets that the kernel lost on their way to or from a worker.", kernel)?;
+    Ok(omitted)
+}
+
+fn egress(out: &mut Families, all: &[EgressStats]) -> Result<usize, fmt::Error> {
+    let mut top: Vec<_> = all.iter().collect();
+    let omitted = keep_top(&mut top, MAX_EGRESS_RULES, |rule| rule.packets);
+    let labels = |it: &EgressStats| [label("rule", it.rule), label("interface", &it.interface)].concat();
+    let each = |value: fn(&EgressStats) -> u64| top.iter().map(move |it| (labels(it), value(it)));
+    out.counters("egress_packets", "Packets of an egress rule, both ways.", each(|it| it.packets))?;
+    out.counters("egress_bytes", "Bytes of an egress rule, both ways.", each(|it| it.bytes))?;
+    out.counters("egress_flows_created", "Flows created under an egress rule.", each(|it| it.flows_created))?;
+    Ok(omitted)
+}
+
+fn outages(out: &mut Families, status: &Status) -> Result<usize, fmt::Error> {
+    let count = |reason| status.unavailable.iter().filter(|it| it.reason == reason).count() as f64;
+    let counts = [Outage::NoBackend, Outage::Refused].map(|reason| (label("reason", reason), count(reason)));
+    out.gauges("services_unavailable", "Services that have no backend on some port, or are refused.", counts)?;
+    let mut top: Vec<_> = status.unavailable.iter().collect();
+    let omitted = keep_top(&mut top, MAX_SERVICES, |it| it.reason == Outage::Refused);
+    let each = top.iter().map(|it| ([label("service_name", &it.service), label("reason", it.reason)].concat(), 1.0));
+    out.gauges("service_unavailable", "There for each such Service.", each)?;
     Ok(omitted)
 }
 

@@ -37,8 +37,9 @@ pub fn policy(config: &Config, network: &NetworkSpec, planner: &Planner) -> (Pol
         clients: zone.clients.clone(),
         grants: config.access.iter().find(|(name, _)| *name == zone.name).map(|(_, grants)| grants.clone()),
     });
-    let egress = config.egress.iter().flat_map(|rule| {
-        links(std::slice::from_ref(&rule.interface)).into_iter().map(|link| EgressSpec {
+    let egress = config.egress.iter().enumerate().flat_map(|(place, rule)| {
+        links(std::slice::from_ref(&rule.interface)).into_iter().map(move |link| EgressSpec {
+            place,
             from: rule.from.clone(),
             link,
             except: rule.except.clone(),

@@ -133,7 +133,7 @@ impl Store {
             (Update::Listed(kind, objects), None) => {
                 self.replace_api(&[kind], objects.into_iter().map(keyed).collect(), &mut changes);
             }
-            (Update::Unavailable(_), None) => {}
+            (Update::Unavailable(_), None) | (Update::Caused(_), _) => {}
         }
         if let Some(staged) = self.staged.take_if(|staged| staged.listed.len() == Kind::ALL.len()) {
             self.replace_api(&Kind::ALL, staged.objects, &mut changes);

@@ -19,8 +19,8 @@ pub struct CounterId(pub(crate) u32);
 impl CounterId {
     /// Traffic of no Service, or of one that is gone.
     pub const NONE: Self = Self(0);
-    /// Traffic of egress rules.
-    pub const EGRESS: Self = Self(1);
+    /// Traffic to no Service that no egress rule counts: to a pod's own address, or under a rule that is gone.
+    pub const BEYOND: Self = Self(1);
     const BITS: u32 = SHORTCUT_COUNTER.count_ones();
     pub(crate) const COUNT: usize = 1 << Self::BITS;
 

@@ -152,7 +152,7 @@ impl Observer for Narrator<'_> {
             }
             Note::Masqueraded(rule) => {
                 let link = self.link_name(rule.link);
-                self.say("egress", format!("an egress rule masquerades this source on {link}"));
+                self.say("egress", format!("egress rule {} masquerades this source on {link}", rule.place + 1));
             }
             Note::Chose { backend, set, by_affinity } => {
                 let address = SocketAddr::new(backend.address.ip(), backend.port);

@@ -159,7 +159,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
                 self.observer.note(Note::Beyond(&client));
                 tables.admit_beyond(flow.forward().dst, Some(flow.forward()), &client)?;
             }
-            return Ok(Standing { counter: CounterId::EGRESS, orphaned: false, tie: None });
+            return Ok(Standing { counter: self.egress_counter(flow, direction, sender), orphaned: false, tie: None });
         }
         let is_certain = tables.readiness == Readiness::Synced;
         let [forward, reply] = as_requested(flow);
@@ -180,6 +180,18 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
             orphaned: backend.is_none() && is_certain,
             tie: frontend.port.stickiness.as_deref().zip(backend),
         })
+    }
+
+    /// The counter of the egress rule that would masquerade the flow now.
+    #[inline(never)]
+    fn egress_counter(&self, flow: &Flow, direction: Direction, sender: &Client) -> CounterId {
+        let (tables, forward, from) = (self.context.tables, flow.forward(), sender.link.unwrap_or(LinkId::HOST));
+        let uplink = match direction {
+            Direction::Forward => tables.network.link_of(&Ends::of(flow), direction, from),
+            Direction::Reply => from,
+        };
+        let rule = tables.policy.egress_rule(forward.src, forward.dst, uplink).filter(|_| flow.meta.has(Flags::EGRESS));
+        rule.map_or(CounterId::BEYOND, |rule| rule.counter)
     }
 
     /// Whether a flow that can start afresh has a translated source that no new flow would get on its way out.

@@ -221,11 +221,11 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         let (taken, exit) =
             (network.hop_taken(&ends, arrival), self.exit_taken(&ends, arrival).ok_or(DropReason::NoRoute)?);
         ends.choices[0] = taken.map_or(0, |(_, choice)| choice);
-        let plan = Plan { ends, rule: SourceRule::Clash, sources: Sources::Kept, exit, counter: CounterId::EGRESS };
+        let plan = Plan { ends, rule: SourceRule::Clash, sources: Sources::Kept, exit, counter: CounterId::BEYOND };
         let Some(rule) = rule else { return Ok(plan) };
         let of_link = network.snat_addresses(arrival.out_link, taken.and_then(|(next, _)| next.gateway), tuple.dst);
         let sources = Sources::Snat(rule.addresses_or(of_link, tuple.dst));
-        self.checked(Plan { rule: SourceRule::Egress, sources, ..plan }, client)
+        self.checked(Plan { rule: SourceRule::Egress, sources, counter: rule.counter, ..plan }, client)
     }
 
     /// Refuses a plan whose replies would not go back the way that the client came.

@@ -42,7 +42,7 @@ impl<O: Observer> Decider<'_, '_, O> {
             return self.masquerade(query, &tuple, rule, client);
         }
         let (ends, sources) = (Ends::new(&tuple, (tuple.dst, tuple.dst_port)), Sources::Direct(tuple.src));
-        let plan = Plan { ends, rule: SourceRule::ToPod, sources, exit, counter: CounterId::EGRESS };
+        let plan = Plan { ends, rule: SourceRule::ToPod, sources, exit, counter: CounterId::BEYOND };
         self.open(query, &tuple, (client, self.judge(client)?), &plan, true)
     }
 

@@ -82,6 +82,15 @@ impl PortPool {
         }
     }
 
+    /// How many ports `source` has for each backend, if `port` is one of them.
+    pub fn capacity(&self, source: SnatAddress, port: u16) -> Option<usize> {
+        let pool = self.of(&source);
+        let last = pool.reserves.iter().flatten().last().unwrap_or(&pool.range).end();
+        let is_wide = !source.is_local && matches!(pool.serves, Serves::All);
+        let ports = if is_wide { UNPRIVILEGED } else { *pool.range.start()..=*last };
+        ports.contains(&port).then(|| ports.len())
+    }
+
     #[inline(always)]
     fn allows(&self, source: SnatAddress, port: u16) -> bool {
         match self.serves {

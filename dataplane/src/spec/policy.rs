@@ -134,6 +134,8 @@ pub struct NodePortSpec {
 /// One outbound masquerade rule, for one link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EgressSpec {
+    /// Its place in the config, from zero. A rule for a pattern has a spec for each link.
+    pub place: usize,
     pub from: Vec<IpNet>,
     pub link: u32,
     pub except: Vec<IpNet>,

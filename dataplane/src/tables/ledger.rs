@@ -64,7 +64,7 @@ impl Ledger {
         Self {
             workers,
             carried: None,
-            counter_ids: Numbers { unused: CounterId::EGRESS.0 + 1..CounterId::COUNT as u32, freed: VecDeque::new() },
+            counter_ids: Numbers { unused: CounterId::BEYOND.0 + 1..CounterId::COUNT as u32, freed: VecDeque::new() },
             services: Numbers { unused: 1..1 << 16, freed: VecDeque::new() },
             traffic_before: HashMap::default(),
             losses_before: HashMap::default(),

@@ -193,6 +193,13 @@ impl Tables {
         Some((self.link_index(self.network.on_link(neighbour)?.link)?, neighbour.ip()))
     }
 
+    /// How many ports a translated source's address has for each backend, if its port is one of this gateway's.
+    pub fn snat_ports_of(&self, source: SocketAddr) -> Option<usize> {
+        let address = source.ip().into();
+        self.ports
+            .capacity(crate::route::SnatAddress { address, is_local: self.network.is_local(address) }, source.port())
+    }
+
     /// The Service that has this frontend.
     pub fn service_at(&self, protocol: Protocol, frontend: SocketAddr) -> Option<&ServiceName> {
         self.frontend(&Tuple::new(protocol, frontend, frontend)).map(|frontend| &frontend.port.service.name)

@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use crate::acl::{Client, Gate, Roster, Zones};
 use crate::address::Addr;
-use crate::conntrack::Lifetimes;
+use crate::conntrack::{CounterId, Lifetimes};
 use crate::prefix::PrefixSet;
 use crate::route::{LinkId, Network, SnatAddress};
 use crate::spec::{ClientLimit, Limits, PolicySpec, Scheme};
 
 #[derive(Clone)]
 pub(crate) struct EgressRule {
+    /// In the config, from zero.
+    pub place: usize,
+    pub counter: CounterId,
     pub from: PrefixSet,
     pub link: LinkId,
     pub except: PrefixSet,
@@ -47,8 +50,13 @@ fn set_of(addresses: impl Iterator<Item = IpAddr>) -> PrefixSet {
 }
 
 impl Policy {
-    /// `roster` gives the names and blocks for the zones, and their edition.
-    pub fn new(spec: &PolicySpec, network: &Network, roster: impl FnOnce(&Zones) -> (Roster, u32)) -> Self {
+    /// `roster` gives the names and blocks for the zones, and their edition. `counters` are the egress rules', by place.
+    pub fn new(
+        spec: &PolicySpec,
+        network: &Network,
+        counters: &[CounterId],
+        roster: impl FnOnce(&Zones) -> (Roster, u32),
+    ) -> Self {
         let is_local = |ip: IpAddr| network.is_local(ip.into());
         let of_family = |addresses: &[IpAddr], v6: bool| {
             let addresses = addresses.iter().filter(|ip| ip.is_ipv6() == v6);
@@ -57,6 +65,8 @@ impl Policy {
         let zones = Arc::new(Zones::new(&spec.zones, network));
         let (roster, edition) = roster(&zones);
         let egress = spec.egress.iter().map(|rule| EgressRule {
+            place: rule.place,
+            counter: counters[rule.place],
             from: PrefixSet::new(&rule.from),
             link: network.link_id(rule.link),
             except: PrefixSet::new(&rule.except),

@@ -121,7 +121,13 @@ impl Host {
     /// Masquerades pods and VPN clients on the way to the internet.
     pub fn masquerade(&mut self) -> &mut EgressSpec {
         let from = nets(&["10.42.0.0/16", "10.8.0.0/24"]);
-        self.policy.egress.push(EgressSpec { from, link: WAN, except: Vec::new(), addresses: Vec::new() });
+        self.policy.egress.push(EgressSpec {
+            place: self.policy.egress.len(),
+            from,
+            link: WAN,
+            except: Vec::new(),
+            addresses: Vec::new(),
+        });
         self.policy.egress.last_mut().unwrap()
     }
 }

@@ -30,6 +30,9 @@ spec:
       {{- include "causeway.pod" . | nindent 6 }}
           command: [dpd, --config, /etc/causeway/causeway.yaml]
           resources: {{ toJson .Values.resources }}
+          {{- if (.Values.monitoring).podMonitor }}
+          ports: [{name: metrics, containerPort: {{ regexFind "[0-9]+$" (.Values.config.metricsBindAddress | default "") }}}]
+          {{- end }}
           startupProbe:
             httpGet: {host: {{ quote $host }}, port: {{ $port }}, path: /livez}
             periodSeconds: 1

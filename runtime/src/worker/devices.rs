@@ -23,7 +23,13 @@ impl Workers {
         self.next_holder += 1;
         let (holder, mac) = (Holder(self.next_holder), device.own_mac());
         for (worker, port) in self.handles.iter().zip(ports) {
-            worker.send(Command::Add(Attached { port, holder, link, kind: Kind::Device, has_output: false }));
+            worker.send(Command::Add(Attached {
+                port: Box::new(port),
+                holder,
+                link,
+                kind: Kind::Device,
+                has_output: false,
+            }));
         }
         self.devices.insert(link, Opened { device, holder });
         Ok(mac)

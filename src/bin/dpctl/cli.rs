@@ -50,7 +50,9 @@ pub enum Command {
     )]
     Stats(stats::Args),
     /// List Services with their frontends, backends and warnings
-    #[command(after_help = "Examples:\n  dpctl services\n  dpctl services -n shop\n  dpctl services shop/web")]
+    #[command(
+        after_help = "Examples:\n  dpctl services\n  dpctl services -n shop\n  dpctl services shop/web\n  dpctl services 10.43.0.10"
+    )]
     Services(services::Args),
     /// List or delete flows
     #[command(after_help = "\

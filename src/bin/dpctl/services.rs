@@ -1,9 +1,10 @@
 //! `dpctl services`.
 
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::bail;
-use causeway_control::api::{Backend, Frontend, Service, parse_service_name};
+use causeway_control::api::{Backend, Frontend, Service, ServicePort, parse_service_name};
 use causeway_dataplane::spec::{FrontendKind, Scheme, ServiceName};
 use causeway_tools::client::Client;
 
@@ -14,8 +15,8 @@ use crate::units::{age, counted, list};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Show this Service in full
-    #[arg(value_name = "NAMESPACE/NAME")]
+    /// Show this Service in full, or those that have this address as a frontend or a backend
+    #[arg(value_name = "NAMESPACE/NAME|ADDR[:PORT]")]
     service: Option<String>,
     /// Only this namespace
     #[arg(short, long)]
@@ -23,6 +24,18 @@ pub struct Args {
 }
 
 pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> {
+    if let Some((text, address)) = args.service.as_ref().and_then(|text| Some((text, parse_address(text)?))) {
+        let mut services = client.services(None)?;
+        services.retain(|service| {
+            has_address(service, address) && args.namespace.as_ref().is_none_or(|it| *it == service.name.namespace)
+        });
+        return match &services[..] {
+            [] => bail!("no Service has {text} as a frontend or a backend; `dpctl services` lists them all"),
+            _ if out.is_json => Ok(out.json(&services)?),
+            [service] => Ok(show_one(service, out)?),
+            _ => Ok(show_all(&services, out)?),
+        };
+    }
     let wanted = args.service.map(|text| match &args.namespace {
         Some(namespace) if !text.contains('/') => Ok(ServiceName { namespace: namespace.clone(), name: text }),
         _ => parse_service_name(&text).map_err(|cause| WrongCall(format!("{text:?}: {cause}"))),
@@ -38,6 +51,26 @@ pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> 
         (None, None) => note("no Services"),
     }
     Ok(())
+}
+
+fn parse_address(text: &str) -> Option<(IpAddr, Option<u16>)> {
+    let with_port = text.parse().map(|address: SocketAddr| (address.ip(), Some(address.port())));
+    with_port.or_else(|_| text.parse().map(|ip| (ip, None))).ok()
+}
+
+/// A node port is found by its number, at any address of its family.
+fn has_address(service: &Service, (ip, port): (IpAddr, Option<u16>)) -> bool {
+    let matches = |address: SocketAddr| match port {
+        None => address.ip() == ip,
+        Some(port) => {
+            port == address.port()
+                && (address.ip() == ip || address.ip().is_unspecified() && address.is_ipv6() == ip.is_ipv6())
+        }
+    };
+    let addresses = |port: &ServicePort| {
+        Vec::from_iter(port.frontends.iter().map(|it| it.address).chain(port.backends.iter().map(|it| it.address)))
+    };
+    service.ports.iter().flat_map(addresses).any(matches)
 }
 
 fn show_all(services: &[Service], out: &mut Output) -> io::Result<()> {
@@ -140,7 +173,9 @@ fn show_backend(backend: &Backend, out: &mut Output) -> io::Result<()> {
         Some(probe) if probe.healthy => (PLAIN, "; probe passes".into()),
         Some(probe) => (BAD, format!("; probe fails: {}", probe.error.as_deref().unwrap_or("no answer"))),
     };
-    out.field("  backend", style, format!("{} ({role}{probe})", backend.address))
+    let named = |word, name: &Option<String>| name.as_ref().map(|name| format!(" {word} {name}")).unwrap_or_default();
+    let (pod, node) = (named("pod", &backend.pod), named("on", &backend.node));
+    out.field("  backend", style, format!("{}{pod}{node} ({role}{probe})", backend.address))
 }
 
 fn address(frontend: &Frontend) -> String {

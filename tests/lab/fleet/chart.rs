@@ -231,3 +231,32 @@ fn the_default_pods_are_admitted_where_system_node_critical_is_not() {
     assert_eq!(classes(), 1);
     assert_eq!(create_pods(&api, "system-edge"), admitted);
 }
+
+#[test]
+fn the_chart_ships_the_monitor_the_alerts_and_the_dashboard() {
+    let host = Netns::new("operator");
+    let mut release = Release::new("watched", &host, json!({"interfaces": [{"name": "eth0", "scheme": "internal"}]}));
+    release.values["monitoring"] =
+        json!({"podMonitor": true, "alerts": true, "dashboard": true, "labels": {"release": "stack"}});
+    let refusal = release.helm(&["template"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&refusal.stderr).contains("set config.metricsBindAddress"));
+
+    release.values["config"]["metricsBindAddress"] = "0.0.0.0:9249".into();
+    fs::write(host.run_dir().join("rendered.yaml"), output_of(&mut release.helm(&["template"]))).unwrap();
+    let stream = host.sh("kubectl label --local --filename /run/rendered.yaml --output json seen=yes");
+    let objects = Vec::from_iter(serde_json::Deserializer::from_str(&stream).into_iter::<Value>().map(Result::unwrap));
+    let find = |kind: &str, name: &str| {
+        objects.iter().find(|it| it["kind"] == kind && it["metadata"]["name"] == name).unwrap()
+    };
+    let (monitor, pod) = (find("PodMonitor", "watched"), &find("DaemonSet", "watched")["spec"]["template"]);
+    let port = json!([{"name": monitor["spec"]["podMetricsEndpoints"][0]["port"], "containerPort": 9249}]);
+    assert_eq!(
+        (&pod["spec"]["containers"][0]["ports"], &monitor["metadata"]["labels"]["release"]),
+        (&port, &json!("stack"))
+    );
+    let first = &find("PrometheusRule", "watched")["spec"]["groups"][0]["rules"][0];
+    assert!(first["annotations"]["summary"].as_str().unwrap().contains("{{ $labels.instance }}"), "{first}");
+    let dashboard = find("ConfigMap", "watched-dashboard");
+    assert_eq!(dashboard["data"]["causeway.json"], include_str!("../../../deploy/dashboard.json"));
+    assert_eq!(dashboard["metadata"]["labels"]["grafana_dashboard"], "1");
+}

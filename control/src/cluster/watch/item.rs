@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use ahash::{AHashMap, AHashSet};
 use causeway_dataplane::spec::ServiceName;
@@ -22,6 +23,12 @@ pub(super) struct Item {
     /// Only the resource version, which the watcher asks of events and never of a list's items.
     #[serde(skip)]
     metadata: OnceLock<ObjectMeta>,
+}
+
+impl Item {
+    pub fn caused_at(&self) -> Option<SystemTime> {
+        serde_json::from_str::<Document>(self.raw.get()).ok()?.caused_at()
+    }
 }
 
 impl kube::Resource for Item {

@@ -79,6 +79,7 @@ impl Follower {
         let mut events = watcher(kube::Api::<Item>::all_with(self.transport.client(), resource), config).boxed().fuse();
         let mut listed = Vec::new();
         loop {
+            let mut cause = None;
             let update = match events.select_next_some().await {
                 Ok(Event::Init) => {
                     listed.clear();
@@ -89,7 +90,10 @@ impl Follower {
                     None
                 }
                 Ok(Event::InitDone) => Some(Update::Listed(self.kind, std::mem::take(&mut listed))),
-                Ok(Event::Apply(item)) => self.decoder.decode(&item).map(Update::Put),
+                Ok(Event::Apply(item)) => {
+                    cause = (self.kind == Kind::Slice).then(|| item.caused_at()).flatten().map(Update::Caused);
+                    self.decoder.decode(&item).map(Update::Put)
+                }
                 Ok(Event::Delete(item)) => {
                     self.decoder.decode(&item).map(|object| Update::Deleted(self.kind, object.name().clone()))
                 }
@@ -102,7 +106,7 @@ impl Follower {
                     error => return error,
                 },
             };
-            if let Some(update) = update {
+            for update in update.into_iter().chain(cause) {
                 self.decoder.remember(&update);
                 self.send(update).await;
             }

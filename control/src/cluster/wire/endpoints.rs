@@ -5,7 +5,7 @@ use std::sync::Arc;
 use causeway_dataplane::spec::ServiceName;
 use serde::Deserialize;
 
-use super::slice::sound;
+use super::slice::{Named, names, sound};
 use super::{List, Metadata, OTHER_PROXY_LABEL, Text, WirePort, given, items, parse_unicast};
 use crate::cluster::{Endpoint, NameId, Object, Slice};
 use crate::config::error::quoted;
@@ -31,6 +31,7 @@ struct Subset<'a> {
 struct Address<'a> {
     ip: Option<Text<'a>>,
     node_name: Option<Text<'a>>,
+    target_ref: Option<Named<'a>>,
 }
 
 impl Address<'_> {
@@ -50,6 +51,7 @@ impl Endpoints<'_> {
         let named = |name: String| Arc::new(ServiceName { namespace: namespace.into(), name });
         let read = |(index, subset): (usize, &Subset)| {
             let mut problems = Vec::new();
+            let readable = items(&subset.addresses).iter().filter(|it| it.read().is_ok());
             Object::Slice(Arc::new(Slice {
                 // No real slice has a slash in its name.
                 name: named(format!("endpoints/{owner}/{index}")),
@@ -57,6 +59,7 @@ impl Endpoints<'_> {
                 ports: sound(items(&subset.ports).iter().map(WirePort::read), &mut problems),
                 endpoints: sound(items(&subset.addresses).iter().map(Address::read), &mut problems),
                 problems,
+                names: Slice::pack_names(readable.map(|it| names(&it.target_ref, &it.node_name))),
             }))
         };
         Some(items(&self.subsets).iter().enumerate().map(read).collect())

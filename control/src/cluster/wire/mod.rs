@@ -10,8 +10,10 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use causeway_dataplane::spec::{Protocol, ServiceName};
+use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{Kind, NameId, Node, Object, Port, ServiceCidr};
@@ -151,6 +153,13 @@ impl Document<'_> {
             Kind::Node | Kind::ServiceCidr => "",
         };
         Some(Arc::new(ServiceName { namespace: namespace.into(), name: given(&self.metadata.name)?.into() }))
+    }
+
+    /// When a pod or a Service changed, if the controller that wrote this slice says so.
+    pub fn caused_at(&self) -> Option<SystemTime> {
+        let is_it = |(key, _): &(&Text, _)| &***key == "endpoints.kubernetes.io/last-change-trigger-time";
+        let (_, time) = self.metadata.annotations.as_ref()?.iter().find(is_it)?;
+        given(time)?.parse::<Timestamp>().ok().map(Into::into)
     }
 
     /// `None` if it has no name.

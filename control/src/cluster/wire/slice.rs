@@ -15,6 +15,7 @@ pub(super) struct WireEndpoint<'a> {
     addresses: List<Text<'a>>,
     conditions: Option<Conditions>,
     node_name: Option<Text<'a>>,
+    target_ref: Option<Named<'a>>,
     hints: Option<WireHints<'a>>,
 }
 
@@ -34,24 +35,36 @@ struct WireHints<'a> {
 
 #[derive(Deserialize)]
 #[serde(bound = "'de: 'a")]
-struct Named<'a> {
+pub(super) struct Named<'a> {
     name: Option<Text<'a>>,
 }
 
-pub(super) fn read(name: Arc<ServiceName>, document: &Document) -> Slice {
+/// The names of an endpoint's pod and its node.
+pub(super) fn names<'a>(target: &'a Option<Named>, node: &'a Option<Text>) -> [Option<&'a str>; 2] {
+    [target.as_ref().and_then(|target| given(&target.name)), given(node)]
+}
+
+pub(super) fn read<'a>(name: Arc<ServiceName>, document: &'a Document) -> Slice {
     let metadata = &document.metadata;
     let address_type = given(&document.address_type);
     let service = metadata
         .label(SERVICE_LABEL)
         .filter(|_| metadata.label(OTHER_PROXY_LABEL).is_none() && address_type != Some("FQDN"))
         .map(|service| Arc::new(ServiceName { namespace: name.namespace.clone(), name: service.trim().into() }));
-    let mut slice = Slice { name, service, ports: Vec::new(), endpoints: Vec::new(), problems: Vec::new() };
+    let (ports, endpoints, problems, names) = Default::default();
+    let mut slice = Slice { name, service, ports, endpoints, problems, names };
     if slice.service.is_none() {
         return slice;
     }
 
     slice.ports = sound(items(&document.ports).iter().map(WirePort::read), &mut slice.problems);
-    slice.endpoints = sound(items(&document.endpoints).iter().map(|it| it.read(address_type)), &mut slice.problems);
+    let read = |it: &'a WireEndpoint| {
+        WireEndpoint::read(it, address_type).map(|read| (read, self::names(&it.target_ref, &it.node_name)))
+    };
+    let endpoints = sound(items(&document.endpoints).iter().map(read), &mut slice.problems);
+    slice.names = Slice::pack_names(endpoints.iter().map(|&(_, names)| names));
+    slice.endpoints = Vec::with_capacity(endpoints.len());
+    slice.endpoints.extend(endpoints.into_iter().map(|(endpoint, _)| endpoint));
     slice
 }
 

@@ -7,7 +7,7 @@ mod stored;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use causeway_dataplane::spec::PolicySpec;
 use causeway_runtime::state::{Document, StateDir, StateError};
@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use self::store::Store;
 pub(super) use self::stored::Stored;
 use super::notices::{Notices, Topic};
-use crate::api::SourceStatus;
+use crate::api::{Delays, SourceStatus};
 use crate::cluster::{Object, Sources, Update};
 use crate::config::Config;
 use crate::fleet::Prober;
@@ -39,6 +39,9 @@ pub(super) struct Catalogue {
     /// Some manifest is broken, missing or still being written.
     lacks_a_manifest: bool,
     is_ready: bool,
+    /// The times of the changes that are not in force yet.
+    causes: Vec<SystemTime>,
+    change_delays: Delays,
 }
 
 impl Catalogue {
@@ -57,11 +60,17 @@ impl Catalogue {
             are_manifests_read: config.manifests.is_empty(),
             lacks_a_manifest: false,
             is_ready: false,
+            causes: Vec::new(),
+            change_delays: Delays::default(),
         }
     }
 
     pub fn planner(&self) -> &Planner {
         &self.planner
+    }
+
+    pub fn change_delays(&self) -> &Delays {
+        &self.change_delays
     }
 
     pub fn sources(&self) -> &Sources {
@@ -96,6 +105,10 @@ impl Catalogue {
         let lists_external_ips = match &update {
             Update::Put(Object::Service(service)) => !service.external_ips.is_empty(),
             Update::Put(_) | Update::Deleted(..) | Update::Unavailable(_) => false,
+            &Update::Caused(time) => {
+                self.causes.push(time);
+                false
+            }
             Update::Listed(..) | Update::Manifests(_) => true,
         };
         self.planner.apply(update);
@@ -125,6 +138,9 @@ impl Catalogue {
     ///
     /// Gives every health-check port, if any has changed since the last call.
     pub fn finish_changes(&mut self) -> Option<BTreeMap<u16, HealthCheck>> {
+        // A slice that somebody else edits keeps an old time, which says nothing of this process.
+        let delays = self.causes.drain(..).map(|cause| cause.elapsed().unwrap_or_default());
+        delays.filter(|&delay| delay < self.started.elapsed()).for_each(|it| self.change_delays.add(it.as_secs_f64()));
         for warning in self.planner.take_warnings() {
             tracing::warn!("{warning}");
             self.sources.events().publish(&warning);

@@ -9,11 +9,10 @@ use ahash::HashMap;
 use causeway_dataplane::{Flags, FlowTable, PortableFlow, Tables};
 use ipnet::IpNet;
 
+use super::frequent::{Frequent, TRACKED};
 use super::streams::visit_in_steps;
 use crate::api::{Call, ClientStats, Reply};
 
-/// Every client with more than one in this many of the flows is found.
-const TRACKED: usize = 1 << 13;
 const RECENT: Duration = Duration::from_secs(10);
 
 fn client_of(flow: &PortableFlow) -> Option<IpNet> {
@@ -23,21 +22,16 @@ fn client_of(flow: &PortableFlow) -> Option<IpNet> {
     is_counted.then(|| if is_network { IpNet::new_assert(address, 64).trunc() } else { address.into() })
 }
 
-/// A first walk finds the candidates by Misra and Gries's method, and a second counts them exactly.
+/// A first walk finds the candidates, and a second counts them exactly.
 pub(super) fn send(count: usize, table: Arc<FlowTable>, tables: Arc<Tables>, call: Call) {
     tokio::task::spawn_local(async move {
-        let mut candidates = HashMap::<IpNet, u64>::default();
-        let nominate = |flow: &PortableFlow| {
-            client_of(flow).into_iter().for_each(|client| *candidates.entry(client).or_default() += 1);
-            if candidates.len() > TRACKED {
-                candidates.retain(|_, flows| std::mem::replace(flows, *flows - 1) > 1);
-            }
-        };
+        let mut candidates = Frequent::new();
+        let nominate = |flow: &PortableFlow| client_of(flow).into_iter().for_each(|client| candidates.add(client));
         visit_in_steps(&table, &tables, &call, nominate).await;
 
         let name = |client: IpNet| tables.name_of(client.addr()).map(ToString::to_string);
         let none = |client| ClientStats { client, client_name: name(client), flows: 0, unproven: 0, recent: 0 };
-        let mut clients = HashMap::from_iter(candidates.into_keys().map(|client| (client, none(client))));
+        let mut clients = HashMap::from_iter(candidates.into_counts().map(|(client, _)| (client, none(client))));
         let tally = |flow: &PortableFlow| {
             if let Some(client) = client_of(flow).filter(|it| clients.len() < TRACKED || clients.contains_key(it)) {
                 let stats = clients.entry(client).or_insert_with(|| none(client));

@@ -14,6 +14,7 @@
 mod access;
 mod busiest;
 mod carrying;
+mod frequent;
 mod links;
 mod logging;
 mod moving;

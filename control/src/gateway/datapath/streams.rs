@@ -14,6 +14,7 @@ use causeway_runtime::steering::Samples;
 use causeway_runtime::worker::{self, Sample, Seen, Tap, Workers};
 use tokio::task::spawn_local;
 
+use super::frequent::Frequent;
 use crate::api::{self, Call, Reply, SampleQuery};
 
 /// Records of the flow table that are read in one step.
@@ -168,9 +169,25 @@ pub(super) async fn visit_in_steps(
 pub(super) fn send_stats(mut stats: api::Stats, table: Arc<FlowTable>, tables: Arc<Tables>, call: Call) {
     spawn_local(async move {
         let mut open: HashMap<&ServiceName, u64> = HashMap::default();
-        let count =
-            |flow: &_| service_of(flow, &tables).into_iter().for_each(|name| *open.entry(name).or_default() += 1);
+        let mut ports = Frequent::new();
+        let count = |flow: &PortableFlow| {
+            service_of(flow, &tables).into_iter().for_each(|name| *open.entry(name).or_default() += 1);
+            // A closed flow gives its port up to a new one.
+            let holds_port =
+                flow.translated_client.ip() != flow.client.ip() && flow.protocol.has_ports() && !flow.phase.is_over();
+            if let Some(total) = holds_port.then(|| tables.snat_ports_of(flow.translated_client)).flatten() {
+                ports.add((flow.protocol, flow.translated_client.ip(), flow.backend, total as u64));
+            }
+        };
         visit_in_steps(&table, &tables, &call, count).await;
+        let pools = ports.into_counts().map(|((protocol, source, backend, total), used)| api::SnatPorts {
+            protocol,
+            source,
+            backend,
+            used,
+            total,
+        });
+        stats.snat_ports = pools.max_by(|a, b| a.share().total_cmp(&b.share()));
         stats.services.iter_mut().for_each(|service| service.flows = open.get(&service.name).copied().unwrap_or(0));
         let is_used = |service: &api::ServiceStats| {
             service.packets + service.dropped + service.flows > 0 || !service.backends.is_empty()

@@ -16,7 +16,7 @@ use super::memory::Memory;
 use super::service::{Context, DNS_PORT, INVALID, Plan};
 use super::store::{Change, Key, Store, key_of};
 use super::{Amendments, Checkpoint, HostFacts, Probe};
-use crate::cluster::{Kind, NameId, Object, Update, Warning};
+use crate::cluster::{Kind, NameId, Object, Slice, Update, Warning};
 use crate::config::{ApiAccess, Config};
 
 /// What is known of a Service besides its spec.
@@ -343,6 +343,10 @@ impl Planner {
 
     pub fn spec(&self, name: &ServiceName) -> Option<&Arc<ServiceSpec>> {
         self.plans.get(name)?.spec.as_ref()
+    }
+
+    pub fn slices(&self, name: &ServiceName) -> &[Arc<Slice>] {
+        self.index.groups.get(name).map_or(&[], |group| &group.slices)
     }
 
     /// Every Service that is served, in no order.

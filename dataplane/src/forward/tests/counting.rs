@@ -1,7 +1,7 @@
 //! Counts by link, by Service and by backend.
 
 use super::*;
-use crate::{CounterId, Frame, LinkId, ServiceTotals, Tally, Traffic};
+use crate::{Frame, LinkId, ServiceTotals, Tally, Traffic};
 
 fn link(g: &Gateway, index: u32) -> Tally {
     let (id, ..) = g.tables().links().find(|link| link.2 == index).unwrap();
@@ -95,13 +95,17 @@ fn a_new_service_starts_from_zero_also_once_numbers_are_reused() {
 }
 
 #[test]
-fn masqueraded_traffic_has_a_counter_of_its_own() {
+fn each_egress_rule_has_a_counter_of_its_own() {
     in_both_families(|g| {
-        g.configure(|host| _ = host.masquerade());
+        g.configure(|host| {
+            host.masquerade().from = nets(&["172.31.0.0/16"]);
+            host.masquerade();
+        });
         let talk = g.open_by(Way::Routed(PODS, WAN), &udp(POD, REMOTE));
         g.carries(&talk);
-        let egress = g.worker.pipeline.counters().traffic(CounterId::EGRESS);
-        assert_eq!((egress.packets, egress.flows_created, totals(g, 0).traffic), ([3, 2], 1, Traffic::default()));
+        let [other, own] = [0, 1].map(|place| g.builder.egress_traffic(place));
+        assert_eq!((own.packets, own.flows_created), ([3, 2], 1));
+        assert_eq!([other, totals(g, 0).traffic], [Traffic::default(); 2]);
     });
 }
 

@@ -22,7 +22,7 @@ impl TablesBuilder {
     /// With `names`, these are matched against the zones anew. Otherwise the roster stays.
     pub(super) fn compile_policy(&self, spec: &PolicySpec, network: &Network, names: Option<&Names>) -> Policy {
         let gate = &self.tables.policy.gate;
-        Policy::new(spec, network, |zones| match names {
+        Policy::new(spec, network, &self.egress_counters, |zones| match names {
             Some(names) => (Roster::new(names, gate.roster.blocked.clone(), zones), gate.edition.wrapping_add(1)),
             None => (gate.roster.clone(), gate.edition),
         })

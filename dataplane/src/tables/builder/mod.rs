@@ -15,7 +15,7 @@ use super::{Endpoint, Firewall, FleetSpec, Policy, Readiness, Tables};
 use crate::acl::{Names, Roster};
 use crate::carried::CarriedCounts;
 use crate::conntrack::CounterId;
-use crate::counters::Counters;
+use crate::counters::{Counters, Traffic};
 use crate::layout::{STAMP_COUNT, STAMP_EPOCH, placed};
 use crate::nat::PortPool;
 use crate::route::{Ipsec, LinkIds, Network, Routing, Wiring};
@@ -29,6 +29,8 @@ pub struct TablesBuilder {
     /// Those whose Maglev tables were left for later.
     unfinished: Vec<ServiceName>,
     ledger: Ledger,
+    /// By the place of each egress rule.
+    egress_counters: Vec<CounterId>,
     link_ids: LinkIds,
     /// What the network and the policy were compiled from.
     host: (NetworkSpec, PolicySpec, Wiring),
@@ -49,14 +51,14 @@ impl TablesBuilder {
         let mut link_ids = LinkIds::default();
         let network = Network::new(&host.0, &host.1, &host.2, &mut link_ids);
         let tables = Tables {
-            policy: Arc::new(Policy::new(&host.1, &network, |zones| (Roster::new(&Names::new(), None, zones), 0))),
+            policy: Arc::new(Policy::new(&host.1, &network, &[], |zones| (Roster::new(&Names::new(), None, zones), 0))),
             network: Arc::new(network),
             ports: Arc::new(PortPool::new(host.1.snat_ports.clone(), [].into_iter())),
             fleet: None,
             frontends: Sharded::new(),
             addresses: Sharded::new(),
             endpoints: Sharded::new(),
-            stamps: Arc::new(vec![0; CounterId::EGRESS.0 as usize + 1]),
+            stamps: Arc::new(vec![0; CounterId::BEYOND.0 as usize + 1]),
             epoch: 0,
             readiness: Readiness::Starting,
             firewall: Firewall::Open,
@@ -69,6 +71,7 @@ impl TablesBuilder {
             services: BTreeMap::new(),
             unfinished: Vec::new(),
             ledger,
+            egress_counters: Vec::new(),
             link_ids,
             host,
             names: Names::new(),
@@ -81,6 +84,11 @@ impl TablesBuilder {
 
     pub fn tables(&self) -> &Tables {
         &self.tables
+    }
+
+    /// What the egress rules that have had this place in the config have carried.
+    pub fn egress_traffic(&self, place: usize) -> Traffic {
+        self.egress_counters.get(place).map(|&counter| self.ledger.traffic(counter)).unwrap_or_default()
     }
 
     /// Has `service_totals` add what the programs carry.
@@ -101,6 +109,10 @@ impl TablesBuilder {
                     != (&policy.cluster_cidrs, &policy.node_addresses);
             if moves_endpoints {
                 self.count_all_endpoints(-1);
+            }
+            while policy.egress.iter().any(|rule| rule.place >= self.egress_counters.len()) {
+                let counter = self.open_counter();
+                self.egress_counters.push(counter);
             }
             // The routes come by `set_routing`.
             let lost_routes = std::mem::take(&mut self.host.0.lost_routes);

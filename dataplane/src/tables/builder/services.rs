@@ -124,7 +124,7 @@ impl TablesBuilder {
         self.restamp(CounterId::NONE);
         // A frontend ends the masqueraded flows that go to its address.
         if has_new_frontends {
-            self.restamp(CounterId::EGRESS);
+            [CounterId::BEYOND].into_iter().chain(self.egress_counters.clone()).for_each(|it| self.restamp(it));
         }
         if snat_ports_changed {
             self.compile_ports();

@@ -62,7 +62,7 @@ unsafe impl Sync for Device {}
 
 impl Device {
     /// Gives the device, and a port for each of the workers on `cores` that it has a queue for.
-    pub fn open(spec: &DeviceSpec, cores: &[usize]) -> Result<(Arc<Self>, Vec<Box<dyn Port>>), DpdkError> {
+    pub fn open(spec: &DeviceSpec, cores: &[usize]) -> Result<(Arc<Self>, Vec<impl Port + use<>>), DpdkError> {
         let (DeviceSpec { interface, arguments, mtu, .. }, workers) = (spec, cores.len());
         let room = (mtu + FRAMING).next_multiple_of(1024).max(LEAST_ROOM);
         if room as usize > LONGEST_POLLED {
@@ -90,7 +90,7 @@ impl Device {
         let stand_ins = (0..queues).map(|_| StandIn::open(interface, finishes_checksums)).collect::<Result<_, _>>()?;
         let (mac, oversized) = Default::default();
         let device = Arc::new(Self { probed, pool, room: room as usize, stand_ins, mac, oversized });
-        let ports = (0..queues).map(|queue| Box::new(Queue::new(device.clone(), port, queue)) as _).collect();
+        let ports = (0..queues).map(|queue| Queue::new(device.clone(), port, queue)).collect();
         Ok((device, ports))
     }
 

@@ -1,7 +1,7 @@
 //! The tap device that stands for a DPDK device in the kernel, as `Documentation/networking/tuntap.rst` describes it.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
@@ -61,7 +61,7 @@ impl StandIn {
     /// Has the kernel receive a frame. It is lost if the link is down.
     pub fn give(&self, frame: &[u8], is_checked: bool) {
         let header = Header { flags: if is_checked { IS_CHECKED } else { 0 }, ..Header::default() };
-        (&self.0).write_vectored(&[bytemuck::bytes_of(&header), frame].map(IoSlice::new)).ok();
+        nix::sys::uio::writev(&self.0, &[bytemuck::bytes_of(&header), frame].map(IoSlice::new)).ok();
     }
 
     /// Takes a frame that the kernel has sent. Gives its length, and for an unfinished checksum where the sum starts and

@@ -149,8 +149,13 @@ fn network() -> NetworkSpec {
 }
 
 fn policy(egress: &[(&[&str], &[&str])]) -> PolicySpec {
-    let rule =
-        |&(from, except)| EgressSpec { from: nets(from), link: LINK, except: nets(except), addresses: Vec::new() };
+    let rule = |&(from, except)| EgressSpec {
+        place: 0,
+        from: nets(from),
+        link: LINK,
+        except: nets(except),
+        addresses: Vec::new(),
+    };
     PolicySpec {
         interfaces: vec![InterfaceSpec {
             link: LINK,

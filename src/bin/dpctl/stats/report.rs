@@ -46,6 +46,11 @@ pub fn print(args: &Args, rates: &Rates, out: &mut Output) -> io::Result<()> {
     let headings = ["INTERFACE", ">IN PKT/S", ">IN BIT/S", ">OUT PKT/S", ">OUT BIT/S", ">DROPPED", ">KERNEL DROPS"];
     table::print_section(out, headings, interfaces)?;
 
+    let egress = stats.egress.iter().map(|it| {
+        [it.rule.to_string(), it.interface.clone(), exact(it.packets), bytes(it.bytes), exact(it.flows_created)]
+    });
+    table::print_section(out, ["EGRESS RULE", "INTERFACE", ">PACKETS", ">BYTES", ">FLOWS"], egress)?;
+
     let traffic = rates.traffic(args.top).into_iter().map(|row| {
         [
             row.name,
@@ -84,6 +89,11 @@ fn summary(rates: &Rates, out: &mut Output) -> io::Result<()> {
     let fill = percent(share(stats.flows, stats.max_flows));
     let new = short(rates.total(|stats| stats.flows_created).per_second);
     out.field("Flows", PLAIN, format!("{flows} of {max} ({fill}); {new} new/s, {evicted} evicted"))?;
+    if let Some(it) = &stats.snat_ports {
+        let ([used, total], fill) = ([it.used, it.total].map(exact), percent(it.share()));
+        let ends = format!("{} from {} to {}", it.protocol, it.source, it.backend);
+        out.field("SNAT", PLAIN, format!("{used} of {total} ports ({fill}) at the fullest: {ends}"))?;
+    }
     out.field("Frames", PLAIN, format!("{} of {} free", exact(stats.free_frames), exact(stats.total_frames)))?;
     out.field("Latency", PLAIN, percentiles(&stats.latency))
 }
