@@ -5,7 +5,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `error`, `notices` | Why a start fails, and what is wrong while the gateway runs |
-//! | `flags`, `reloading` | The files that say "draining" and "leading", and the config file |
+//! | `documents`, `flags`, `reloading` | The stored JSON files, those that say "draining" and "leading", and the config file |
 //! | `datapath` | Owns the workers, the steering programs, the flow table and the tables |
 //! | `host` | Owns what the kernel has: links and their hooks, routes, neighbours, sockets and reserved ports |
 //! | `catalogue` | Owns the Services: their sources, the planner, the probes and the stored copies |
@@ -18,6 +18,7 @@
 mod catalogue;
 mod control_loop;
 mod datapath;
+mod documents;
 mod error;
 mod flags;
 mod fleet;

@@ -8,14 +8,14 @@ use causeway_dataplane::{Names, TablesBuilder};
 use causeway_runtime::state::{Document, StateDir, StateError};
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::datapath::Datapath;
+use super::documents::{read, write};
 use super::notices::{Notices, Topic};
 use crate::api::{self, RosterChange};
 use crate::config::Config;
-use crate::replication::{Entry, Fact, Feed};
+use crate::replication::{Entry, Fact, Feed, Subject};
 
 const MOST_NAMES: usize = 100_000;
 const MOST_BLOCKS: usize = 100_000;
@@ -55,18 +55,6 @@ pub(super) struct Roster {
     blocks: BTreeMap<IpNet, Option<u64>>,
     state: Arc<StateDir>,
     notices: Notices,
-}
-
-pub(super) fn read<T: DeserializeOwned>(dir: &StateDir, document: Document, notices: &Notices) -> Option<T> {
-    let decode =
-        |bytes: Vec<u8>| serde_json::from_slice(&bytes).map_err(|error| dir.reject(document, error.to_string()));
-    let found = dir.read(document).and_then(|found| found.map(decode).transpose());
-    found.map_err(|rejected| notices.add(Topic::SetAside, rejected)).ok()?
-}
-
-pub(super) fn write(dir: &StateDir, document: Document, content: Option<&impl Serialize>) -> Result<(), StateError> {
-    let Some(content) = content else { return dir.delete(document) };
-    dir.write(document, &serde_json::to_vec(content).expect("plain data always encodes"))
 }
 
 fn now() -> u64 {
@@ -109,7 +97,7 @@ impl Roster {
     }
 
     fn given(&self, prefix: IpNet) -> Option<Arc<str>> {
-        self.feed.lock().get((true, prefix)).and_then(given)
+        self.feed.lock().get(Subject::Name(prefix)).and_then(given)
     }
 
     pub fn blocked(&self) -> Vec<IpNet> {
@@ -181,10 +169,10 @@ impl Roster {
     pub fn merge(&mut self, mut entries: Vec<Entry>, datapath: &mut Datapath, data: DataDir) {
         entries.retain(|entry| self.feed.lock().put(entry));
         self.forget_old();
-        let (names, blocks): (Vec<_>, Vec<_>) = entries.iter().map(Entry::subject).partition(|(is_name, _)| *is_name);
+        let (names, blocks): (Vec<_>, Vec<_>) = entries.into_iter().partition(Entry::is_name);
         if !names.is_empty() {
             self.store_names();
-            self.rename(names.into_iter().map(|(_, prefix)| prefix), datapath);
+            self.rename(names.into_iter().map(|entry| entry.prefix), datapath);
         }
         if !blocks.is_empty() {
             self.enforce_blocks(datapath, data);
@@ -225,7 +213,7 @@ impl Roster {
     }
 
     fn entries(&self, are_names: bool) -> Vec<Entry> {
-        self.feed.lock().all().filter(|it| it.subject().0 == are_names).cloned().collect()
+        self.feed.lock().all().filter(|it| it.is_name() == are_names).cloned().collect()
     }
 
     fn store_names(&self) {
@@ -288,7 +276,7 @@ impl Roster {
         let describe = |(&address, end): (&IpNet, &Option<u64>)| api::Block {
             address,
             client_name: builder.names().get(&address).map(ToString::to_string),
-            since: text(self.feed.lock().get((false, address)).map_or(0, |it| it.at)),
+            since: text(self.feed.lock().get(Subject::Block(address)).map_or(0, |it| it.at)),
             until: end.map(text),
         };
         self.blocks.iter().map(describe).collect()

@@ -27,7 +27,7 @@ use tokio::sync::mpsc;
 pub use self::shared::{Feed, Hearsay};
 use self::shared::{Peer, Shared};
 use self::wire::Hello;
-pub use self::wire::{Entry, Fact, Key};
+pub use self::wire::{Entry, Fact, Key, Subject};
 use crate::api::{PeerState, PeerStatus, ReplicationStatus};
 
 /// What a gateway is to its peers.

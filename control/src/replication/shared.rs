@@ -8,12 +8,11 @@ use std::time::Instant;
 
 use arc_swap::ArcSwap;
 use causeway_dataplane::{FlowTable, Replicator, Tables};
-use ipnet::IpNet;
 use openssl::ssl::SslContext;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{mpsc, oneshot};
 
-use super::wire::{Entry, Hello};
+use super::wire::{Entry, Hello, Subject};
 
 /// The bytes that may wait for one peer. If more would, it is sent everything afresh instead.
 const BACKLOG: usize = 32 << 20;
@@ -25,11 +24,11 @@ pub type Hearsay = (Vec<Entry>, oneshot::Sender<()>);
 #[derive(Default)]
 pub struct Feed {
     version: u64,
-    entries: BTreeMap<(bool, IpNet), (u64, Entry)>,
+    entries: BTreeMap<Subject, (u64, Entry)>,
 }
 
 impl Feed {
-    pub fn get(&self, subject: (bool, IpNet)) -> Option<&Entry> {
+    pub fn get(&self, subject: Subject) -> Option<&Entry> {
         self.entries.get(&subject).map(|(_, entry)| entry)
     }
 

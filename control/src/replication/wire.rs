@@ -63,10 +63,20 @@ pub enum Fact {
     Blocked(Option<u64>),
 }
 
+/// What an entry is about. Of two with the same subject, the later counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Block(IpNet),
+    Name(IpNet),
+}
+
 impl Entry {
-    /// What it is about.
-    pub fn subject(&self) -> (bool, IpNet) {
-        (matches!(self.fact, Fact::Named(_)), self.prefix)
+    pub fn is_name(&self) -> bool {
+        matches!(self.fact, Fact::Named(_))
+    }
+
+    pub fn subject(&self) -> Subject {
+        if self.is_name() { Subject::Name(self.prefix) } else { Subject::Block(self.prefix) }
     }
 }
 

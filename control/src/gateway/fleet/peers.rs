@@ -12,9 +12,10 @@ use crate::api::{PeerState, ReplicationStatus};
 use crate::config::{Config, ReplicationConfig};
 use crate::fleet::{Card, Roll};
 use crate::gateway::datapath::Datapath;
+use crate::gateway::documents;
 use crate::gateway::flags::Flag;
 use crate::gateway::notices::{Notices, Topic};
-use crate::gateway::roster::{self, DataDir, Roster};
+use crate::gateway::roster::{DataDir, Roster};
 use crate::plan::Planner;
 use crate::replication::{Hearsay, Identity, Key, Replication, Subjects};
 
@@ -53,7 +54,7 @@ impl Peers {
         datapath: &mut Datapath,
         notices: &Notices,
     ) -> Self {
-        let known = data.ok().and_then(|dir| roster::read(&dir, Document::Members, notices)).unwrap_or_default();
+        let known = data.ok().and_then(|dir| documents::read(&dir, Document::Members, notices)).unwrap_or_default();
         let is_synced = Flag::read(state, Document::Replicated, Topic::Replicated, notices);
         let (hearsay, notices) = (mpsc::channel(1), notices.clone());
         let mut peers = Self {
@@ -144,7 +145,7 @@ impl Peers {
         self.is_known_stored &= std::mem::replace(&mut self.known, known) == self.known;
         if !self.is_known_stored {
             self.is_known_stored =
-                data().and_then(|dir| roster::write(&dir, Document::Members, Some(&self.known))).is_ok();
+                data().and_then(|dir| documents::write(&dir, Document::Members, Some(&self.known))).is_ok();
         }
         replication
             .set_peers(&self.known.others.iter().filter_map(|it| Some((it.name.as_str(), it.replication?))).collect());
