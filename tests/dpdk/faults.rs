@@ -1,10 +1,13 @@
 //! Devices that are wrong, and peers that come and go.
 
 use std::net::UdpSocket;
+use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use causeway_lab::{Client, DEADLINE, Dpd, Family, Memif, Netns, eventually, plan, wait_for};
+use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, listen, socket};
 use serde_json::json;
 
 use crate::site::*;
@@ -109,4 +112,25 @@ fn a_client_finds_a_server_that_starts_later_or_starts_again() {
     server.kill();
     server.start();
     eventually("the link carries a ping again", is_joined);
+}
+
+#[test]
+fn a_server_that_is_frozen_or_a_socket_that_is_taken_holds_nothing_up_and_is_tried_again() {
+    let (host, folder) = (Netns::new("gateway"), causeway_lab::scratch_dir("memif"));
+    let [frozen, taken] = ["frozen", "taken"].map(|name| folder.path().join(name));
+    let listener = socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None).unwrap();
+    bind(listener.as_raw_fd(), &UnixAddr::new(&frozen).unwrap()).unwrap();
+    listen(&listener, Backlog::new(0).unwrap()).unwrap();
+    std::fs::write(&taken, "").unwrap();
+    let entry = |(n, role, path): (u8, &str, &Path)| {
+        let device = format!("net_memif{n},role={role},socket={},socket-abstract=no", path.display());
+        json!({"name": role, "scheme": "internal", "attach": "dpdk", "device": device})
+    };
+    let interfaces = [(0, "client", &*frozen), (1, "server", &*taken)].map(entry);
+    let dpd = Dpd::with_manifests(&host, json!({"interfaces": interfaces, "conntrack": {"maxFlows": 1024}}), &[]);
+    // The first try fills the server's backlog, and the second fails.
+    eventually("the client gives up", || named(&dpd.ctl("status")["interfaces"], "client")["attachment"] == "failed");
+    assert!(dpd.tell("status").contains("Address already in use"), "{}", dpd.tell("status"));
+    std::fs::remove_file(&taken).unwrap();
+    wait_for("the server listens", || Memif::connect(&taken, 2048, true).ok());
 }

@@ -97,12 +97,23 @@ fn every_panel_has_data_and_planted_faults_fire_their_alerts() {
         outsider.send_to(b"?", plan::cluster_ip(10).port(Family::V4, 80)).unwrap();
         pod.send_to(b"?", plan::INTERNET.port(Family::V4, 9)).ok();
         let now = output_of(Command::new("date").args(["--utc", "+%FT%T.%NZ"]));
-        let caused =
-            json!({"metadata": {"annotations": {"endpoints.kubernetes.io/last-change-trigger-time": now.trim()}}});
-        api.patch(&ApiServer::path(&web.objects()[1]), &caused);
+        let annotations = json!({"endpoints.kubernetes.io/last-change-trigger-time": now.trim()});
+        let endpoints = json!([{"addresses": [plan::A.v4], "targetRef": {"name": now.trim()}}]);
+        api.patch(
+            &ApiServer::path(&web.objects()[1]),
+            &json!({"metadata": {"annotations": annotations}, "endpoints": endpoints}),
+        );
         empty.retain(|query| prometheus.ask(query).is_empty());
         empty.is_empty()
     });
+    let changes = |dpd: &Dpd| dpd.ctl("stats")["changeDelays"].clone();
+    api.apply(&service("marker", 13).backends([plan::B]).objects());
+    Client::tcp(&net.lan).await_server(plan::cluster_ip(13).port(Family::V4, 80), "b");
+    let before = changes(&dpd);
+    api.patch(&ApiServer::path(&web.objects()[1]), &json!({"metadata": {"labels": {"seen": "yes"}}}));
+    api.apply(&service("marker", 13).backends([plan::C]).objects());
+    Client::tcp(&net.lan).await_server(plan::cluster_ip(13).port(Family::V4, 80), "c");
+    assert_eq!(changes(&dpd), before, "a label is no change");
     eventually("the egress rule has counted", || {
         !prometheus.ask(r#"causeway_egress_packets_total{rule="1"} > 0"#).is_empty()
     });

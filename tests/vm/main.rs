@@ -7,6 +7,7 @@ mod site;
 
 // The topics.
 mod changes;
+mod init;
 mod ipsec;
 mod kernels;
 mod kubelet;

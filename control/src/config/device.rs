@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::Path;
 
+const MEMIF_OPTIONS: [&str; 8] = ["id", "role", "bsize", "rsize", "socket", "socket-abstract", "mac", "secret"];
+
 /// It shows as its name alone, since its options may hold a secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceConfig {
@@ -22,6 +24,11 @@ impl DeviceConfig {
         let name = pci_address(first).or(is_virtual.then(|| first.into()));
         let options = Vec::from_iter(parts.filter(|option| !option.is_empty()).map(String::from));
         let name = name.filter(|_| options.iter().all(|it| it.contains('=') && !it.contains(char::is_control)));
+        // At an option that it does not know, the memif driver drops them all, the secret too, and says nothing.
+        let is_known = |option: &String| option.split_once('=').is_none_or(|(key, _)| MEMIF_OPTIONS.contains(&key));
+        if first.starts_with("net_memif") && !options.iter().all(is_known) {
+            return Err(format!("a memif device with only these options: {}", MEMIF_OPTIONS.join(", ")));
+        }
         name.map(|name| Self { name, options }).ok_or_else(|| {
             "a PCI address such as \"0000:00:04.0\", or a virtual device such as \"net_memif0,role=server\"".into()
         })

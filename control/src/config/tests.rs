@@ -320,6 +320,10 @@ fn each_mistake_is_named_with_its_line() {
             "2: `interfaces.device`",
         ),
         (
+            "interfaces:\n- {name: e, scheme: internal, attach: dpdk, device: 'net_memif0,secrt=x'}",
+            "2: `interfaces.device`",
+        ),
+        (
             "interfaces:\n- {name: 'e*', scheme: internal, attach: dpdk, device: net_memif0}",
             "2: interface \"e*\" is a pattern",
         ),

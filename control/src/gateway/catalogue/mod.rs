@@ -41,6 +41,8 @@ pub(super) struct Catalogue {
     is_ready: bool,
     /// The times of the changes that are not in force yet.
     causes: Vec<SystemTime>,
+    /// The last update changed an object.
+    was_news: bool,
     change_delays: Delays,
 }
 
@@ -61,6 +63,7 @@ impl Catalogue {
             lacks_a_manifest: false,
             is_ready: false,
             causes: Vec::new(),
+            was_news: false,
             change_delays: Delays::default(),
         }
     }
@@ -106,12 +109,15 @@ impl Catalogue {
             Update::Put(Object::Service(service)) => !service.external_ips.is_empty(),
             Update::Put(_) | Update::Deleted(..) | Update::Unavailable(_) => false,
             &Update::Caused(time) => {
-                self.causes.push(time);
-                false
+                // A slice that somebody only labels keeps the time of its last real change.
+                self.causes.extend(self.was_news.then_some(time));
+                return false;
             }
             Update::Listed(..) | Update::Manifests(_) => true,
         };
+        let revision = self.planner.revision();
         self.planner.apply(update);
+        self.was_news = self.planner.revision() != revision;
         lists_external_ips
     }
 
@@ -138,7 +144,7 @@ impl Catalogue {
     ///
     /// Gives every health-check port, if any has changed since the last call.
     pub fn finish_changes(&mut self) -> Option<BTreeMap<u16, HealthCheck>> {
-        // A slice that somebody else edits keeps an old time, which says nothing of this process.
+        // A change from before the start says nothing of this process.
         let delays = self.causes.drain(..).map(|cause| cause.elapsed().unwrap_or_default());
         delays.filter(|&delay| delay < self.started.elapsed()).for_each(|it| self.change_delays.add(it.as_secs_f64()));
         for warning in self.planner.take_warnings() {

@@ -57,14 +57,16 @@ impl Devices {
         let linked = |(name, device)| Some((name, (device, network.link_named(name).filter(is_hooked)?)));
         let wanted: BTreeMap<&str, (&DeviceConfig, &LinkSpec)> = config.devices().filter_map(linked).collect();
         self.attempts.retain(|name, attempt| {
-            let holds = wanted.get(name.as_str()).is_some_and(|&(device, link)| attempt.holds_for(device, link));
+            let holds =
+                wanted.get(name.as_str()).is_some_and(|&(device, link)| attempt.holds_for(device, link, config));
             if !holds {
                 datapath.workers_mut().close_device(attempt.link);
             }
             holds
         });
         for (name, (device, link)) in wanted {
-            let attempt = self.attempts.entry(name.into()).or_insert_with(|| Attempt::new(device, link, datapath));
+            let attempt =
+                self.attempts.entry(name.into()).or_insert_with(|| Attempt::new(device, link, config, datapath));
             let Ok(own) = attempt.outcome else { continue };
             let takes_own = device.has_fixed_mac() && own != link.mac && kernel.set_mac(link.index, own).is_ok();
             attempt.has_link = datapath.workers_mut().follow_device(link.index, if takes_own { own } else { link.mac });
@@ -107,8 +109,14 @@ fn remedy_for_name(device: &DeviceConfig) -> String {
     }
 }
 
-fn spec_of(device: &DeviceConfig, link: &LinkSpec) -> DeviceSpec {
-    DeviceSpec { interface: link.name.clone(), arguments: device.arguments(), is_pci: device.is_pci(), mtu: link.mtu }
+fn spec_of(device: &DeviceConfig, link: &LinkSpec, config: &Config) -> DeviceSpec {
+    DeviceSpec {
+        interface: link.name.clone(),
+        arguments: device.arguments(),
+        is_pci: device.is_pci(),
+        wants_huge_pages: config.devices().any(|(_, device)| device.is_pci()),
+        mtu: link.mtu,
+    }
 }
 
 /// A server that was killed leaves its socket's file, and the next cannot listen while that is there.
@@ -120,8 +128,8 @@ fn remove_if_dead(socket: &Path) {
 }
 
 impl Attempt {
-    fn new(device: &DeviceConfig, link: &LinkSpec, datapath: &mut Datapath) -> Self {
-        let spec = spec_of(device, link);
+    fn new(device: &DeviceConfig, link: &LinkSpec, config: &Config, datapath: &mut Datapath) -> Self {
+        let spec = spec_of(device, link, config);
         device.socket_file().into_iter().for_each(remove_if_dead);
         let outcome = match device.is_pci().then(|| kernel::pci_binding(&device.name)) {
             Some(Err(obstacle)) => Err(obstacle.to_string()),
@@ -130,8 +138,9 @@ impl Attempt {
         Self { link: link.index, spec, outcome, at: Instant::now(), has_link: false }
     }
 
-    fn holds_for(&self, device: &DeviceConfig, link: &LinkSpec) -> bool {
+    fn holds_for(&self, device: &DeviceConfig, link: &LinkSpec, config: &Config) -> bool {
         let is_hopeless = self.outcome.is_err() || device.connects_once() && !self.has_link;
-        (self.link, &self.spec) == (link.index, &spec_of(device, link)) && !(is_hopeless && self.at.elapsed() > RETRY)
+        let spec = DeviceSpec { wants_huge_pages: self.spec.wants_huge_pages, ..spec_of(device, link, config) };
+        (self.link, &self.spec) == (link.index, &spec) && !(is_hopeless && self.at.elapsed() > RETRY)
     }
 }

@@ -254,7 +254,7 @@ fn of_a_devices_frames_only_plain_ones_with_a_flow_or_a_frontend_are_taken() {
     in_both_families(|g| {
         let talk = g.open_by(Way::Device(WAN), &udp(CLIENT, INGRESS_IP));
         for _ in 0..2 {
-            assert_eq!(g.send_by(Way::Device(PODS), &talk.down()).forwarded(), talk.translated(&talk.down()));
+            assert_eq!(g.send_by(Way::Device(PODS), &talk.down()).forwarded(), talk.translated(&talk.down()).ttl(63));
         }
         g.send_by(Way::Device(WAN), &syn(CLIENT, CLUSTER_IP)).dropped(DropReason::InternalOnly);
         let before = g.total();

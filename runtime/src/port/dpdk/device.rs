@@ -28,6 +28,8 @@ pub struct DeviceSpec {
     /// A PCI address or a virtual device's name, and any options after commas.
     pub arguments: String,
     pub is_pci: bool,
+    /// Some device of the gateway is a PCI one. All have the same kind of memory, which the first decides.
+    pub wants_huge_pages: bool,
     pub mtu: u32,
 }
 
@@ -53,6 +55,8 @@ pub(crate) struct Device {
     pub(super) mac: AtomicU64,
     /// Frames that were longer than a buffer.
     pub(super) oversized: AtomicU64,
+    /// Frames of the kernel's that found the send ring full.
+    pub(super) unsent: AtomicU64,
 }
 
 // SAFETY: DPDK's pools are made to be used by any thread.
@@ -68,16 +72,16 @@ impl Device {
         if room as usize > LONGEST_POLLED {
             return Err(DpdkError::Configure { mtu: *mtu, cause: "no buffer is that large".into() });
         }
-        library::ensure_started(spec.is_pci, cores)?;
+        library::ensure_started(spec.is_pci, spec.wants_huge_pages, cores)?;
         let (name, arguments) = (c_string(arguments.split(',').next().unwrap_or_default()), c_string(arguments));
         let mut raw = RawDevice { queues: workers as u16, ..RawDevice::default() };
         // SAFETY: DPDK has been started, and the strings outlive the call.
         check(|| unsafe { ffi::cw_probe(name.as_ptr(), arguments.as_ptr(), &mut raw) }).map_err(DpdkError::Probe)?;
         let (mut probed, mut pool) = (Probed(raw), std::ptr::null_mut());
 
-        // Memif devices that copy keep no buffer in a ring, so they share a pool, and the cache holds fewer buffers.
-        let is_copying = spec.arguments.starts_with("net_memif") && !spec.arguments.contains("zero-copy=yes");
-        let (owner, count) = (if is_copying { "*" } else { interface }, BUFFERS * workers as u32);
+        // Memif devices keep no buffer in a ring, so they share a pool, and the cache holds fewer buffers.
+        let (owner, count) =
+            (if spec.arguments.starts_with("net_memif") { "*" } else { interface }, BUFFERS * workers as u32);
         let name = c_string(&format!("{owner}/{room}"));
         // SAFETY: the port has been probed, and the string outlives the call.
         check(|| unsafe { ffi::cw_pool(name.as_ptr(), raw.port, count, room as u16, &mut pool) })
@@ -88,8 +92,8 @@ impl Device {
 
         let RawDevice { port, queues, finishes_checksums, .. } = probed.0;
         let stand_ins = (0..queues).map(|_| StandIn::open(interface, finishes_checksums)).collect::<Result<_, _>>()?;
-        let (mac, oversized) = Default::default();
-        let device = Arc::new(Self { probed, pool, room: room as usize, stand_ins, mac, oversized });
+        let (mac, oversized, unsent) = Default::default();
+        let device = Arc::new(Self { probed, pool, room: room as usize, stand_ins, mac, oversized, unsent });
         let ports = (0..queues).map(|queue| Queue::new(device.clone(), port, queue)).collect();
         Ok((device, ports))
     }
@@ -121,6 +125,7 @@ impl Device {
         // SAFETY: the port is open.
         unsafe { ffi::cw_losses(self.probed.0.port, &mut losses) };
         let [ring_full, no_frame, faulty] = losses;
+        let ring_full = ring_full + self.unsent.load(Ordering::SeqCst);
         SocketDrops { ring_full, no_frame, invalid: faulty + self.oversized.load(Ordering::SeqCst) }
     }
 }

@@ -29,12 +29,12 @@ pub fn huge_pages(count: &str) -> u64 {
     sizes.filter_map(|size| fs::read_to_string(size.path().join(count)).ok()?.trim().parse::<u64>().ok()).sum()
 }
 
-/// Starts DPDK if it has not been, on huge pages if any are free. Its own threads keep off the first of the `cores`.
-pub(super) fn ensure_started(is_for_pci: bool, cores: &[usize]) -> Result<(), DpdkError> {
+/// Starts DPDK if it has not been, on huge pages if they are wanted and any are free. Its own threads keep off the first of the `cores`.
+pub(super) fn ensure_started(is_for_pci: bool, wants_huge_pages: bool, cores: &[usize]) -> Result<(), DpdkError> {
     if !IS_BUILT {
         return Err(DpdkError::NotBuilt);
     }
-    let has_huge_pages = huge_pages("free_hugepages") > 0;
+    let has_huge_pages = wants_huge_pages && huge_pages("free_hugepages") > 0;
     if is_for_pci && !has_huge_pages && STARTED.get().is_none() {
         return Err(DpdkError::NoHugePages);
     }

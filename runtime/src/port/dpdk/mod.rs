@@ -39,7 +39,7 @@ pub enum DpdkError {
     #[error("a PCI device needs huge pages, and none is free; reserve some, as with `sysctl vm.nr_hugepages=256`")]
     NoHugePages,
     #[error(
-        "a PCI device needs huge pages, and none was free when dpd opened its first device; reserve some, and restart dpd"
+        "a PCI device needs huge pages, and dpd opened its first device without them; reserve some, and restart dpd"
     )]
     StartedWithoutHugePages,
     #[error("DPDK cannot open it ({0}); correct `device`, or install the librte-net package of its driver")]

@@ -196,6 +196,9 @@ impl Port for Queue {
         let sent = self.send(count);
         // SAFETY: the driver has not taken these.
         self.burst.iter().take(count).skip(sent).filter_map(|&raw| unsafe { Mbuf::new(raw) }).for_each(Mbuf::free);
+        if sent < count {
+            self.device.unsent.fetch_add((count - sent) as u64, Ordering::SeqCst);
+        }
         self.next_relay = if count == 0 { now + RELAY_PAUSE } else { now };
         count
     }

@@ -3,11 +3,15 @@
 #define ALLOW_EXPERIMENTAL_API
 #include <dlfcn.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <rte_alarm.h>
 #include <rte_ethdev.h>
 #include <rte_ip.h>
 #include <rte_mbuf.h>
@@ -58,7 +62,7 @@ size_t cw_take_complaint(char *to, size_t room)
     return length;
 }
 
-// The next three mend the memif driver, to which the dynamic linker gives them in place of DPDK's own.
+// The next four mend the memif driver, to which the dynamic linker gives them in place of the libraries' own.
 #define DPDKS_OWN(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
 
 // When its peer goes, the driver marks the port as down, calls this, and then unmaps the rings, all on DPDK's own thread
@@ -71,7 +75,7 @@ int rte_intr_callback_unregister(const struct rte_intr_handle *handle, rte_intr_
 
 // What a server has DPDK call when a peer connects. It is the only callback that a probe of memif registers.
 static rte_intr_callback_fn accept_peer;
-static __thread bool is_probing_memif, is_closing;
+static __thread bool is_probing_memif, is_starting, is_closing;
 
 int rte_intr_callback_register(const struct rte_intr_handle *handle, rte_intr_callback_fn callback, void *argument)
 {
@@ -96,6 +100,14 @@ void rte_intr_instance_free(struct rte_intr_handle *handle)
     DPDKS_OWN(rte_intr_instance_free)(handle);
 }
 
+// A client would wait for ever at a server that is frozen, and the control thread with it.
+int connect(int socket, __CONST_SOCKADDR_ARG address, socklen_t length)
+{
+    if (is_starting)
+        setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){.tv_usec = 10000}, sizeof(struct timeval));
+    return syscall(SYS_connect, socket, address.__sockaddr__, length);
+}
+
 int cw_start(int count, char **arguments, void (*await)(void))
 {
     await_workers = await;
@@ -110,10 +122,17 @@ void cw_enter(void)
         rte_thread_register();
 }
 
+// These two are for drivers, whose header is not installed.
+struct rte_eth_dev *rte_eth_dev_allocated(const char *name);
+int rte_eth_dev_release_port(struct rte_eth_dev *device);
+
 int cw_probe(const char *name, const char *arguments, struct cw_device *device)
 {
     is_probing_memif = strstr(name, "net_memif") == name;
     int error = rte_dev_probe(arguments);
+    // A server that cannot listen leaves its port behind, and so could never be tried again.
+    if (error && error != -EEXIST && is_probing_memif && rte_eth_dev_allocated(name))
+        rte_eth_dev_release_port(rte_eth_dev_allocated(name));
     is_probing_memif = false;
     return error ?: rte_eth_dev_get_port_by_name(name, &device->port);
 }
@@ -146,6 +165,11 @@ int cw_pool(const char *name, uint16_t port, uint32_t count, uint16_t room, stru
     return *pool ? 0 : -rte_errno;
 }
 
+static bool is_memif(const struct rte_eth_dev_info *info)
+{
+    return info->driver_name && !strcmp(info->driver_name, "net_memif");
+}
+
 // Lowers `device->queues` to what the device has.
 int cw_configure(struct cw_device *device, uint16_t mtu, struct rte_mempool *pool)
 {
@@ -156,7 +180,7 @@ int cw_configure(struct cw_device *device, uint16_t mtu, struct rte_mempool *poo
         return error;
     device->queues = RTE_MIN(device->queues, RTE_MIN(info.max_rx_queues, info.max_tx_queues));
     // A memif driver uses every queue that it is given, though its peer may have rings for only the first.
-    if (!strcmp(info.driver_name, "net_memif"))
+    if (is_memif(&info))
         device->queues = 1;
     device->finishes_checksums = (info.tx_offload_capa & FINISHES) == FINISHES;
 
@@ -176,7 +200,9 @@ int cw_configure(struct cw_device *device, uint16_t mtu, struct rte_mempool *poo
         error = error ?: rte_eth_tx_queue_setup(port, queue, send_ring, rte_eth_dev_socket_id(port), NULL);
     }
     error = error ?: rte_eth_macaddr_get(port, (struct rte_ether_addr *)device->mac);
+    is_starting = true;
     error = error ?: rte_eth_dev_start(port);
+    is_starting = false;
     if (!error) {
         // The kernel tells a tap's reader of no multicast group or macvlan. A device that refuses has only its own MAC.
         rte_eth_allmulticast_enable(port);
@@ -185,14 +211,32 @@ int cw_configure(struct cw_device *device, uint16_t mtu, struct rte_mempool *poo
     return error;
 }
 
+struct closing {
+    uint16_t port;
+    sem_t done;
+};
+
+static void stop_and_close(void *argument)
+{
+    struct closing *closing = argument;
+    rte_eth_dev_stop(closing->port);
+    is_closing = true;
+    rte_eth_dev_close(closing->port);
+    is_closing = false;
+    sem_post(&closing->done);
+}
+
 void cw_close(uint16_t port)
 {
     struct rte_eth_dev_info info = {};
+    struct closing closing = {.port = port};
     rte_eth_dev_info_get(port, &info);
-    rte_eth_dev_stop(port);
-    is_closing = true;
-    rte_eth_dev_close(port);
-    is_closing = false;
+    sem_init(&closing.done, 0, 0);
+    // DPDK's own thread frees a memif's rings when its peer goes, under no lock. So that thread must close it too.
+    if (!is_memif(&info) || rte_eal_alarm_set(1, stop_and_close, &closing))
+        stop_and_close(&closing);
+    while (sem_wait(&closing.done)) {
+    }
     if (info.device)
         rte_dev_remove(info.device);
 }
