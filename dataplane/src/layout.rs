@@ -1,7 +1,7 @@
 //! Where everything lies that the workers share with the BPF programs, or with the next run.
 //!
 //! The runtime's build script includes this file and writes the programs' header from it, so it may use nothing else of
-//! the crate. A field of a word is given by its mask. `docs/state.md` says which of this is stored format.
+//! the crate. A field of a word is given by its mask. `conntrack/record.rs` says which of this is stored format.
 
 macro_rules! shared {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {

@@ -1,4 +1,6 @@
 //! A gateway's folder in bpffs, where the next process finds its programs and maps by their ids.
+//!
+//! The folder is `causeway-HASH`, with the CRC-32C of `stateDir`. A map is pinned as `map-ID`, and a program under its id.
 #![allow(unsafe_code)]
 
 use std::ffi::CString;

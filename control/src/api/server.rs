@@ -2,6 +2,10 @@
 //!
 //! A client waits in the lobby until it has sent its request and there is a seat for that kind of request. Only a
 //! seated client costs the memory of an answer, and no kind can take the seats of another.
+//!
+//! `dpd` answers 64 `flows`, 4 each of `services`, `stats`, `access` and the lists, and 16 of each other request at a
+//! time, so no command shuts out one of another kind. Further ones wait, up to 128. A command that leaves its answer
+//! unread for half a second, such as one piped into a pager, is cut off only if another of its kind is waiting.
 
 use std::collections::VecDeque;
 use std::mem::{Discriminant, discriminant};

@@ -1,4 +1,10 @@
 //! Sends records as IPFIX over UDP (RFC 7011), with the elements for NAT (RFC 8158) and for the reverse direction (RFC 5103).
+//!
+//! | What | Elements |
+//! |---|---|
+//! | Every record | Addresses, ports, protocol, `ingressInterface` and times; the name as `userName`, and the Service as `applicationName` |
+//! | `open`, `close` | `natEvent` 4 and 5 (IPv6: 1 and 2), the `postNAT` addresses and ports, and the counts with their reverse elements |
+//! | `refused` | `firewallEvent` 3 |
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};

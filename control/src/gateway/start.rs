@@ -1,4 +1,12 @@
 //! Brings the owners up, in the order that gets open flows moving soonest and leaves nothing behind on failure.
+//!
+//! The last run's programs stay attached. They carry what they can, and send the rest of our traffic to the host port,
+//! where with no socket it is dropped. A start makes use of that:
+//!
+//! 1. `resume` indexes the stored flows, plans only the Services that could refuse one, and serves the host port. Those
+//!    that need a worker move again. Then it loads the new programs, and plans all Services.
+//! 2. `attach` compiles them, replaces the old programs, and gives each queue its socket. New flows are admitted, and
+//!    every shortcut is renewed.
 
 use std::sync::Arc;
 use std::thread;

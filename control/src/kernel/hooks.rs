@@ -1,6 +1,11 @@
 //! Attaches our programs to a link, so that they outlive the process and never displace anyone else's.
 //!
 //! The tc programs go first in line on the tcx hooks. Only a kernel without those gets classic `filters`.
+//!
+//! The programs answer "next" for what is not ours, and leave a link's qdisc to others. They are attached without a BPF link,
+//! so they outlive `dpd`. A start that can open the last run's programs, by their pins or with `CAP_SYS_ADMIN`, swaps
+//! each in one step. Otherwise it puts the new one in front and then removes the old, for which the kernel waits a
+//! grace period.
 
 use std::collections::BTreeSet;
 use std::io;

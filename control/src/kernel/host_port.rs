@@ -1,4 +1,12 @@
 //! Makes and repairs the host port: the veth pair that carries packets between the kernel and the workers.
+//!
+//! | Hook | Catches | Our reply goes |
+//! |---|---|---|
+//! | tc ingress of each interface | Tunnels, bridges and `attach: tc`; fragments, ICMP and IP options everywhere | Out of the interface |
+//! | tc ingress of a bridge's ports | Only what goes to a frontend, before `br_netfilter` can translate it | Out of the bridge |
+//! | tc egress of each interface | The host's traffic, and egress rules, after the firewall has seen them | Into the kernel, on that interface |
+//! | tc egress of `lo` | The host's traffic to its own frontends | Out of `lo` |
+//! | A route for the service range | The host's traffic to ClusterIPs, even with no default route | Into the kernel |
 
 use std::net::Ipv4Addr;
 use std::time::Duration;

@@ -2,6 +2,10 @@
 //!
 //! A hook shows only ids, and asking about an id takes `CAP_SYS_ADMIN`. So each id is written down before it is attached:
 //! in the host port's alias, and as a pin where there is a bpffs. Unlike a file, neither outlasts the ids' meaning.
+//!
+//! In the alias the ids follow `causeway programs:`. A classic filter is ours by its handle, 0xca05, and a name that
+//! starts with `causeway`; `xdp=ID` in that name claims an XDP program. A host port that has our tc programs and no XDP
+//! program is read by packet sockets, at every later start too.
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;

@@ -1,4 +1,14 @@
 //! Whether a link is to have XDP, as far as can be told before its driver is asked.
+//!
+//! | `auto` chooses tc if the interface | Why |
+//! |---|---|
+//! | Is a virtual device, or a paravirtual NIC: virtio-net, vmxnet3, ena, gve, hv_netvsc or Xen's | XDP turns off the offloads that its bulk traffic depends on |
+//! | Has `lro` or `rx-gro-hw` on | The same, or the driver refuses |
+//! | Is driven by `bnxt_en` | The NIC would be reset at every restart of `dpd` |
+//! | Carries VLANs, or strips tags without filtering them | XDP cannot see a stripped tag |
+//! | Has another's XDP program, or is on a host where XDP programs get removed | Ours would replace it, or be removed |
+//! | Has a driver that refuses XDP, such as e1000 | It is asked again only when the MTU changes |
+//! | Has an MTU above 1,766, on a kernel before 6.6 | AF_XDP there takes one frame for a packet. This holds for every `attach` |
 
 use causeway_dataplane::spec::{LinkKind, LinkSpec};
 use causeway_runtime::FrameSize;

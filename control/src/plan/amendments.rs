@@ -1,6 +1,10 @@
 //! The objects that have changed since the last checkpoint was saved, but for slices, which refuse nobody.
 //!
 //! They are stored in the postcard encoding, after one byte for the format's version.
+//!
+//! Version 1 is a list: each object, and whether it is gone, the API server's, or from which manifest. A
+//! start lays them over the checkpoint. If they cannot be written, their file is cut to no bytes, which needs no space
+//! and no descriptor.
 
 use std::ffi::OsStr;
 use std::net::IpAddr;

@@ -6,6 +6,12 @@
 //! | 4 | the format's version, little-endian |
 //! | 4 | the CRC-32C of the rest, little-endian |
 //! | the rest | in the postcard encoding: the `Memory` (from version 3), the restricted objects (from version 2), and everything |
+//!
+//! | Part | From version | Holds |
+//! |---|---|---|
+//! | Memory | 3 | The Nodes' `podCIDRs`, the host's listeners, who has each frontend on its addresses, and deleted ClusterIPs |
+//! | Restricted | 2 | As the next, with only what a start needs to check open flows: Nodes, ServiceCIDRs, and the Services that have access rules or node ports |
+//! | Everything | 1 | Three lists: the API server's objects, each manifest file with its objects, and the probes that fail |
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};

@@ -2,6 +2,10 @@
 //!
 //! Each gateway calls every other, and only the caller tells. `wire` has the messages, `sending` and `receiving` the two
 //! ends of a call, and `shared` what their threads have in common. No worker ever waits for any of it.
+//!
+//! A worker only sets a bit for a record that it changes. A thread collects those bits every 10 ms, and surveys the
+//! whole table in turn for what the programs changed. Whoever sees a flow's packets tells of it, so a flow has no
+//! owner.
 
 mod receiving;
 mod sending;

@@ -2,6 +2,9 @@
 //!
 //! An entry, or tie, is two words, and is stored format. The second holds the backend's fingerprint and the tick of the
 //! last connection. The first is the key mixed with the second, so an entry torn by a race or a kill matches no client.
+//!
+//! In an unproven tie the tick's top bit is set, and the key's lowest 12 bits stand for the Service port and the
+//! scheme.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;

@@ -2,6 +2,9 @@
 //!
 //! A bucket is one cache line: seven slots, then a control word. Control byte `n` is zero if slot `n` is free, else the
 //! top byte of its tag. The last byte counts the keys that found this bucket full and went on to the next.
+//!
+//! The index lives in a BPF array that the programs read, so a flow is steered exactly as long as it exists, even when its
+//! Service is gone or `dpd` is down. Rebuilding it at each start also repairs what a killed writer left.
 
 use std::sync::atomic::AtomicU64;
 

@@ -2,6 +2,43 @@
 //!
 //! Only the first word, the sequences and the shortcuts change while a flow lives. A reader takes the first word, reads
 //! what it needs and takes the first word again: if the record went to another flow in between, the generation tells.
+//!
+//! # The stored format
+//!
+//! A flow has a forward tuple and a reply tuple, each as that direction's packets arrive. A packet leaves as the other
+//! tuple, reversed. Times are ticks of 256 ms on `CLOCK_MONOTONIC`.
+//!
+//! | Word | Content |
+//! |---|---|
+//! | 0 | State; see below |
+//! | 1, 2 | IPv4 source and destination of the forward tuple, then of the reply tuple |
+//! | 3 | Source and destination port of the forward tuple, then of the reply tuple. A free record has anything here |
+//! | 4 | The forward direction's IP and transport checksum deltas (16 bits each), then the tick of creation |
+//! | 5 | For each direction, a recent TCP sequence number or the SCTP verification tag |
+//! | 6, 7 | Shortcuts. A start keeps those whose bank is open, until it has renewed them |
+//!
+//! An IPv6 flow keeps its four addresses, in the same order, in the line of a second array that has its number.
+//!
+//! | Bits of word 0 | In format 1 | Content |
+//! |---|---|---|
+//! | 0–1 | 0–1 | 0 free, 1 being inserted, 2 live in format 1, 3 live |
+//! | 2 | 2 | IPv6 |
+//! | 3–4 | 3–4 | For each direction: a plain packet changes nothing. They follow from the phase and the flags |
+//! | 5–7 | 5–6 | TCP, UDP, SCTP, ICMP echo; in format 2 also one without ports, whose number takes their place |
+//! | 8–11 | 7–10 | The phase, from 0: opening, accepted, mid-stream, established, client closed, backend closed, closed, client reset, backend reset, one-way, exchange, stream, deleted |
+//! | 12–21 | 11–20 | Flags: port 53, caught after routing, from the host, egress, internal client, replied, internal reply, direct return, superseded, SYN repeated |
+//! | 22 | | The client came through IPsec |
+//! | 23–26 | | For each direction, in two bits: which of the routes that marks lead to is its own |
+//! | 27–36 | 21–31 | A generation, which grows with each flow that the record holds |
+//! | 37 | | A copy of a flow whose packets pass another gateway |
+//! | 38–63 | 32–63 | The tick of the last packet; in format 2 its low 26 bits |
+//!
+//! Format 1 differs in nothing else. A start raises the header's version, and then rewrites each such word where it
+//! lies. The word tells its own format, so a kill half way loses nothing.
+//!
+//! Word 0 is written last, so a record that a killed writer left is not live, and no packet was sent for it. A live
+//! record is adopted if its deltas agree with its addresses and ports, its state agrees with itself, and no earlier
+//! record has one of its tuples. Any other is freed and counted in a warning.
 
 use super::meta::{Direction, Flags, Life, Meta};
 use super::phase::Progress;

@@ -1,4 +1,9 @@
 //! What a record remembers of one direction's last full decision, so that the next packet need not repeat it.
+//!
+//! A change to a Service's access rules or backends changes only the stamps that it concerns, and only those flows look
+//! again; the TCP connections of a backend that has left go on without. A change of links, policy, rules or a default
+//! route changes all stamps, and a neighbour's new MAC none. For another route or an IPsec policy, the control thread
+//! revises the shortcuts of the flows in its prefix.
 
 use super::meta::Direction;
 use crate::layout::*;

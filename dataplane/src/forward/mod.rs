@@ -4,6 +4,9 @@
 //! that start ordinary flows. Every other packet takes the general path: it is parsed in full, waits in `reassembly` if
 //! it is a fragment, is decided singly, and is rewritten or answered by `deliver`. A first packet may be `waiting` for
 //! the host's firewall in between.
+//!
+//! `fast` and `opening` are compiled twice, portably and for AVX2 and BMI2. Tests give every frame to both builds and to
+//! a twin that always takes the general path, and require the same bytes.
 
 mod deliver;
 mod fast;

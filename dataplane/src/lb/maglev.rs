@@ -1,6 +1,16 @@
 //! Maglev hashing (Eisenbud et al., NSDI 2016): each backend claims slots in its own fixed order, in turn.
 //!
 //! Gateways agree without talking only while the hashes and sizes here stay as they are, across releases too.
+//!
+//! A table has 2,048 slots for up to 16 backends, 8,192 for up to 128, and 65,521 beyond. Crossing a step gives most
+//! new flows another backend, so `nat` and `dsr` Services, whose gateways must agree without talking, always have the
+//! largest. Each backend draws its slots by a hash and not by the paper's fixed stride, with which two backends can
+//! fall into step and move a quarter of the flows at once. A start with very many Services builds their tables
+//! afterwards, 1,600 a second. Until then a worker works out the one slot that a new flow needs, with the same result.
+//!
+//! A Service's ports share a table where they have the same backends. In a Service with more than 128 ports, counting
+//! each family, only the backends' addresses count for that, so a range of ports needs one table. Past 256 different
+//! tables in one Service, the size follows the number of backends whatever the forwarding.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;

@@ -1,4 +1,8 @@
 //! Where a packet came from, whether its source belongs there, and how it reaches its next hop.
+//!
+//! A packet for a neighbour that is not resolved yet leaves through the host port, so the kernel resolves it and
+//! no first packet is lost. So does a packet for an interface that has fewer queues than there are workers, when its
+//! worker has none of them. A packet that was taken and is not ours is handed back at the hook that caught it.
 
 mod answer;
 mod arrival;

@@ -1,4 +1,13 @@
 // Applies a worker's last decision to the next packet of its flow, while that decision's stamp holds. It decides nothing.
+//
+// 1. The packet must be plain TCP or UDP with a hop to spare. A SYN, a reset, ICMP, SCTP, a fragment and a packet with
+//    IP options go to a worker.
+// 2. Its record must have its tuple, and the shortcut its arrival and a stamp that the bank still has. Its segments
+//    must fit the hop's MTU, and the flow must not have expired.
+// 3. The flow's phase, time and sequence numbers move on as they would in a worker. The programs know only the
+//    ordinary steps: the rest of a handshake, FINs, and UDP's first exchanges. The worker that opens a flow writes the
+//    reply's shortcut too, so a short connection meets a worker once.
+// 4. The headers are rewritten, and the packet is counted as its segments.
 #pragma once
 
 #include "counts.h"

@@ -1,4 +1,10 @@
 // A packet that the programs try to forward themselves. They work on a copy of its headers, the same at tc and at XDP.
+//
+// | It then leaves | By |
+// |---|---|
+// | From XDP, to a link that has XDP too and can send such frames | `XDP_REDIRECT`, to the MAC in the bank. A frame with an unfinished checksum, or in several buffers, goes on to tc |
+// | From tc, to an Ethernet link | The kernel's neighbour table, with GSO intact |
+// | To a tunnel, or into the host | The kernel's end of the host port, with the order that a worker would give |
 #pragma once
 
 #include "../index.h"

@@ -1,4 +1,15 @@
 //! The 64 bytes that every state file starts with. They vouch for the content that follows.
+//!
+//! | Offset | Bytes | Content |
+//! |---|---|---|
+//! | 0 | 8 | `causeway` |
+//! | 8 | 4 | The format's version |
+//! | 12 | 4 | CRC-32C of the content |
+//! | 16 | 8 | The content's length |
+//! | 24 | 40 | The kernel's boot id as text, padded with zeros |
+//! | 64 | | The content |
+//!
+//! The magic and the version keep their places in every release. Numbers are little-endian.
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 

@@ -1,6 +1,23 @@
-//! The state directory: what a new `dpd` takes over from the last. `docs/state.md` gives the formats.
+//! The state directory: what a new `dpd` takes over from the last. `docs/state.md` lists the files.
 //!
 //! Every file starts with the same `header`. `flows` is mapped and changed in place; the others are replaced whole.
+//!
+//! `flows` has format 2, and the other files format 1. `names` and `blocks` are JSON: entries with a `prefix`, a
+//! `fact`, and the time `at` which it was said; `names` has those `given` by `dpctl` and those last `configured`.
+//! `members` is JSON too. `frontends` is a JSON object whose `ranges` lists prefixes, and whose `ports` lists an
+//! address, a protocol and a port each; the unspecified address stands for all of the host's. `reserved-ports` has no
+//! header, and two lines of text: the boot's id, and the ports. Files in the data directory have an empty boot id.
+//!
+//! # Changing a format
+//!
+//! A release must open the state of every earlier one. `runtime/src/state/fixtures/` has a directory for each format,
+//! left by a real `dpd`, and the tests open each with its flows, affinity and Services. Never make one again. For a new
+//! format, raise the version, keep reading the old, and add the output of this to the list in
+//! `tests/lab/restarts/fixture.rs`:
+//!
+//! ```text
+//! CAUSEWAY_SAVE_STATE=$PWD/runtime/src/state/fixtures/v4 cargo test --test lab -- the_state_of_this_build_opens
+//! ```
 
 mod flows;
 mod header;

@@ -1,4 +1,15 @@
 //! Where one flow table lies: a file with a header and the affinity lines, and the records there too or in pinned maps.
+//!
+//! The header's content is `maxFlows`, the eight words of the secret hash key, and from format 2 on four numbers of 32
+//! bits: the ids of the maps of records, of banks and of IPv6 addresses, and a zero. Three parts follow, each made of
+//! 64-byte lines and starting on the next multiple of 64 KiB. With the kernel path the last two are those maps instead;
+//! without it the ids are zero.
+//!
+//! | Part | Lines | |
+//! |---|---|---|
+//! | Affinity | `maxFlows` / 16, at least 1,024 | Four entries a line |
+//! | Records | `maxFlows` + `maxFlows` / 16 | One flow a line |
+//! | IPv6 addresses | As many as records | Present once the config or a Service has IPv6 |
 #![allow(unsafe_code)]
 
 use std::fs::File;

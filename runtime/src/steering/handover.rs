@@ -2,6 +2,10 @@
 //!
 //! The question is a frame sent into the host port, and `bpf/handover.h` writes the answer into it. The next release
 //! asks this one, so the frame is stored format.
+//!
+//! The frame goes into `causeway1` with the EtherType 0x88b5, and a source MAC of `02 04` and a count of entries to skip. The
+//! old program fills the payload with pairs of words: a tuple's hash, and the nanosecond at which it was last seen.
+//! With `02 05` it gives its frontends: each key of that map, and a word of flags.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};

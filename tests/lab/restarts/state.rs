@@ -82,7 +82,7 @@ fn affinity_and_a_drain_outlast_kills_and_a_change_of_size() {
 
 #[test]
 fn state_that_cannot_be_trusted_is_set_aside_with_its_reason() {
-    // Offsets are those of docs/state.md.
+    // Offsets are those of runtime/src/state/header.rs.
     type Damage = fn(&mut Vec<u8>);
     let damages: [(&str, Damage); 4] = [
         ("truncated", |file| file.truncate(file.len() / 2 - 1)),

@@ -4,6 +4,29 @@
 //! was captured on the client's side (`replies`), and queued for the `engine`, which runs and times batches as a worker
 //! does, with `kernel` for the hooks that are not there. `tape` keeps the frames for later passes. `gateway` holds the
 //! tables: a config's, or `made_up` ones.
+//!
+//! | Captured | Replayed |
+//! |---|---|
+//! | An unfinished checksum | Finished, as on a veth. A corrupt one stays corrupt |
+//! | A snapped packet | Padded with zeros to its length, with a checksum that fits them. Fragmented UDP over IPv4 gets no checksum; other fragments keep theirs |
+//! | A TCP packet above its arriving interface's `mtu` (1500 by default, and for the host) | Segmented, BIG TCP too |
+//! | A timestamp earlier than the latest so far | The clock stands still |
+//! | A file cut off in mid-packet | Its whole packets, and a warning |
+//!
+//! | Limit | Value | Past it |
+//! |---|---|---|
+//! | A packet, captured or original | 1 MiB | Refused at once |
+//! | A pcapng block | 16 MiB | Refused at once |
+//! | Interfaces in a pcapng section | 65,536 | Refused |
+//! | Made-up Services, without `--loop` | 16,384 | The oldest is removed, and returns if it is addressed again |
+//!
+//! Without `--loop`, memory does not grow with the file. With it, each frame takes its own length and 8 bytes, and a
+//! turned reply 68 more.
+//!
+//! The times leave out reading the file, copying frames in, segmenting, turning replies, writing, and faulting in the
+//! flow table. A batch ends early when the clock moves to its next tick, or when a reply needs a flow that the batch
+//! has yet to make. Turning a reply brings its flow into the cache. With `--loop` the clock is held at the first
+//! packet's time.
 
 mod engine;
 mod gateway;

@@ -1,4 +1,12 @@
 //! Reads a kubeconfig as `kubectl` does, which is more lenient than `kube`. An error names the key at fault.
+//!
+//! | Part | Accepted |
+//! |---|---|
+//! | Authority | A root, an intermediate or the server's own certificate; the host's if none is given. Also `tls-server-name` and `insecure-skip-tls-verify`. |
+//! | Client certificate | X.509 version 1 or 3, with an RSA, ECDSA or Ed25519 key that needs no passphrase |
+//! | Token | `token`, or `tokenFile`, which is read for every request |
+//! | Plugin | `exec`, which gets no terminal; or the `oidc` provider, whose renewed tokens are not written back |
+//! | `proxy-url` | `http`, `https` or `socks5`. `HTTPS_PROXY` and `NO_PROXY` are ignored. |
 
 use std::path::{Path, PathBuf};
 

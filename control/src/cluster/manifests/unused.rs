@@ -1,4 +1,15 @@
 //! Finds what a manifest says in vain. Mostly that is work for a cluster's controllers, which never see a manifest.
+//!
+//! | In a manifest | Result |
+//! |---|---|
+//! | A near miss of a field that is read, such as `loadBalancerSourceRange` or `sourceRanges` | Breaks the file |
+//! | Source ranges outside a Service's `spec`, or an access annotation outside its `metadata.annotations` and labels | Breaks the file |
+//! | Another field of `spec` at the wrong indentation, or a wrong `apiVersion` | A warning |
+//! | `loadBalancerIP`, `causeway/addresses` or `type: LoadBalancer` with no address in `status`; `type: NodePort` with no `nodePort` | A warning |
+//! | Source ranges on a Service that has only a ClusterIP | A warning |
+//! | A slice with no Service label, with `addressType: FQDN`, or with several addresses in one endpoint | A warning |
+//! | With no API server: a `selector` and no slice, or a slice and no Service | A warning |
+//! | A Node's address or a ServiceCIDR's range that cannot be read | A warning |
 
 use std::sync::Arc;
 

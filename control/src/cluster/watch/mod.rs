@@ -3,6 +3,16 @@
 //! That watcher keeps its resource version through errors, but a server that is restored from a backup accepts a
 //! version from its future and stays silent. So an error ends the watcher, and the next one begins with a list.
 //! `transport` sees to it that no error is passed over, and `item` that no object is.
+//!
+//! | Event | Response |
+//! |---|---|
+//! | An error, or a watch that has been silent for 14 s | Lists afresh, after a pause that grows to 3 s. That also follows a store that was restored from a backup. |
+//! | Quiet watches are lost again and again, and nothing else fails, as behind a proxy that cuts idle connections | Lists once, and then resumes each watch |
+//! | 429 | Waits as the server asks, up to 30 s, and resumes |
+//! | 401, or a failed connection | Also reads the kubeconfig again, and runs its credential plugin |
+//! | No ServiceCIDR API, or no right to it | Goes on without, and warns unless `serviceCIDRs` is set |
+//! | A Service that cannot be decoded | It admits nobody, on the frontends that can be made out and those that `dpd` last saw it with since it started |
+//! | Another object that cannot be decoded | It counts as empty, with a warning |
 
 mod item;
 mod transport;

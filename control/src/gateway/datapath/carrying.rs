@@ -1,4 +1,7 @@
 //! Keeps the programs' view of the tables, and the flows' shortcuts, in step with what is published.
+//!
+//! A changed stamp stops the programs as it stops the workers' fast way. The shortcuts are then renewed where that
+//! needs no packet, so that a silent flow needs no worker either: the first at once, and the others within a sweep.
 
 use std::ops::Range;
 

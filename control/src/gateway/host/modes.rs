@@ -1,4 +1,7 @@
 //! Decides how each link is to be served.
+//!
+//! Every interface gets the tc programs, listed or not. One that is not listed by name gets them once it is up, since a
+//! network plugin moves a pod's end of a veth while that is down, and tcx programs would go along.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
