@@ -130,13 +130,17 @@ impl Bench<'_> {
     /// `rates` are by entrant and round, and `None` for a turn in which the generator was the bottleneck.
     fn compare(&mut self, name: &str, rates: &[Vec<Option<f64>>], targets: Targets) {
         let named = Vec::from_iter(self.entrants.iter().map(|entrant| entrant.name()).zip(rates));
-        for &(entrant, rates) in &named {
+        for &(entrant, rates) in named.iter().filter(|(_, rates)| rates.iter().any(Option::is_some)) {
             self.report.figure(name, entrant, median(rates.iter().flatten().copied()) / 1e6, "Mpps");
         }
         for &(peer, theirs) in &named[1..] {
             let ratios =
                 Vec::from_iter(rates[0].iter().zip(theirs).filter_map(|(ours, theirs)| Some((*ours)? / (*theirs)?)));
             let name = format!("{name}: {OURS} over {peer}, in {} rounds", ratios.len());
+            if ratios.is_empty() {
+                println!("SKIPPED {name}: the generator was the bottleneck in each");
+                continue;
+            }
             let ratio = median(ratios);
             match targets.iter().find(|(against, _)| *against == peer) {
                 Some(&(_, least)) => self.report.judge(&name, ratio, "times", Target::AtLeast(least)),
@@ -185,8 +189,6 @@ impl Bench<'_> {
     }
 }
 
-/// Not a number if there is no sample.
 fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
-    let mut samples = Vec::from_iter(samples);
-    if samples.is_empty() { f64::NAN } else { quantile(&mut samples, 0.5) }
+    quantile(&mut Vec::from_iter(samples), 0.5)
 }

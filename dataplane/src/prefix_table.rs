@@ -114,6 +114,19 @@ impl PrefixTable {
         self.roots.iter().for_each(|root| visit(root, &mut each));
     }
 
+    /// Every prefix of one family with its number, unless they take more than one node.
+    pub(crate) fn entries_if_few(&self, v6: bool) -> Option<&[(IpNet, u32)]> {
+        let root = self.roots[usize::from(v6)].as_deref()?;
+        root.children.is_none().then_some(&root.entries)
+    }
+
+    /// The length and the number of the longest prefix that holds all of `prefix`.
+    pub(crate) fn covering(&self, prefix: IpNet) -> Option<(u8, u32)> {
+        let address = prefix.addr().into();
+        let longest = Some(self.longest(address)?).filter(|&(length, _)| length <= prefix.prefix_len());
+        longest.or_else(|| self.longest_below(address, prefix.prefix_len() + 1))
+    }
+
     pub fn has_family(&self, v6: bool) -> bool {
         self.roots[usize::from(v6)].is_some()
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ahash::{HashMap, HashSet};
 use ipnet::IpNet;
 
+use super::flat::flatten;
 use super::lookup::{Rule, Way};
 use super::selector::Matcher;
 use super::*;
@@ -185,7 +186,7 @@ impl Network {
             Some((known, way)) if Arc::ptr_eq(known, spec) => way,
             _ => self.way(spec),
         };
-        let ways = routing.ways.iter().map(&mut compile).collect();
+        let ways = Vec::from_iter(routing.ways.iter().map(&mut compile));
         let rules = [false, true].map(|v6| {
             let of_family = routing.rules.iter().filter(|rule| rule.ipv6 == v6);
             Vec::from_iter(of_family.filter_map(|rule| self.rule(rule, &routing)))
@@ -201,7 +202,9 @@ impl Network {
         let looks_further =
             |rule: &RuleSpec| Selector { destination: None, ..rule.selector.clone() } != Selector::default();
         let is_selective = heeds_links || !marks.is_empty() || specs().any(looks_further);
-        self.routes = Routes { source: routing, rules, ways, marks, inside: old.inside, is_selective, heeds_links };
+        let flat = [false, true].map(|v6| flatten(&rules[usize::from(v6)], &ways, v6).map(Arc::new));
+        self.routes =
+            Routes { source: routing, rules, ways, flat, marks, inside: old.inside, is_selective, heeds_links };
         if self.hop_ids.len() != known_hops {
             self.compile_hops();
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use ipnet::IpNet;
 
+use super::flat::Found;
 use super::selector::{Key, Matcher};
 use super::{Link, LinkId, Network};
 use crate::address::{Addr, spread};
@@ -87,6 +88,8 @@ pub(super) struct Routes {
     /// By family, IPv4 first, and without those that can do nothing.
     pub rules: [Vec<Rule>; 2],
     pub ways: Vec<Way>,
+    /// By family: all that the rules say, where one table can hold it.
+    pub flat: [Option<Arc<PrefixMap<Found>>>; 2],
     /// A mark for each rule that asks for one.
     pub marks: Vec<u32>,
     /// What lies inside, and so must not take a default route out; `true` where that is a route which has been lost.
@@ -110,6 +113,11 @@ pub(crate) struct Route<'a> {
 
 impl<'a> Route<'a> {
     const NONE: Self = Self { hops: &[], is_local: false, doubt: None, origin: None };
+
+    #[inline(always)]
+    fn by(rule: &'a Rule, length: u8, way: &'a Way) -> Self {
+        Self { hops: &way.hops, is_local: way.kind == WayKind::Local, doubt: None, origin: Some((rule, Some(length))) }
+    }
 
     /// The next hop on `preferred` if there is one, else the one that the two addresses hash to.
     #[inline(always)]
@@ -154,7 +162,20 @@ fn one_of(hops: &[NextHop], [source, destination]: [Addr; 2], preferred: LinkId)
 impl Network {
     #[inline(always)]
     pub fn lookup(&self, key: &Key) -> Route<'_> {
-        let route = self.follow_rules(key);
+        let family = usize::from(key.dst.is_v6());
+        let route = match &self.routes.flat[family] {
+            Some(flat) => flat
+                .get(key.dst)
+                .and_then(|&Found { rule, length, way }| {
+                    Some(Route::by(
+                        self.routes.rules[family].get(usize::from(rule))?,
+                        length,
+                        self.routes.ways.get(way as usize)?,
+                    ))
+                })
+                .unwrap_or(Route::NONE),
+            None => self.follow_rules(key),
+        };
         match (route.hops, route.origin) {
             ([only], _)
                 if self.routes.heeds_links && self.link(only.link).is_some_and(|link| link.is_vrf(only.link)) =>
@@ -247,12 +268,7 @@ impl Network {
                 _ => break (found.0, way),
             }
         };
-        let route = Route {
-            hops: &way.hops,
-            is_local: way.kind == WayKind::Local,
-            doubt: None,
-            origin: Some((rule, Some(length))),
-        };
+        let route = Route::by(rule, length, way);
         // A route that refuses ends the search before the rule is asked. In IPv6 that depends on the kernel's version.
         let refuses = way.kind == WayKind::Unreachable;
         if rule.is_simple || refuses && !rule.spec.ipv6 || !self.is_suppressed(&rule.spec, way, length) {

@@ -8,6 +8,7 @@ mod answer;
 mod arrival;
 mod compile;
 mod ends;
+mod flat;
 mod ipsec;
 mod lookup;
 mod selector;

@@ -3,9 +3,6 @@
 //! In zero-copy the host's traffic is received into the socket's frames too, and the driver then uses them again. Ours
 //! keeps them until the worker comes. So the XDP program drops ours before the frames run out, or the receive ring
 //! overflows, at which several drivers stop the queue.
-//!
-//! Each zero-copy socket keeps 1,536 frames, and our packets may take no more than 1,024 of them. So a frozen or
-//! overloaded worker loses only those, and the rest go round for the host.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
