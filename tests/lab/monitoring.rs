@@ -98,7 +98,7 @@ fn every_panel_has_data_and_planted_faults_fire_their_alerts() {
         pod.send_to(b"?", plan::INTERNET.port(Family::V4, 9)).ok();
         let now = output_of(Command::new("date").args(["--utc", "+%FT%T.%NZ"]));
         let annotations = json!({"endpoints.kubernetes.io/last-change-trigger-time": now.trim()});
-        let endpoints = json!([{"addresses": [plan::A.v4], "targetRef": {"name": now.trim()}}]);
+        let endpoints = json!([{"addresses": [plan::A.v6], "targetRef": {"name": now.trim()}}]);
         api.patch(
             &ApiServer::path(&web.objects()[1]),
             &json!({"metadata": {"annotations": annotations}, "endpoints": endpoints}),
