@@ -22,7 +22,7 @@ fn moves_in_and_out(mode: &str) {
     };
     let masquerade = "table inet nat { chain it { type nat hook postrouting priority srcnat; iifname pod0 oifname wan masquerade; }; }";
     net.gateway.nft(masquerade);
-    let (proxy, own_addresses) = (start_proxy(), net.gateway.ip("address"));
+    let (mut proxy, own_addresses) = (start_proxy(), net.gateway.ip("address"));
 
     let insiders = [&net.lan, &net.pod, &net.gateway].into_iter();
     let paths = insiders.flat_map(|host| [(host, web.cluster_ip()), (host, own.cluster_ip())]);
@@ -35,6 +35,8 @@ fn moves_in_and_out(mode: &str) {
     let mut flows = Vec::from_iter(open());
     let answers = ask_all(&mut flows);
 
+    // Other tests change Services, and at each sync kube-proxy takes back the host's own datagrams.
+    proxy.process.signal(libc::SIGSTOP);
     let mut dpd = Dpd::with_kubeconfig(&net.gateway, traffic::config(), kubeconfig);
     assert_eq!(ask_all(&mut flows), answers, "after the first start");
     drop(proxy);
