@@ -7,10 +7,8 @@ use causeway_lab::{Client, Family, Linux, Model};
 use crate::gateway::HOST_PORT;
 use crate::site::{Neighbour, Site, WEB, assert_alive, move_bulk};
 
-/// Sends the Service several times as many datagrams as a socket has frames, on flows that fall on every queue.
-fn flood(client: &Neighbour) {
-    let socket = |_| client.host.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
-    let sockets = Vec::from_iter((0..16).map(socket));
+/// Sends the Service several times as many datagrams as a socket has frames.
+fn flood(client: &Neighbour, sockets: &[UdpSocket]) {
     for _ in 0..100 {
         for socket in sockets.iter().cycle().take(128) {
             socket.send_to(&[0; 64], WEB.port(Family::V4, 80)).unwrap();
@@ -33,10 +31,12 @@ fn the_host_is_served_at_any_mtu_and_while_dpd_is_frozen_flooded_or_killed() {
         let to_host = || move_bulk(&client.host, "host", client.gateway.ports(HOST_PORT));
         served();
         let mut open = client.connections();
-        flood(client);
+        // Enough flows to fall on every queue. They are kept, since new ones would come by the host port.
+        let sockets = Vec::from_iter((0..16).map(|_| client.host.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap()));
+        flood(client, &sockets);
         to_host();
         gateway.signal("STOP");
-        flood(client);
+        flood(client, &sockets);
         to_host();
         gateway.signal("CONT");
         let stats = gateway.ctl("stats");
@@ -44,7 +44,7 @@ fn the_host_is_served_at_any_mtu_and_while_dpd_is_frozen_flooded_or_killed() {
         assert!(own["kernelDrops"]["ringFull"].as_u64() > Some(0) && own["kernelDrops"]["noFrame"] == 0, "{own}");
         client.exercise();
         gateway.signal("KILL");
-        flood(client);
+        flood(client, &sockets);
         to_host();
         gateway.restart();
         served();
