@@ -37,7 +37,7 @@ fn main() {
 #[cfg(feature = "dpdk")]
 fn link_dpdk() {
     const SHIM: &str = "src/port/dpdk/shim.c";
-    println!("cargo::rerun-if-changed={SHIM}");
+    println!("cargo::rerun-if-changed=src/port/dpdk");
     let ask = |question: &str| match Command::new("pkg-config").args([question, "libdpdk"]).output() {
         Ok(answer) if answer.status.success() => String::from_utf8_lossy(&answer.stdout).into_owned(),
         _ => panic!("the feature `dpdk` needs DPDK 22.11 or later; install libdpdk-dev and pkg-config"),

@@ -167,7 +167,7 @@ impl Workload {
             let grant = |namespace: String| GrantSpec { namespaces: Some(vec![namespace]), ..GrantSpec::default() };
             let grants = Some([format!("team{n}-*"), "bench".into()].map(grant).into());
             let (links, clients) = (Some(vec![WAN]), Some(vec![format!("team{n}-*")]));
-            ZoneSpec { name: format!("z{n}"), links, sources: None, ipsec: false, clients, grants }
+            ZoneSpec { name: format!("z{n}"), links, clients, grants, ..ZoneSpec::default() }
         }));
         (network, policy)
     }

@@ -55,7 +55,7 @@ fn main() {
     let slices: Vec<_> = (0..1000).map(|n| objects(n, n * ENDPOINTS_EACH + 1).remove(1)).collect();
     timed("1,000 endpoint changes, one by one", || {
         for slice in slices {
-            planner.apply(Update::Put(slice));
+            planner.apply(Update::Put(slice, None));
             assert_eq!(planner.take_changes().len(), 1);
         }
     });

@@ -1,8 +1,9 @@
 //! The part of the tables that the programs read: stamps, hops, links and timeouts.
 //!
 //! Counters and hops are numbered afresh by each run, and hops by each change of the network. So each numbering has a bank
-//! of its own, which its stamps name. The old bank stays open until its shortcuts are renewed, and so the programs of any
-//! run can carry a flow at any moment. The banks outlive the process.
+//! of its own, which its stamps name. The old bank stays open, so that the programs go on carrying its flows, until the
+//! caller has renewed as many shortcuts as it means to and calls `close_others`. Any other flow gets a new shortcut from
+//! a worker or from a later renewal. The banks outlive the process.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -68,6 +69,11 @@ impl Banks {
     pub fn inherit(&self) -> [bool; BANKS + 1] {
         self.vacate();
         std::array::from_fn(|epoch| self.is_open(epoch))
+    }
+
+    /// Whether no program can be carrying a flow by them.
+    pub fn are_closed(&self) -> bool {
+        !(1..=BANKS).any(|epoch| self.is_open(epoch))
     }
 
     /// Ends the shortcuts of all tables but those last written.

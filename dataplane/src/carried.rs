@@ -78,6 +78,15 @@ impl Holds {
         }
     }
 
+    /// Tells the programs that a worker is running. The word is written seldom, since all workers share its line.
+    #[inline]
+    pub fn note_alive(&self, now: std::time::Duration) {
+        let now = now.as_nanos() as u64;
+        // Any worker's time will do, and nothing is published through it.
+        let is_old = |word: &&AtomicU64| now.saturating_sub(word.load(Ordering::Relaxed)) > STALLED_NANOS / 8;
+        self.0.words().get(HOLDS_ALIVE_AT).filter(is_old).inspect(|word| word.store(now, Ordering::Relaxed));
+    }
+
     /// Tells the programs that a datagram with this hash has left its worker.
     #[inline]
     pub(crate) fn release(&self, hash: u64) {

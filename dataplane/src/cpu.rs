@@ -102,7 +102,7 @@ impl Quad {
 
     #[inline(always)]
     pub fn words(self) -> [u64; 4] {
-        avx2!(self, std::mem::transmute::<__m256i, [u64; 4]>(self.0))
+        bytemuck::cast(self.0)
     }
 
     /// Bit `n` is the top bit of word `n`.

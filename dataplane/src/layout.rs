@@ -100,11 +100,13 @@ shared! {
     PHASE_STREAM: u8 = 11;
     PHASE_DELETED: u8 = 12;
 
-    /// A side's sequence number is stored anew once it has moved this far.
+    /// A side's stored TCP sequence number is rewritten only once a segment is this many bytes ahead of it, so that most
+    /// packets write nothing.
     SEQ_STEP: i32 = 1 << 14;
     /// A larger jump may be a stray packet, and waits for the other side to acknowledge it.
     SEQ_JUMP: i32 = 1 << 20;
-    /// How far from the stored number a FIN, a reset or a first acknowledgement is believed.
+    /// A FIN, a reset or a first acknowledgement is believed from this many bytes before the stored number to `SEQ_STEP`
+    /// more than that after it.
     SEQ_WINDOW: i32 = 1 << 16;
 
     TICK_MILLIS: u64 = 256;
@@ -157,11 +159,11 @@ shared! {
     HOP_MTU: u64 = bits(16, 16);
     /// Without it, the neighbour is the packet's own destination.
     HOP_HAS_ADDRESS: u64 = bits(32, 1);
-    /// The kernel receives the packet on the link.
+    /// The hop hands the packet to the kernel, as if the link had received it.
     HOP_INJECTS: u64 = bits(33, 1);
-    /// The kernel then forwards it, and lowers its TTL.
+    /// With `HOP_INJECTS`: the kernel will forward the packet and lower its TTL, so the programs must not.
     HOP_FORWARDED: u64 = bits(34, 1);
-    /// It does so by `ORDER_ROUTE`.
+    /// With `HOP_INJECTS`: the packet goes in by `ORDER_ROUTE`, on the host port.
     HOP_ROUTED: u64 = bits(35, 1);
 
     // What the programs count. An entry is four words: packets and bytes, in and out of a link or in each direction.
@@ -185,6 +187,9 @@ shared! {
     /// After the holds: a line whose first word the workers raise with each round that they finish, and then the words of
     /// `QUEUED_` fields. A packet's link and destination choose one.
     HOLDS_ROUND: usize = HOLDS;
+    /// In that line too: when a worker last ran, in nanoseconds. The daemon counts as down after `STALLED_NANOS` more.
+    HOLDS_ALIVE_AT: usize = HOLDS + 1;
+    STALLED_NANOS: u64 = 1_000_000_000;
     HOLDS_QUEUED: usize = HOLDS + LINE_WORDS;
     QUEUED_WORDS: usize = 1 << 10;
     /// The packets with no flow that have been sent to the workers in this round.
@@ -212,7 +217,7 @@ shared! {
     STATE_DATAGRAMS: u64 = 1;
     STATE_OPENING: u64 = 2;
     STATE_CLOSING: u64 = 3;
-    /// This state and the next last long. In this one no handshake was seen.
+    /// A TCP connection whose handshake was not seen. It and `STATE_PROVEN` last `LONG_LIFE`, and the others `SHORT_LIFE`.
     STATE_MID_STREAM: u64 = 4;
     STATE_PROVEN: u64 = 5;
     /// Datagrams that have gone both ways once, and more often.
@@ -280,6 +285,46 @@ shared! {
     QUESTION_MARKS: usize = 52;
     QUESTION_LEN: usize = 60;
     EXPLAINER: u8 = 255;
+
+    // The steering maps; `runtime/bpf/maps.h` has their keys.
+    /// A link is internet-facing, or has a default route.
+    STEERED_LEADS_OUT: u8 = 1;
+    /// Another's classic filter runs before ours on a link.
+    STEERED_PRECEDED: u8 = 2;
+    /// How many links may have AF_XDP sockets, the host port among them, and how many each.
+    SOCKET_LINKS: u32 = 32;
+    QUEUES_PER_LINK: u32 = 256;
+    /// The place in `sockets` that is taken while packet sockets read the host port.
+    PACKET_SOCKETS: u32 = QUEUES_PER_LINK - 1;
+    /// In `frontends`, on an address: all of it is ours. On a node port: it is guarded on every address of the host.
+    ADDRESS_EXCLUSIVE: u32 = 1;
+    /// On an address: some of its ports are frontends. On a port: it is one.
+    ADDRESS_SHARED: u32 = 2;
+    ADDRESS_NODE_PORTS: u32 = 4;
+    ADDRESS_LOCAL: u32 = 8;
+    /// The values of scope zero in `ranges`.
+    RANGE_SERVICES: u32 = 1;
+    RANGE_HOST: u32 = 2;
+    /// The scopes in `guarded` that are no link's index.
+    SCOPE_ANY_LINK: u32 = 0;
+    SCOPE_BLOCKED: u32 = 1 << 31;
+    SCOPE_PODS: u32 = 1 << 31 | 1;
+    SCOPE_NODES: u32 = 1 << 31 | 2;
+    /// The places in `losses`: why the programs dropped a packet of ours.
+    LOSS_NO_SOCKET: u32 = 0;
+    LOSS_NOT_CARRIED: u32 = 1;
+    LOSS_SHED: u32 = 2;
+    LOSSES: u32 = 3;
+    /// The places in `late_arrays`: the records' IPv6 addresses, their tallies, and the first chunk of counters.
+    LATE_ADDRESSES: u32 = 0;
+    LATE_TALLIES: u32 = 1;
+    LATE_CHUNKS: u32 = 2;
+    /// The words of `sampling`. dpd keeps moving the first on while anybody reads, so sampling ends by itself if it dies.
+    SAMPLING_UNTIL: usize = 0;
+    SAMPLING_SNAP: usize = 1;
+    SAMPLING_LOST: usize = 2;
+    /// The most that a sample holds: a jumbo frame. Only GSO and the host's own loopback traffic are longer.
+    MAX_SNAP: usize = 9216;
 
     /// The mark of a flow whose source kube-proxy translates.
     MASQUERADE_MARK: u32 = 0x4000;

@@ -32,7 +32,7 @@ kubeconfig: /etc/causeway/kubeconfig
 # egress:
 #   - {from: [10.42.0.0/16], interface: eth0}
 
-# The flow table is a file in /run/causeway, the only folder that the systemd unit lets dpd write to.
+# How many connections there may be. Their memory is taken at the start.
 # conntrack: {maxFlows: 1048576}
 
 # kube-proxy listens on the same two ports. Change them to run beside it.

@@ -75,7 +75,7 @@ VERIFIED_ONCE int store_bystander(u64 hash, u64 fields, u64 now)
     return 0;
 }
 
-// Moves a tuple that is known to `state`, if it is in the state `from`, or in any with none.
+// Moves a live bystander to `state` if its present state is `from`. A `from` of zero matches any state.
 INLINE void move_bystander(u64 hash, u64 from, u64 state, u64 now)
 {
     u64 word = find_bystander(hash, now);

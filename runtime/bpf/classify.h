@@ -9,7 +9,7 @@
 #define INBOUND_TIMEOUT (180 * SECOND)
 // How long a packet may take from one link to the next, waiting for its neighbour.
 #define ARRIVAL_TIMEOUT (4 * SECOND)
-// The bits of `tc_index` that a tag may use. A guard has the other.
+// The bits of `tc_index` that an arrival's tag may use. The values in `label.h` all have the top bit, so no tag is one.
 #define ARRIVAL_TAG 0x7fff
 #define DATAGRAM_TIMEOUT (10 * SECOND)
 
@@ -28,15 +28,13 @@ VERIFIED_ONCE int is_to_port_or_range(const struct packet *packet, u32 flags, in
     if (packet->body == BODY_HIDDEN)
         return flags || range;
     if (packet->body == BODY_PORTS) {
-        union address unspecified = {.words[2] = packet->v6 ? 0 : MAPPED_PREFIX};
-        u16 port = packet->ports >> 16;
         // Another proxy may serve a node port on any address of the host, so strangers must not get at those either.
         u32 node_port = flags & ADDRESS_NODE_PORTS               ? ADDRESS_SHARED
                         : range == RANGE_HOST && !after_routing ? ADDRESS_EXCLUSIVE
                                                                 : 0;
-        if (node_port && find_frontend(&unspecified, port, packet->protocol) & node_port)
+        if (node_port && find_node_port(packet) & node_port)
             return true;
-        if (flags & ADDRESS_SHARED && find_frontend(&packet->dst, port, packet->protocol))
+        if (flags & ADDRESS_SHARED && find_frontend(&packet->dst, packet->ports >> 16, packet->protocol))
             return true;
     }
     return range == RANGE_SERVICES;
@@ -92,15 +90,10 @@ INLINE bool is_ours(const struct settings *settings, const struct packet *packet
     return settings->tftp_ports[0] && packet->protocol == IPPROTO_UDP && answers_tftp(packet);
 }
 
-INLINE bool is_from_host(const struct packet *packet)
-{
-    return find_frontend(&packet->src, 0, 0) & ADDRESS_LOCAL || find_range(0, &packet->src) == RANGE_HOST;
-}
-
 VERIFIED_ONCE int matches_egress_rule(u32 ifindex, const struct packet *packet)
 {
     u32 rule = packet ? find_range(ifindex, &packet->src) : 0;
-    return rule && !find_range(rule, &packet->dst) && !is_from_host(packet);
+    return rule && !find_range(rule, &packet->dst) && !is_hosts(&packet->src);
 }
 
 INLINE void note(void *map, u64 outbound_hash)
@@ -166,7 +159,8 @@ VERIFIED_ONCE int wants_leaving(struct __sk_buff *skb, const struct packet *pack
     bool is_known = old && !opens(packet) && (!(old & BYSTANDER_LINK) || (old & BYSTANDER_LINK) == link);
     if (!is_known && settings->has_egress_rules && matches_egress_rule(skb->ifindex, packet) &&
         !answers_inbound(hash, flow->protocol, packet->tcp_flags)) {
-        // Or what is left of this flow, once it has ended, would pass for the old connection.
+        // The egress rule takes this tuple, so the bystander that had it is forgotten. Otherwise packets that come after the
+        // new flow has ended would pass for that bystander's, and leave untranslated.
         if (old)
             store_bystander(hash, 0, now);
         return true;
@@ -199,7 +193,7 @@ VERIFIED_ONCE int wants_head(struct __sk_buff *skb, const struct packet *packet,
         reverse(&flow);
     else
         flow = *packet;
-    // Translated back, a reply of a flow that gave way to another has that other's tuple.
+    // A reply that we have translated back can have the tuple of another flow's replies. It must not be translated twice.
     if (after_routing && skb->tc_index == TRANSLATED && is_reply_slot(settings, hash_flow(settings, &flow)))
         return false;
     if (is_ours(settings, &flow, after_routing) ||
@@ -228,7 +222,7 @@ INLINE bool is_forwarded_out(const struct __sk_buff *skb)
 {
     u32 ifindex = skb->ifindex;
     const struct link *link = bpf_map_lookup_elem(&links, &ifindex);
-    return skb->ingress_ifindex && link && link->flags & LINK_LEADS_OUT;
+    return skb->ingress_ifindex && link && link->flags & STEERED_LEADS_OUT;
 }
 
 // What is known of a datagram, in the low bits of its time.
@@ -254,17 +248,17 @@ VERIFIED_ONCE int wants_fragment(struct __sk_buff *skb, const struct packet *pac
     u64 state;
     if (packet->piece == FIRST_FRAGMENT) {
         state = is_wanted ? DATAGRAM_OURS : DATAGRAM_FOREIGN;
-        take = state == DATAGRAM_OURS || (known == DATAGRAM_UNDECIDED && daemon_is_up());
+        take = state == DATAGRAM_OURS || (known == DATAGRAM_UNDECIDED && daemon_is_up(settings));
     } else if (known != DATAGRAM_UNKNOWN) {
         state = known;
         take = known != DATAGRAM_FOREIGN;
     } else {
         state = DATAGRAM_UNDECIDED;
         take = is_to_frontend(packet) || (after_routing && matches_egress_rule(skb->ifindex, packet)) ||
-               (daemon_is_up() && find_frontend(&packet->dst, 0, 0)) ||
+               (daemon_is_up(settings) && find_frontend(&packet->dst, 0, 0)) ||
                (settings->restricts && place == BEFORE_ROUTING && is_to_guarded_pod(arrived_by(skb), packet)) ||
                // With no daemon, only what would show a backend's address to the outside is given up.
-               ((daemon_is_up() || (after_routing && is_forwarded_out(skb))) && may_be_replier(settings, packet));
+               ((daemon_is_up(settings) || (after_routing && is_forwarded_out(skb))) && may_be_replier(settings, packet));
         if (!take)
             return false;
     }

@@ -38,15 +38,19 @@ static long write_frontend(void *map, const struct frontend *key, const u32 *fla
 }
 
 // Each fills the frame with as many entries of its map as fit, leaving out the first `skip`. Inlined, the two would
-// share one call, which older verifiers refuse.
+// share one call, which older verifiers refuse. The frame is made linear first, so that a store fails only at its end.
 static __attribute__((noinline)) int recall_inbound(struct __sk_buff *skb, u32 skip)
 {
+    if (bpf_skb_pull_data(skb, skb->len))
+        return TC_ACT_SHOT;
     bpf_for_each_map_elem(&inbound, write_inbound, &(struct page){skb, skip, ETH_HLEN}, 0);
     return TC_ACT_OK;
 }
 
 static __attribute__((noinline)) int recall_frontends(struct __sk_buff *skb, u32 skip)
 {
+    if (bpf_skb_pull_data(skb, skb->len))
+        return TC_ACT_SHOT;
     bpf_for_each_map_elem(&frontends, write_frontend, &(struct page){skb, skip, ETH_HLEN}, 0);
     return TC_ACT_OK;
 }

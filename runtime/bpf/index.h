@@ -58,7 +58,7 @@ INLINE u32 find_prefix(void *map, u32 scope, const union address *address)
 }
 #define find_range(...) find_prefix(&ranges, __VA_ARGS__)
 
-// No slot is this, since every tag has `HASH_TAKEN`.
+// `search_bucket` returns this if the bucket has overflowed into the next. No slot is this, as every tag has `HASH_TAKEN`.
 #define LOOK_FURTHER 1
 
 INLINE u64 search_bucket(u32 at, u32 tag)

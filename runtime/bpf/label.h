@@ -8,11 +8,12 @@ struct __attribute__((packed)) label {
     u32 ifindex;
 };
 
-// Tells the next hook that a packet comes from us. A pod can set `tc_index` too, but not a mark, which its veth clears.
+// These values of `tc_index` tell the next hook that we sent the packet, so that it is not steered again. A pod can set
+// `tc_index` too, so `GUARD_INGRESS` counts only together with `GUARD_MARK`: a veth clears the mark of what leaves a pod.
 #define GUARD_INGRESS 0xca51
 #define GUARD_EGRESS 0xca52
 #define GUARD_MARK 0x0005
-// Has been ours, and so is no bystander at any later hook.
+// The `tc_index` of a packet that we have translated. Later hooks must not note it as a bystander.
 #define TRANSLATED 0xca53
 
 // A question to the firewall, which also has `QUESTION_PRIORITY` until the kernel forwards it.
@@ -48,7 +49,8 @@ INLINE bool is_guarded(struct __sk_buff *skb, u32 guard)
     return found == guard;
 }
 
-// For a worker.
+// Replaces the MACs with two labels, which tell a worker the hook and link at which the packet was taken, and the link
+// that it came in by.
 INLINE bool write_label(struct __sk_buff *skb, u8 hook, u32 link, u32 came_by)
 {
     struct __attribute__((packed)) {

@@ -58,14 +58,7 @@ struct link {
     // The link that its packets count as coming in on: itself, or the one above it. Zero if that cannot be told.
     u32 owner;
 };
-// It is internet-facing, or has a default route.
-#define LINK_LEADS_OUT 1
-// Another's classic filter runs before ours.
-#define LINK_PRECEDED 2
-#define QUEUES_PER_LINK 256
-#define SOCKET_PLACES (32 * QUEUES_PER_LINK)
-// The place in `sockets` that is taken while packet sockets read the host port.
-#define PACKET_SOCKETS (QUEUES_PER_LINK - 1)
+#define SOCKET_PLACES (SOCKET_LINKS * QUEUES_PER_LINK)
 
 // What a zero-copy socket may take; see `src/steering/allowance.rs`. Only its queue's softirq counts here.
 struct __attribute__((aligned(64))) allowance {
@@ -83,10 +76,6 @@ struct frontend {
     u16 protocol;
     u32 zero;
 };
-#define ADDRESS_EXCLUSIVE 1
-#define ADDRESS_SHARED 2
-#define ADDRESS_NODE_PORTS 4
-#define ADDRESS_LOCAL 8
 
 // The scope is zero for the service ranges and the host's own, an interface index for the sources of its egress rules,
 // or a rule's own scope, which is the value of those entries, for the destinations that it leaves alone.
@@ -95,12 +84,6 @@ struct range {
     u32 scope;
     u32 address[4];
 };
-#define RANGE_SERVICES 1
-#define RANGE_HOST 2
-// In `guarded`, the scope is the index of the link that restricted sources come by, or one of these.
-#define SCOPE_ANY_LINK 0
-#define SCOPE_BLOCKED (1u << 31)
-#define SCOPE_PODS (1u << 31 | 1)
 
 MAP(settings, BPF_MAP_TYPE_ARRAY, u32, struct settings, 1, 0);
 MAP(flow_index, BPF_MAP_TYPE_ARRAY, u32, struct bucket, 1, BPF_F_MMAPABLE);
@@ -109,6 +92,7 @@ MAP(allowances, BPF_MAP_TYPE_ARRAY, u32, struct allowance, SOCKET_PLACES, BPF_F_
 MAP(links, BPF_MAP_TYPE_HASH, u32, struct link, 16384, BPF_F_NO_PREALLOC);
 MAP(frontends, BPF_MAP_TYPE_HASH, struct frontend, u32, 262144, BPF_F_NO_PREALLOC);
 MAP(ranges, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 65536, BPF_F_NO_PREALLOC);
+// The scope is the index of the link that restricted sources come by, or one of the `SCOPE_` numbers.
 MAP(guarded, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 262144, BPF_F_NO_PREALLOC);
 // The pods outside the pods' ranges, while somebody is restricted.
 MAP(endpoints, BPF_MAP_TYPE_HASH, struct frontend, u32, 262144, BPF_F_NO_PREALLOC);
@@ -117,7 +101,6 @@ MAP(tunnels, BPF_MAP_TYPE_LPM_TRIE, struct range, u32, 262144, BPF_F_NO_PREALLOC
 // The IPv6 gateways, by the numbers that stand for them in an order.
 MAP(gateways, BPF_MAP_TYPE_HASH, u32, union address, 65536, BPF_F_NO_PREALLOC);
 // Packets of ours that were dropped here, by cause.
-enum loss { LOSS_NO_SOCKET, LOSS_NOT_CARRIED, LOSS_SHED, LOSSES };
 MAP(losses, BPF_MAP_TYPE_ARRAY, u32, u64, LOSSES, 0);
 
 // For carrying open flows. dpd gives the first three their sizes, and `layout.h` says what they hold.
@@ -126,8 +109,7 @@ LINES(records, 1);
 LINES(banks, 1);
 LINES(counts, 1);
 LINES(holds, (HOLDS_QUEUED + QUEUED_WORDS) / LINE_WORDS);
-// Arrays that dpd makes only once they are needed: the records' IPv6 addresses, their tallies, and the chunks of counters.
-enum { LATE_ADDRESSES, LATE_TALLIES, LATE_CHUNKS };
+// Arrays that dpd makes only once they are needed.
 struct {
     int (*type)[BPF_MAP_TYPE_ARRAY_OF_MAPS];
     int (*max_entries)[LATE_CHUNKS + CHUNKS];
@@ -153,7 +135,7 @@ INLINE u64 coarse_time(const struct settings *settings)
     return bpf_ktime_get_coarse_ns() + settings->clock_offset;
 }
 
-INLINE bool daemon_is_up(void)
+INLINE bool has_sockets(void)
 {
     u32 host_port_queue = 0;
     return bpf_map_lookup_elem(&sockets, &host_port_queue) != 0;
@@ -167,6 +149,13 @@ INLINE volatile u64 *words_at(void *array, u32 at, u32 count)
     // The verifier of Linux 6.1 needs the mask to come last, and the compiler would move it.
     asm volatile("" : "+r"(at));
     return line ? &line->words[at & (LINE_WORDS - count)] : 0;
+}
+
+// A daemon that is frozen still has its sockets, and others' traffic must not wait for it.
+INLINE bool daemon_is_up(const struct settings *settings)
+{
+    volatile u64 *alive_at = words_at(&holds, HOLDS_ALIVE_AT, 1);
+    return has_sockets() && alive_at && (!*alive_at || coarse_time(settings) < *alive_at + STALLED_NANOS);
 }
 
 INLINE volatile u64 *late_words_at(u32 which, u32 at, u32 count)

@@ -26,7 +26,7 @@ VERIFIED_ONCE int is_shed(const struct packet *packet, u32 ifindex)
     u64 now = PLACED(*round, QUEUED_ROUND), old = *queued;
     u64 packets = (old & QUEUED_ROUND) == now ? FIELD(old, QUEUED_PACKETS) : 0;
     if (packets >= MOST_QUEUED)
-        return daemon_is_up();
+        return has_sockets();
     *queued = now | (packets + 1);
     return false;
 }

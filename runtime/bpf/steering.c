@@ -87,7 +87,7 @@ INLINE int steer(struct __sk_buff *skb, const struct settings *settings, u8 hook
     if (!link || (skb->vlan_present && skb->vlan_tci & VLAN_ID))
         return TC_ACT_UNSPEC;
     // A shaper's hook stands in only for one that has not seen the packet, and gets outgoing packets too.
-    if (ifindex != skb->ifindex && (!(link->flags & LINK_PRECEDED) ||
+    if (ifindex != skb->ifindex && (!(link->flags & STEERED_PRECEDED) ||
                                     (link->header_length && has_mac(skb, ETH_ALEN, link->mac, 0xff))))
         return TC_ACT_UNSPEC;
     enum place place = hook != HOOK_INGRESS ? AFTER_ROUTING : link->owner == ifindex ? BEFORE_ROUTING : BEFORE_BRIDGING;
@@ -164,7 +164,8 @@ INLINE int enter_host_port(struct __sk_buff *skb, const struct settings *setting
 SECTION("tc") int causeway_out(struct __sk_buff *skb)
 {
     const struct settings *settings = get_settings();
-    // It gets here only if our nftables table has just gone.
+    // Our nftables table drops every question before it leaves. One reaches an egress hook only if that table has just
+    // been removed, and it must not get onto the wire.
     if (skb->tc_index == ASKING)
         return TC_ACT_SHOT;
     if (is_guarded(skb, GUARD_EGRESS) || !settings)
@@ -288,7 +289,8 @@ SECTION("xdp.frags") int causeway_port(struct xdp_md *context)
     return action == XDP_DROP ? lose(LOSS_NO_SOCKET, action) : action;
 }
 
-// After XDP there. Packet sockets have had their copy by now, if there are any.
+// At tc ingress on the workers' end of the host port: drops all that XDP has not taken. Packet sockets have had their copy
+// by now, so the drop counts as a loss only if there are none.
 SECTION("tc") int causeway_rest(struct __sk_buff *skb)
 {
     u32 place = PACKET_SOCKETS;

@@ -14,19 +14,26 @@ const NAME: &str = "bystanders";
 
 pub struct Bystanders {
     pub(crate) lines: Lines,
+    pins: Pins,
     /// It is not the last run's, and so knows of no open connection.
     pub is_new: bool,
 }
 
 impl Bystanders {
     pub fn open(pins: &Pins) -> io::Result<Self> {
-        if let Some(lines) = Self::pinned(pins) {
-            return Ok(Self { lines, is_new: false });
-        }
-        let lines = Lines::new(NAME, BYSTANDERS)?;
-        // With no pin, the next run learns of each connection again from its next packet.
-        pins.add(Pinned::Map, lines.as_fd(), lines.id).ok();
-        Ok(Self { lines, is_new: true })
+        let found = Self::pinned(pins);
+        let is_new = found.is_none();
+        Ok(Self { lines: found.map_or_else(|| Lines::new(NAME, BYSTANDERS), Ok)?, pins: pins.clone(), is_new })
+    }
+
+    /// Leaves a new map to the next run. Call it once the map knows of the open connections, as that run will assume.
+    pub fn keep(self) {
+        // With no pin, the next run learns of the connections afresh.
+        self.pins.add(Pinned::Map, self.lines.as_fd(), self.lines.id).ok();
+    }
+
+    pub(crate) fn forget(pins: &Pins) {
+        Self::pinned(pins).inspect(|lines| pins.retain(Pinned::Map, |id| id != lines.id));
     }
 
     pub(crate) fn pinned(pins: &Pins) -> Option<Lines> {

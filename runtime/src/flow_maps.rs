@@ -67,6 +67,15 @@ impl FlowMaps {
         Ok(made)
     }
 
+    /// Unpins the flow maps but these, which a start that failed or was killed has left. Banks that are open stay for
+    /// `retire_all_but`, since some program may be using them.
+    pub(crate) fn unpin_strays(pins: &Pins, ids: Ids) {
+        let is_table = |id| pins.open_map(id).is_some_and(|map| map.name() == RECORDS || map.name() == ADDRESSES);
+        let is_closed = |banks: Lines| banks.memory().is_ok_and(|memory| Banks::new(Box::new(memory)).are_closed());
+        let is_stray = |id| is_table(id) || open(pins, id, BANKS, Banks::LINES).is_some_and(is_closed);
+        pins.retain(Pinned::Map, |id| ids.contains(&id) || !is_stray(id));
+    }
+
     /// Unpins all flow maps but these. An old program that is still attached somewhere carries nothing from then on.
     pub(crate) fn retire_all_but(pins: &Pins, ids: Ids) {
         let banks =

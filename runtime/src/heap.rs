@@ -4,7 +4,7 @@
 /// Makes all threads allocate from one arena. Call it before there is a second thread.
 ///
 /// Otherwise each helper thread that happens to overlap with another gets an arena of its own, which keeps the most that
-/// it ever held. The workers do not allocate, so they never wait for it.
+/// it ever held. Workers allocate only to obey a command, never for a packet, so they rarely wait for it.
 pub fn share_between_threads() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointer.

@@ -14,12 +14,12 @@ pub(crate) struct Lines {
 }
 
 impl Lines {
-    /// Zeros.
+    /// An array of `count` lines, all zero.
     pub fn new(name: &str, count: usize) -> io::Result<Self> {
         Self::with_flags(name, count, 0)
     }
 
-    /// Zeros that fit into the programs' `late_arrays`.
+    /// As `new`, with the flag that lets the array be put into the programs' `late_arrays`.
     pub fn late(name: &str, count: usize) -> io::Result<Self> {
         Self::with_flags(name, count, libbpf_sys::BPF_F_INNER_MAP)
     }

@@ -55,6 +55,8 @@ pub struct Pins {
 impl Pins {
     pub fn of(state_dir: &Path) -> Self {
         let bpffs = PathBuf::from(std::env::var_os(BPFFS_VARIABLE).unwrap_or(BPFFS.into()));
+        // A slash more or less must not lose the pins.
+        let state_dir = PathBuf::from_iter(state_dir.components());
         let folder = bpffs.join(format!("causeway-{:08x}", crc32c::crc32c(state_dir.as_os_str().as_bytes())));
         Self { bpffs, folder }
     }

@@ -58,6 +58,7 @@ impl Tallies {
     pub fn resume(&self) -> bool {
         let is_kept = self.owner().load(Ordering::SeqCst) == self.identity;
         if !is_kept {
+            // The store of the owner below publishes these zeros.
             self.memory.words().iter().for_each(|word| word.store(0, Ordering::Relaxed));
             self.owner().store(self.identity, Ordering::SeqCst);
         }

@@ -11,14 +11,18 @@ use crate::kernel_state::Snapshot;
 fn after_a_reboot(net: &Topology, objects: &[Value]) -> Dpd {
     let mut dpd = Dpd::with_manifests(&net.gateway, Topology::config(), objects);
     dpd.stop();
+    reboot(net, &dpd);
+    dpd
+}
+
+pub fn reboot(net: &Topology, dpd: &Dpd) {
     let files = ["services", "amendments", "frontends"].map(|name| net.gateway.data_dir().join(name));
     let kept = files.clone().map(|path| fs::read(path).unwrap());
     dpd.cleanup();
     files.iter().zip(kept).for_each(|(path, content)| fs::write(path, content).unwrap());
-    dpd
 }
 
-fn close(dpd: &Dpd) {
+pub fn close(dpd: &Dpd) {
     output_of(dpd.command().arg("--close"));
 }
 

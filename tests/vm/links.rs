@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use causeway_control::kernel::{HostSocket, Kernel};
+use causeway_dataplane::spec::Protocol;
 use causeway_lab::{Client, Dpd, Dual, Family, Netns, Server, Service, Tap, Topology, Veth, eventually, plan};
 use causeway_runtime::features::has_tcx;
 use serde_json::json;
@@ -256,6 +258,10 @@ fn sctp() {
         // Each end binds one address, since addresses inside chunks are not translated.
         let bind = |address: Dual| address.port(family, 0).to_string().trim_end_matches(":0").to_owned();
         let _server = host.spawn(&format!("socat -t 60 SCTP{digit}-LISTEN:8080,bind={} EXEC:cat", bind(own)));
+        let listener = HostSocket { protocol: Protocol::Sctp, address: own.port(family, 8080) };
+        eventually("it is known to listen", || {
+            host.enter(|| Kernel::open()?.host_sockets()).unwrap().contains(&listener)
+        });
         rig.far.sh(&format!(
             "head -c 2M /dev/urandom >/run/sent
             timeout 120 socat -t 60 -,readbytes=2097152!!STDOUT SCTP{digit}:{},bind={},retry=20,shut-none,readbytes=2097152 </run/sent | cmp - /run/sent",

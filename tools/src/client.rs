@@ -115,9 +115,9 @@ impl Client {
         Ok(*status)
     }
 
-    /// Sends a request whose answer comes in parts, and waits for each for as long as it takes.
+    /// Sends a request whose answer comes in parts, of which only samples may be long in coming.
     pub fn stream(&self, request: &Request) -> Result<Replies, ClientError> {
-        self.send(request, None)
+        self.send(request, (!matches!(request, Request::Samples(_))).then_some(ANSWER_TIMEOUT))
     }
 
     fn ask(&self, request: &Request) -> Result<Reply, ClientError> {

@@ -23,10 +23,11 @@ const KUBECONFIGS: [&str; 4] = [
 /// A commented config for this machine. Needs no privilege, and changes nothing.
 pub fn suggest() -> Result<String, KernelError> {
     let kernel = Kernel::open()?;
-    let network = kernel.network()?;
-    let has_foreign_xdp =
-        |link: u32| network.details[&link].xdp.is_some() && !kernel.has_own_xdp(link).unwrap_or(false);
-    let links: Vec<&LinkSpec> = network.spec.links.iter().filter(|link| is_worth_serving(&network, link)).collect();
+    let mut mirror = kernel.mirror()?;
+    let (network, uplinks) = (kernel.network_with(&mut mirror)?, mirror.links_with_default_routes());
+    let is_uplink = |link: &LinkSpec| uplinks.contains(&link.index);
+    let links =
+        Vec::from_iter(network.spec.links.iter().filter(|link| is_worth_serving(&network, link, is_uplink(link))));
 
     let mut lines = vec!["# A Causeway config to start from. Check each `scheme`, then run `dpctl doctor`.".to_owned()];
     lines.extend(sources());
@@ -34,13 +35,13 @@ pub fn suggest() -> Result<String, KernelError> {
     lines.push("\n# ClusterIPs, node ports and internal Services answer only through `internal` interfaces.".into());
     lines.push("interfaces:".into());
     for link in &links {
-        lines.extend(interface(&network, link, has_foreign_xdp(link.index)));
+        lines.extend(interface(&network, link, is_uplink(link)));
     }
     if links.is_empty() {
         lines.push("  # No interface has an address yet, so this name is a guess.".into());
         lines.push("  - {name: eth0, scheme: internet-facing}".into());
     }
-    if let Some(uplink) = links.iter().find(|link| has_default_route(&network, link)) {
+    if let Some(uplink) = links.iter().find(|link| is_uplink(link)) {
         lines.push("\n# To let pods or VPN clients reach the internet under this machine's address:".into());
         lines.push(format!("# egress:\n#   - {{from: [10.8.0.0/24], interface: {}}}", quoted(&uplink.name)));
     }
@@ -73,7 +74,7 @@ fn cluster_ranges(network: &HostNetwork) -> Vec<String> {
     lines
 }
 
-fn is_worth_serving(network: &HostNetwork, link: &LinkSpec) -> bool {
+fn is_worth_serving(network: &HostNetwork, link: &LinkSpec, is_uplink: bool) -> bool {
     // A name with one of these would be read as a pattern, or refused.
     let listable = !link.name.contains(|letter: char| letter.is_control() || "*?,[]\u{fffd}".contains(letter));
     let plumbing = is_plugins_link(&link.name) || starts_with_any(&link.name, &UNSERVED_LINKS);
@@ -81,14 +82,14 @@ fn is_worth_serving(network: &HostNetwork, link: &LinkSpec) -> bool {
         && link.kind != LinkKind::Loopback
         && !is_own_link(&link.name)
         && network.details[&link.index].master.is_none()
-        && (has_default_route(network, link) || (!link.addresses.is_empty() && !plumbing))
+        && (is_uplink || (!link.addresses.is_empty() && !plumbing))
 }
 
-fn interface(network: &HostNetwork, link: &LinkSpec, has_foreign_xdp: bool) -> Vec<String> {
+fn interface(network: &HostNetwork, link: &LinkSpec, is_uplink: bool) -> Vec<String> {
     let (private, public): (Vec<IpNet>, Vec<IpNet>) = link.addresses.iter().partition(|net| is_private(net.addr()));
-    let (scheme, reason) = match (has_default_route(network, link), public.is_empty()) {
-        (true, _) => ("internet-facing", "it has the default route"),
-        (false, false) => ("internet-facing", "it has a public address"),
+    let (scheme, reason) = match (is_uplink, public.is_empty()) {
+        (true, _) => ("internet-facing", "it has a default route"),
+        (false, false) => ("internet-facing", "it has an address that is not private"),
         (false, true) => ("internal", "its addresses are private"),
     };
     let mut lines = vec![format!("  - name: {}", quoted(&link.name)), format!("    scheme: {scheme}  # {reason}")];
@@ -97,9 +98,6 @@ fn interface(network: &HostNetwork, link: &LinkSpec, has_foreign_xdp: bool) -> V
         let subnets: Vec<_> = IpNet::aggregate(&networks).iter().map(|net| quoted(&net.to_string())).collect();
         lines.push("    # If the cluster's own network also arrives here, as on a cloud node with one NIC:".into());
         lines.push(format!("    # internalSources: [{}]", subnets.join(", ")));
-    }
-    if link.kind == LinkKind::Ethernet && has_foreign_xdp {
-        lines.push("    attach: tc  # another program holds its XDP hook".into());
     }
     lines
 }
@@ -112,12 +110,6 @@ fn network_of(network: &HostNetwork, link: &LinkSpec, own: IpNet) -> IpNet {
         }
         _ => own,
     }
-}
-
-fn has_default_route(network: &HostNetwork, link: &LinkSpec) -> bool {
-    // VPN clients cover the default route with its two halves.
-    let defaults = network.spec.routes.iter().filter(|route| route.destination.prefix_len() <= 1);
-    defaults.flat_map(|route| &route.next_hops).any(|hop| hop.link == link.index)
 }
 
 fn is_private(address: IpAddr) -> bool {

@@ -127,7 +127,7 @@ fn reachable(
     for (port, at) in builder.frontends_of(service).filter(|(_, at)| at.is_ipv6() == address.is_ipv6()) {
         let outcome = Caller::new(tables, address, link, at.ip()).and_then(|caller| caller.reach(port.protocol, at));
         let Ok(granted) = outcome else { continue };
-        match ports.iter_mut().rfind(|it| (it.port, it.protocol) == (port.port, port.protocol)) {
+        match ports.last_mut().filter(|it| (it.port, it.protocol) == (port.port, port.protocol)) {
             Some(known) => known.frontends.push(at),
             None => ports.push(Reachable {
                 service: service.name.to_string(),
@@ -174,7 +174,7 @@ impl ReachRequest {
             let mut reach = Reach {
                 client: Some(address),
                 client_name: tables.name_of(address).map(ToString::to_string),
-                interface: tables.link_name(link).filter(|_| link != LinkId::HOST).unwrap_or("lo").into(),
+                interface: tables.link_name(link).unwrap_or_default().into(),
                 services: builder.services().flat_map(|it| reachable(builder, tables, (address, link), it)).collect(),
                 ..Reach::default()
             };
@@ -205,7 +205,12 @@ impl Audience {
         let mut clients = Vec::from_iter(builder.names().iter().filter_map(member));
         clients.sort_by(|a, b| a.name.cmp(&b.name));
 
-        let is_public = !access.internal_only && service.frontends().any(|(_, it)| it.kind != FrontendKind::ClusterIp);
+        let is_open = |kind| match kind {
+            FrontendKind::ClusterIp => false,
+            FrontendKind::NodePort => !policy.node_ports.sources.is_empty(),
+            FrontendKind::IngressIp | FrontendKind::ExternalIp => true,
+        };
+        let is_public = !access.internal_only && service.frontends().any(|(_, it)| is_open(it.kind));
         let whole = || policy.zones.iter().filter(|zone| zone.grants.is_some() && zone.sources.is_none());
         let open = policy.interfaces.iter().filter(|interface| {
             (is_public || interface.scheme == Scheme::Internal || !interface.internal_sources.is_empty())

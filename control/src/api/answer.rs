@@ -111,10 +111,9 @@ impl ExplainRequest {
 }
 
 pub(super) fn link_named(tables: &Tables, name: &str) -> Result<LinkId, ExplainError> {
-    let links = || tables.links().map(|(id, name, _)| (id, if id == LinkId::HOST { "lo" } else { name }));
-    links().find(|(_, theirs)| *theirs == name).map(|(id, _)| id).ok_or_else(|| ExplainError::Interface {
+    tables.links().find(|(_, theirs, _)| *theirs == name).map(|(id, ..)| id).ok_or_else(|| ExplainError::Interface {
         name: name.into(),
-        known: choices(links().map(|(_, name)| name.into())),
+        known: choices(tables.links().map(|(_, name, _)| name.into())),
     })
 }
 

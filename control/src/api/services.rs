@@ -82,7 +82,7 @@ impl Service {
     pub fn new(spec: &ServiceSpec, warnings: Vec<String>, probe: impl Fn(SocketAddr) -> Option<Probe>) -> Self {
         Self {
             name: spec.name.clone(),
-            scheme: if spec.access.internal_only { Scheme::Internal } else { Scheme::InternetFacing },
+            scheme: spec.access.scheme(),
             source_ranges: spec.access.allow.clone(),
             deny_source_ranges: spec.access.deny.clone(),
             zones: spec.access.zones.clone(),

@@ -2,7 +2,7 @@
 
 use strsim::osa_distance;
 
-use crate::config::error::{likely_meant, quoted};
+use crate::config::error::{likely_meant, most_slips, quoted};
 
 pub(crate) const SCHEME: &str = "causeway/scheme";
 pub(crate) const ZONES: &str = "causeway/zones";
@@ -118,7 +118,7 @@ fn last_part(key: &str) -> &str {
 
 /// Every key of every Service comes this way, so the lengths are compared first.
 fn is_like(text: &str, known: &str) -> bool {
-    let slips = if known.len() < 7 { 1 } else { 2 };
+    let slips = most_slips(known);
     text.len().abs_diff(known.len()) <= slips && osa_distance(text, known) <= slips
 }
 

@@ -36,10 +36,9 @@ pub enum Update {
     Listed(Kind, Vec<Object>),
     /// The API server will not list this optional kind just now. What is known of it stands.
     Unavailable(Kind),
-    Put(Object),
+    /// A slice may come with the time of the change of a pod or a Service that it follows from.
+    Put(Object, Option<SystemTime>),
     Deleted(Kind, Arc<ServiceName>),
-    /// The slice that was just put follows from a change of a pod or a Service at this time.
-    Caused(SystemTime),
     /// Every manifest, in order. Of two objects with one name, the later wins.
     Manifests(Vec<Manifest>),
 }

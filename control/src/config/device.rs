@@ -26,7 +26,7 @@ impl DeviceConfig {
         let name = name.filter(|_| options.iter().all(|it| it.contains('=') && !it.contains(char::is_control)));
         // At an option that it does not know, the memif driver drops them all, the secret too, and says nothing.
         let is_known = |option: &String| option.split_once('=').is_none_or(|(key, _)| MEMIF_OPTIONS.contains(&key));
-        if first.starts_with("net_memif") && !options.iter().all(is_known) {
+        if is_memif(first) && !options.iter().all(is_known) {
             return Err(format!("a memif device with only these options: {}", MEMIF_OPTIONS.join(", ")));
         }
         name.map(|name| Self { name, options }).ok_or_else(|| {
@@ -36,6 +36,10 @@ impl DeviceConfig {
 
     pub fn is_pci(&self) -> bool {
         self.name.contains(':')
+    }
+
+    pub fn is_memif(&self) -> bool {
+        is_memif(&self.name)
     }
 
     /// As DPDK takes it.
@@ -50,7 +54,7 @@ impl DeviceConfig {
 
     /// A memif client looks for its server only as it is opened.
     pub fn connects_once(&self) -> bool {
-        self.name.starts_with("net_memif") && self.option("role") != Some("server")
+        self.is_memif() && self.option("role") != Some("server")
     }
 
     /// The file at which a memif server listens, unless its socket is abstract.
@@ -68,6 +72,10 @@ impl fmt::Display for DeviceConfig {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.name)
     }
+}
+
+fn is_memif(name: &str) -> bool {
+    name.starts_with("net_memif")
 }
 
 /// `lspci` leaves out a domain of zero.

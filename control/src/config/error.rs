@@ -78,6 +78,11 @@ pub(crate) fn quoted(text: &str) -> String {
     }
 }
 
+/// How many typing errors a word may have and still be taken for `known`.
+pub(crate) fn most_slips(known: &str) -> usize {
+    if known.len() < 7 { 1 } else { 2 }
+}
+
 /// The known word that `word` is most likely a misspelling of.
 pub(crate) fn likely_meant<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let plain = |text: &str| text.chars().take(80).filter(|c| !"-_".contains(*c)).collect::<String>().to_lowercase();
@@ -85,7 +90,7 @@ pub(crate) fn likely_meant<'a>(word: &str, known: impl IntoIterator<Item = &'a s
     known
         .into_iter()
         .map(|candidate| (strsim::osa_distance(&word, &plain(candidate)), candidate))
-        .filter(|&(distance, candidate)| distance <= if candidate.len() < 7 { 1 } else { 2 })
+        .filter(|&(distance, candidate)| distance <= most_slips(candidate))
         .min()
         .map(|(_, candidate)| candidate)
 }

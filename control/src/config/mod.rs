@@ -10,6 +10,7 @@ mod device;
 pub(crate) mod error;
 pub(crate) mod field;
 mod fleet;
+pub(crate) mod own_links;
 mod read;
 mod spelling;
 pub(crate) mod text;
@@ -341,9 +342,9 @@ fn offline<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<OfflineLink>, D::Er
 }
 
 impl Config {
-    /// The first entry that matches the link `name`. No pattern matches loopback or the host port.
+    /// The first entry that matches the link `name`. No pattern matches loopback or a link of our own.
     pub fn interface(&self, name: &str) -> Option<&InterfaceConfig> {
-        find_interface(&self.interfaces, name).filter(|_| !matches!(name, "lo" | "causeway0" | "causeway1"))
+        find_interface(&self.interfaces, name).filter(|_| name != "lo" && !own_links::is_own_link(name))
     }
 
     /// The interfaces that stand for DPDK devices, each by its name.

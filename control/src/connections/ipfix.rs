@@ -45,13 +45,13 @@ fn elements(record: &Record<'_>, mut put: impl FnMut(u16, &[u8], bool)) {
         end([226, 282, 228], backend);
     }
     let (time, is_v6, is_close) = (millis(record.time), record.client.is_ipv6(), record.event == Kind::Close);
-    let totals = record.totals.unwrap_or(Totals::new(Duration::ZERO, Default::default()));
+    let totals = record.totals.unwrap_or(Totals::new([time; 2], Default::default()));
     // protocolIdentifier, ingressInterface, observationTimeMilliseconds, flowStartMilliseconds, flowEndMilliseconds
     fixed(4, &[record.protocol.number(is_v6)]);
     fixed(10, &record.parties.interface_index.to_be_bytes());
     fixed(323, &time.to_be_bytes());
-    fixed(152, &time.saturating_sub((totals.duration_seconds * 1000.0) as u64).to_be_bytes());
-    fixed(153, &time.to_be_bytes());
+    fixed(152, &totals.span[0].to_be_bytes());
+    fixed(153, &totals.span[1].to_be_bytes());
     if record.translation.is_some() {
         // natEvent: a NAT44 session's, or for IPv6, which has none of its own, a translation's
         fixed(230, &[if is_v6 { 1 } else { 4 } + u8::from(is_close)]);
@@ -169,6 +169,8 @@ impl IpfixSink {
         let sent = sent.and_then(|()| self.send(&sets));
         self.sequence = self.sequence.wrapping_add(records);
         let Err(error) = sent else { return 0 };
+        // The socket keeps the source address that it began with, which the host may have lost.
+        self.socket.take_if(|_| ![io::ErrorKind::WouldBlock, io::ErrorKind::ConnectionRefused].contains(&error.kind()));
         (self.failure, self.templates_due) = (Some((format!("{}: {error}", self.collector), now)), now);
         records.into()
     }

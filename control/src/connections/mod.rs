@@ -29,7 +29,8 @@ const BACKLOG: usize = 1 << 16;
 const BATCH: usize = 1024;
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// Whoever holds it is the one that takes events.
+/// The log's state. Whoever holds its lock takes the flow table's events: usually the log's thread, and the control thread
+/// when it must catch up first.
 pub struct Desk {
     recorder: Recorder,
     table: Arc<FlowTable>,

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use causeway_dataplane::spec::Protocol;
 use causeway_dataplane::{Caller, FlowCounts, LinkId, Tables};
@@ -42,7 +42,7 @@ impl Parties {
         Self {
             client_name: tables.name_of(client.ip()).cloned(),
             zones: Caller::known(tables, client.ip(), link, is_decrypted).zones().map(String::from).collect(),
-            interface: if link == LinkId::HOST { Some("lo") } else { tables.link_name(link) }.map(String::from),
+            interface: tables.link_name(link).map(String::from),
             interface_index: tables.link_index(link).filter(|_| link != LinkId::HOST).unwrap_or(0),
             service: frontend.and_then(|(protocol, at)| tables.service_at(protocol, at)).map(ToString::to_string),
         }
@@ -104,6 +104,9 @@ pub(super) struct Translation {
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Totals {
+    /// The times of its first and its last packet, in milliseconds since the Unix epoch.
+    #[serde(skip)]
+    pub span: [u64; 2],
     pub duration_seconds: f64,
     pub client_packets: u64,
     pub client_bytes: u64,
@@ -112,10 +115,10 @@ pub(super) struct Totals {
 }
 
 impl Totals {
-    pub fn new(duration: Duration, counts: FlowCounts) -> Self {
+    pub fn new(span @ [first, last]: [u64; 2], counts: FlowCounts) -> Self {
         let [[client_packets, client_bytes], [backend_packets, backend_bytes]] = counts;
-        let duration_seconds = duration.as_millis() as f64 / 1000.0;
-        Self { duration_seconds, client_packets, client_bytes, backend_packets, backend_bytes }
+        let duration_seconds = last.saturating_sub(first) as f64 / 1000.0;
+        Self { span, duration_seconds, client_packets, client_bytes, backend_packets, backend_bytes }
     }
 }
 

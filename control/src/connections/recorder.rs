@@ -23,7 +23,7 @@ struct Mark {
     /// Its `close` is yet to be written.
     is_open: bool,
     is_named: bool,
-    /// Tells the flow from the record's others.
+    /// A hash of the flow's addresses, which tells it from earlier flows that used the same record.
     fingerprint: u64,
     /// In milliseconds since the Unix epoch.
     opened: u64,
@@ -148,10 +148,10 @@ impl Recorder {
         let parties = known.unwrap_or_else(|| self.parties_of(tables, flow, None, mark));
         let opened = mark.map_or_else(|| millis(now - flow.age), |mark| mark.opened);
         let silent = if ending == Ending::Expired { flow.idle } else { Duration::ZERO };
-        let duration = Duration::from_millis(millis(now).saturating_sub(opened)).saturating_sub(silent);
+        let span = [opened, millis(now - silent).max(opened)];
         let has_passed_on =
             parties.client_name.is_some() && tables.name_of(flow.client.ip()) != parties.client_name.as_ref();
-        let (reason, totals) = (Some(reason(flow.phase, ending, has_passed_on)), Some(Totals::new(duration, counts)));
+        let (reason, totals) = (Some(reason(flow.phase, ending, has_passed_on)), Some(Totals::new(span, counts)));
         self.sinks.put(&Record { reason, totals, ..record_of(Kind::Close, now, flow, &parties) });
         self.store(
             record,

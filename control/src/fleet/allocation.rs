@@ -53,7 +53,7 @@ pub(super) fn allocate<'a>(
         if settings.scheme_unknown {
             continue;
         }
-        let scheme = if settings.access.internal_only { Scheme::Internal } else { Scheme::InternetFacing };
+        let scheme = settings.access.scheme();
         let is_firm = settings.access.internal_only || settings.says_public;
         let mut warn = |reason, message| {
             let uid = Some(service.uid.clone());

@@ -4,7 +4,6 @@
 
 use std::time::Duration;
 
-use http::Method;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
@@ -12,6 +11,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::lease::LeaseClient;
 use crate::cluster::{Api, ApiError};
 use crate::config::Config;
 use crate::config::error::quoted;
@@ -62,13 +62,9 @@ impl Election {
             watch::channel(Standing { holds: was_leading || api.is_none(), ..Standing::default() });
         let mut task = JoinSet::new();
         if let Some(api) = api {
-            let lease = &config.fleet.lease;
             let candidate = Candidate {
-                api: api.clone(),
-                collection: format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", lease.namespace),
-                name: format!("{}-{role}", lease.name),
+                lease: LeaseClient::new(api, &config.fleet.lease, role),
                 identity: config.node_name.clone(),
-                duration: lease.duration,
                 seen: None,
                 written: None,
                 term: 0,
@@ -119,11 +115,8 @@ fn set(flag: &watch::Sender<bool>, value: bool) {
 }
 
 struct Candidate {
-    api: Api,
-    collection: String,
-    name: String,
+    lease: LeaseClient,
     identity: String,
-    duration: Duration,
     /// Another holder's record, and since when it has been seen unchanged.
     seen: Option<(LeaseSpec, Instant)>,
     /// The renewal that this gateway last wrote.
@@ -140,7 +133,8 @@ impl Candidate {
         loop {
             let eligible = *eligibility.borrow_and_update();
             let round = async {
-                let next = self.step(eligible).await.unwrap_or_else(|error| self.failed(&error));
+                let stepped = self.step(eligible).await.inspect(|_| self.lease.worked_at = Instant::now());
+                let next = stepped.unwrap_or_else(|error| self.failed(&error));
                 sleep_until(next).await;
             };
             tokio::select! {
@@ -152,16 +146,14 @@ impl Candidate {
 
     /// Reads the Lease and acts on it. Gives the time of the next step.
     async fn step(&mut self, eligible: bool) -> Result<Instant, ApiError> {
-        let lease = match self.call(Method::GET, None).await {
-            Err(ApiError::Refused { code: 404, .. }) => None,
-            body => Some(serde_json::from_slice::<Lease>(&body?).map_err(ApiError::garbled)?),
-        };
+        let lease = self.lease.read().await?;
         let now = Instant::now();
         let spec = lease.as_ref().and_then(|lease| lease.spec.clone()).unwrap_or_default();
         let holder = spec.holder_identity.clone().filter(|holder| !holder.is_empty());
         let is_ours = holder.as_ref() == Some(&self.identity);
         let mut free_from = now;
-        // The store has been restored from a backup. A watch may not notice, and wait for versions that never come.
+        // If the Lease does not show our last renewal, somebody else has written it or the store was restored from a backup.
+        // A new term makes the pools list afresh, since after a restore their watch may stay silent.
         if self
             .written
             .take()
@@ -171,11 +163,16 @@ impl Candidate {
         }
         if !is_ours {
             self.term += 1;
-            self.note(holder.clone(), None);
+            if lease.is_some() {
+                self.note(holder.clone(), None);
+            } else {
+                self.standing.send_if_modified(|standing| standing.tenure.take().is_some());
+            }
             if holder.is_some() {
                 self.seen.take_if(|(seen, _)| *seen != spec);
-                let duration =
-                    spec.lease_duration_seconds.map_or(self.duration, |s| Duration::from_secs(s.unsigned_abs().into()));
+                let duration = spec
+                    .lease_duration_seconds
+                    .map_or(self.lease.duration, |s| Duration::from_secs(s.unsigned_abs().into()));
                 free_from = self.seen.get_or_insert((spec.clone(), now)).1 + duration;
             }
         }
@@ -192,7 +189,7 @@ impl Candidate {
                 let time = format!("{:.6}", Timestamp::now());
                 let mut claim = json!({
                     "holderIdentity": self.identity,
-                    "leaseDurationSeconds": self.duration.as_secs(),
+                    "leaseDurationSeconds": self.lease.duration.as_secs(),
                     "renewTime": time,
                 });
                 if !is_ours {
@@ -201,33 +198,29 @@ impl Candidate {
                 }
                 self.write(lease.as_ref(), claim).await?;
                 self.written = Some(time);
-                self.note(Some(self.identity.clone()), Some(Tenure { term: self.term, until: now + self.duration }));
-                Ok(now + self.duration / 3)
+                self.note(
+                    Some(self.identity.clone()),
+                    Some(Tenure { term: self.term, until: now + self.lease.duration }),
+                );
+                Ok(now + self.lease.duration / 3)
             }
         }
     }
 
     /// Fails with a conflict if the Lease is no longer as it was read.
     async fn write(&self, read: Option<&Lease>, spec: Value) -> Result<(), ApiError> {
-        let (method, metadata) = match read {
-            Some(lease) => (Method::PATCH, json!({"resourceVersion": lease.metadata.resource_version})),
-            None => (Method::POST, json!({"name": self.name})),
-        };
-        let body = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec});
-        self.call(method, Some(&body)).await.map(drop)
-    }
-
-    async fn call(&self, method: Method, body: Option<&Value>) -> Result<Vec<u8>, ApiError> {
-        let path =
-            if method == Method::POST { self.collection.clone() } else { format!("{}/{}", self.collection, self.name) };
-        let limit = (self.duration / 2).clamp(Duration::from_secs(1), Duration::from_secs(5));
-        self.api.call(method, &path, body, limit).await
+        let metadata = read.map_or(json!({}), |lease| json!({"resourceVersion": lease.metadata.resource_version}));
+        self.lease.write(read.is_some(), json!({"metadata": metadata, "spec": spec})).await
     }
 
     fn note(&self, holder: Option<String>, tenure: Option<Tenure>) {
         let holds = holder.as_ref() == Some(&self.identity);
         if holder != self.standing.borrow().holder {
-            tracing::info!("Lease {} is held by {}", self.name, holder.as_deref().map_or("nobody".into(), quoted));
+            tracing::info!(
+                "Lease {} is held by {}",
+                self.lease.name,
+                holder.as_deref().map_or("nobody".into(), quoted)
+            );
         }
         // Reading may work where writing does not, so only a success to write, or another holder, ends an error.
         let error = self.standing.borrow().error.clone().filter(|_| holder.is_none() && *self.eligible.borrow());
@@ -240,16 +233,15 @@ impl Candidate {
     fn failed(&mut self, error: &ApiError) -> Instant {
         let mut pause = POLL;
         if error.code() != Some(409) {
-            // The holder may have been shut out just as long, and gets a whole duration to come back.
-            self.seen = None;
-            let message = format!("Lease {}: {error}", self.name);
+            self.seen.take_if(|_| self.lease.is_in_outage());
+            let message = format!("Lease {}: {error}", self.lease.name);
             if self.standing.borrow().error.is_none() {
                 tracing::warn!("{message}");
             }
             self.standing.send_modify(|standing| standing.error = Some(message));
         }
         if let ApiError::Refused { retry_after: Some(asked), .. } = error {
-            pause = pause.max(self.duration.min(*asked));
+            pause = pause.max(self.lease.duration.min(*asked));
         }
         Instant::now() + pause
     }

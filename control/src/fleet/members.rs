@@ -7,8 +7,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use causeway_dataplane::SHARES;
-use http::Method;
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -16,12 +14,14 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
+use super::lease::LeaseClient;
 use crate::cluster::{Api, ApiError, NameId};
 use crate::config::LeaseConfig;
 
 const PREFIX: &str = "causeway/gateway-";
 const POLL: Duration = Duration::from_millis(500);
-/// A gateway that needs none of this may lack the right to it.
+/// The pause after a 403 on a gateway that does not replicate and has never read the Lease. It may have no right to
+/// Leases, and need none.
 const POLL_IF_FORBIDDEN: Duration = Duration::from_secs(30);
 /// What two machines' clocks may differ by.
 const SKEW: Duration = Duration::from_secs(30);
@@ -76,8 +76,8 @@ impl Members {
     /// `known` is what the last run read, and stands until the API server answers.
     pub fn spawn(api: &Api, lease: &LeaseConfig, card: Card, known: Roll) -> Self {
         let ((card, own), (sender, roll), mut task) = (watch::channel(card), watch::channel(known), JoinSet::new());
-        let (api, lease, seen) = (api.clone(), lease.clone(), BTreeMap::new());
-        task.spawn(Clerk { api, lease, own, roll: sender, seen, renewed: None }.run());
+        let (lease, seen) = (LeaseClient::new(api, lease, "members"), BTreeMap::new());
+        task.spawn(Clerk { lease, own, roll: sender, seen, renewed: None }.run());
         Self { card, roll, _task: task }
     }
 
@@ -87,8 +87,7 @@ impl Members {
 }
 
 struct Clerk {
-    api: Api,
-    lease: LeaseConfig,
+    lease: LeaseClient,
     own: watch::Receiver<Card>,
     roll: watch::Sender<Roll>,
     /// Each card's renewal, and since when that has been seen.
@@ -101,14 +100,16 @@ impl Clerk {
         loop {
             let pause = match self.step().await {
                 Ok(roll) => {
+                    self.lease.worked_at = Instant::now();
                     self.roll.send_if_modified(|known| std::mem::replace(known, roll) != *known);
                     POLL.min(self.lease.duration / 3)
                 }
                 Err(error) if error.code() == Some(409) => Duration::from_millis(fastrand::u64(..50)),
                 Err(error) => {
-                    // The others may have been shut out just as long.
-                    self.seen.values_mut().for_each(|(_, since)| *since = Instant::now());
-                    let message = Some(format!("Lease {}-members: {error}", self.lease.name));
+                    if self.lease.is_in_outage() {
+                        self.seen.values_mut().for_each(|(_, since)| *since = Instant::now());
+                    }
+                    let message = Some(format!("Lease {}: {error}", self.lease.name));
                     self.roll.send_if_modified(|known| std::mem::replace(&mut known.error, message) != known.error);
                     let is_idle = error.code() == Some(403) && self.own.borrow().replication.is_none();
                     if is_idle && !self.roll.borrow().is_read { POLL_IF_FORBIDDEN } else { POLL }
@@ -122,10 +123,7 @@ impl Clerk {
     }
 
     async fn step(&mut self) -> Result<Roll, ApiError> {
-        let lease = match self.call(Method::GET, None).await {
-            Err(ApiError::Refused { code: 404, .. }) => None,
-            body => Some(serde_json::from_slice::<Lease>(&body?).map_err(ApiError::garbled)?.metadata),
-        };
+        let lease = self.lease.read().await?.map(|lease| lease.metadata);
         let (mut card, now) = (self.own.borrow_and_update().clone(), Timestamp::now().as_millisecond());
         let annotations =
             lease.iter().flat_map(|it| it.annotations.iter().flatten()).filter(|(key, _)| key.starts_with(PREFIX));
@@ -151,12 +149,11 @@ impl Clerk {
             changes[&key] = json!(Written { card: card.clone(), renewed: now }).to_string().into();
             // Only a claim to a share needs the Lease to be as it was read.
             let is_claim = stored.and_then(|it| it.share) != card.share;
-            let mut metadata = json!({"name": format!("{}-members", self.lease.name), "annotations": changes});
+            let mut metadata = json!({"annotations": changes});
             if let Some(version) = lease.as_ref().and_then(|it| it.resource_version.clone()).filter(|_| is_claim) {
                 metadata["resourceVersion"] = version.into();
             }
-            let body = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata});
-            self.call(if lease.is_some() { Method::PATCH } else { Method::POST }, Some(&body)).await?;
+            self.lease.write(lease.is_some(), json!({"metadata": metadata})).await?;
             self.renewed = Some(Instant::now());
         }
 
@@ -167,12 +164,5 @@ impl Clerk {
             Card { fit: it.card.fit && is_alive, ..it.card }
         });
         Ok(Roll { others: others.collect(), share: card.share, is_read: true, error: None })
-    }
-
-    async fn call(&self, method: Method, body: Option<&Value>) -> Result<Vec<u8>, ApiError> {
-        let LeaseConfig { namespace, name, duration } = &self.lease;
-        let one = if method == Method::POST { String::new() } else { format!("/{name}-members") };
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases{one}");
-        self.api.call(method, &path, body, (*duration / 2).clamp(Duration::from_secs(1), Duration::from_secs(5))).await
     }
 }

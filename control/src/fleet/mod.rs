@@ -6,6 +6,7 @@
 mod allocation;
 pub mod announce;
 mod election;
+mod lease;
 mod members;
 mod pools;
 mod probes;

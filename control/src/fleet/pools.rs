@@ -50,6 +50,7 @@ impl Pools {
             standing: election.standing.clone(),
             reserved,
             warned: AHashSet::new(),
+            failed: AHashMap::new(),
         };
         let mut task = JoinSet::new();
         task.spawn(async move {
@@ -104,7 +105,7 @@ impl View {
                     }
                 }
             }
-            Update::Put(Object::Service(seen)) => self.put(seen),
+            Update::Put(Object::Service(seen), _) => self.put(seen),
             Update::Deleted(_, name) => drop(self.services.remove(&name)),
             _ => {}
         }
@@ -119,6 +120,8 @@ struct Allocator {
     reserved: watch::Receiver<Option<BTreeSet<IpAddr>>>,
     /// The warnings that stand, as logged.
     warned: AHashSet<String>,
+    /// When each Service's write last failed with no clear answer. That ends a pass, so those come last, and take turns.
+    failed: AHashMap<Arc<ServiceName>, Instant>,
 }
 
 /// How a pass over the Services ended.
@@ -175,6 +178,8 @@ impl Allocator {
         let Some(reserved) = self.reserved.borrow().clone() else { return Pass::StartOver(Instant::now()) };
         let mut allocation = allocate(&self.fleet, view.services.values(), &reserved);
         let mut outcome = Pass::Done;
+        allocation.writes.sort_by_key(|(service, _)| self.failed.get(&service.name).copied());
+        self.failed.retain(|name, _| view.services.contains_key(name));
         for (service, addresses) in allocation.writes {
             let now = Instant::now();
             let tenure = self.standing.borrow().tenure.filter(|tenure| tenure.term == term);
@@ -188,20 +193,17 @@ impl Allocator {
                 Ok(written) => view.put(Arc::new(written)),
                 // It has changed or gone, and the watch will say how.
                 Err(ApiError::Refused { code: 404 | 409, .. }) => {}
-                Err(error @ ApiError::Refused { code: 400..500, .. }) => {
-                    let (uid, message) = (Some(service.uid.clone()), format!("its address cannot be written: {error}"));
-                    allocation.warnings.push(Warning {
-                        service: service.name.clone(),
-                        uid,
-                        reason: "StatusRefused",
-                        message,
-                    });
-                    outcome = Pass::Again(now + RETRY);
-                }
-                // It may yet take effect, until its time is up.
                 Err(error) => {
-                    tracing::warn!("writing the address of Service {}: {error}", service.name);
-                    return Pass::StartOver(now + limit);
+                    let (uid, message) = (Some(service.uid.clone()), format!("its address cannot be written: {error}"));
+                    let (service, reason) = (service.name.clone(), "StatusRefused");
+                    allocation.warnings.push(Warning { service: service.clone(), uid, reason, message });
+                    outcome = Pass::Again(now + RETRY);
+                    if !matches!(error.code(), Some(400..500)) {
+                        // The server may still apply this write until its time limit, so we wait that long and list afresh.
+                        self.failed.insert(service, now);
+                        outcome = Pass::StartOver(now + limit);
+                        break;
+                    }
                 }
             }
         }

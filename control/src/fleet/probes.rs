@@ -22,14 +22,23 @@ use crate::plan::{Probe, ProbeKind};
 pub struct Prober {
     config: ProbeConfig,
     verdicts: mpsc::Sender<(Probe, Option<String>)>,
-    slots: Arc<Semaphore>,
+    slots: Arc<Slots>,
     running: AHashMap<Probe, AbortHandle>,
     tasks: JoinSet<()>,
 }
 
+/// A probe that timed out last time needs one of each, so silent backends leave half of the slots to the others.
+struct Slots {
+    all: Semaphore,
+    silent: Semaphore,
+}
+
 impl Prober {
     pub fn new(config: ProbeConfig, verdicts: mpsc::Sender<(Probe, Option<String>)>) -> Self {
-        let slots = Arc::new(Semaphore::new(config.concurrency));
+        let slots = Arc::new(Slots {
+            all: Semaphore::new(config.concurrency),
+            silent: Semaphore::new(config.concurrency.div_ceil(2)),
+        });
         Self { config, verdicts, slots, running: AHashMap::new(), tasks: JoinSet::new() }
     }
 
@@ -71,23 +80,19 @@ impl Streak {
     }
 }
 
-async fn run(
-    probe: Probe,
-    config: ProbeConfig,
-    slots: Arc<Semaphore>,
-    verdicts: mpsc::Sender<(Probe, Option<String>)>,
-) {
+async fn run(probe: Probe, config: ProbeConfig, slots: Arc<Slots>, verdicts: mpsc::Sender<(Probe, Option<String>)>) {
     // A random phase spreads many probes over the interval.
     let mut ticks = interval_at(Instant::now() + config.interval.mul_f64(fastrand::f64()), config.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut streak, mut told) = (Streak::default(), None);
+    let (mut streak, mut told, mut is_silent) = (Streak::default(), None, false);
     loop {
         ticks.tick().await;
         let result = {
-            let _slot = slots.acquire().await;
-            timeout(config.timeout, ask(&probe))
-                .await
-                .unwrap_or_else(|_| Err(io::Error::other(format!("no answer within {:?}", config.timeout))))
+            let _silent_slot = if is_silent { Some(slots.silent.acquire().await) } else { None };
+            let _slot = slots.all.acquire().await;
+            let answer = timeout(config.timeout, ask(&probe)).await;
+            is_silent = answer.is_err();
+            answer.unwrap_or_else(|_| Err(io::Error::other(format!("no answer within {:?}", config.timeout))))
         };
         // The gateway's own shortage says nothing about the backend.
         let errno = result.as_ref().err().and_then(io::Error::raw_os_error);

@@ -128,6 +128,7 @@ impl Gateway {
     async fn stop(mut self) {
         sd_notify::notify(&[NotifyState::Stopping]).ok();
         self.mend_state_dir();
+        self.host.follow_blocks(&mut self.datapath);
         self.catalogue.stop(self.host.policy()).await;
         self.fleet.stop().await;
         self.servers.stop().await;
@@ -313,6 +314,7 @@ impl Gateway {
         }
         self.host.check_firewall(&mut self.datapath);
         self.host.follow_devices(&mut self.datapath);
+        self.host.follow_blocks(&mut self.datapath);
         if is_new_second {
             self.datapath.check();
             self.fleet.check(&self.host);
@@ -334,7 +336,7 @@ impl Gateway {
             }
             damaged = self.state.take_damaged();
             damaged.iter().for_each(|document| note(&self.state.path().join(document.name())));
-            self.datapath.put_flows_back(&self.state)?.iter().for_each(|path| note(path));
+            self.datapath.put_flows_back(&self.state, || self.fleet.peers.pause())?.iter().for_each(|path| note(path));
             Ok(())
         };
         self.notices.set(Topic::StateDir, mend().err());

@@ -63,7 +63,7 @@ pub fn cleanup(config: &Config) -> Result<(), GatewayError> {
     let state = StateDir::open(&config.state_dir)?;
     let _alone = NamespaceLock::take()?;
     let kernel = Kernel::open()?;
-    state.stored_flows().iter().for_each(|flows| datapath::move_out(flows, &config.conntrack.timeouts));
+    state.stored_flows().iter().for_each(|flows| datapath::move_out(flows, &config.conntrack.timeouts, &kernel));
     kernel.cleanup(state.path()).and(kernel.reopen_frontends())?;
     if config.data_dir.exists() {
         StateDir::open_lasting(&config.data_dir)?.clear(&[])?;
@@ -79,7 +79,8 @@ pub fn close_last_frontends(path: &Path) -> Result<(), GatewayError> {
     }
     let dir = StateDir::open_lasting(path)?;
     let Some(stored) = dir.read(Document::Frontends)? else { return Ok(()) };
-    let frontends =
+    let mut frontends: kernel::Frontends =
         serde_json::from_slice(&stored).map_err(|error| dir.reject(Document::Frontends, error.to_string()))?;
+    frontends.confined.blocked = roster::Roster::stored_blocks(&dir);
     Ok(kernel.close_frontends(&frontends)?)
 }

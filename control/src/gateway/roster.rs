@@ -27,6 +27,8 @@ const LAST_WRITABLE: u64 = 253_402_300_799_000;
 pub(super) enum RosterError {
     #[error("{0} is named by the config; remove it from `clients` there")]
     Configured(IpNet),
+    #[error("{0} has its name as part of {1}; remove that, or give {0} another")]
+    NamedWithin(IpNet, IpNet),
     #[error("{0} is not blocked; `dpctl blocks` lists what is")]
     NotBlocked(IpNet),
     #[error("{0} stays blocked, as part of {1}; unblock that")]
@@ -65,6 +67,12 @@ fn given(entry: &Entry) -> Option<Arc<str>> {
     if let Fact::Named(name) = &entry.fact { name.as_deref().map(Arc::from) } else { None }
 }
 
+/// The end of the entry's block, if it is one that holds now.
+fn block_in_force(entry: &Entry, now: u64) -> Option<Option<u64>> {
+    let Fact::Blocked(end) = entry.fact else { return None };
+    end.is_none_or(|end| now < end).then_some(end)
+}
+
 impl Roster {
     /// What the last run had in force. Call `set_config` once there is a datapath.
     pub fn read(config: &Config, state: &Arc<StateDir>, data: impl FnOnce() -> DataDir, notices: &Notices) -> Self {
@@ -100,6 +108,13 @@ impl Roster {
         self.feed.lock().get(Subject::Name(prefix)).and_then(given)
     }
 
+    /// The blocks that a data directory holds, and that have not run out.
+    pub fn stored_blocks(data: &StateDir) -> Vec<IpNet> {
+        let stored = data.inspect(Document::Blocks).ok().flatten().unwrap_or_default();
+        let entries: Vec<Entry> = serde_json::from_slice(&stored).unwrap_or_default();
+        entries.iter().filter(|it| block_in_force(it, now()).is_some()).map(|it| it.prefix).collect()
+    }
+
     pub fn blocked(&self) -> Vec<IpNet> {
         self.blocks.keys().copied().collect()
     }
@@ -126,7 +141,7 @@ impl Roster {
         };
         prefixes
             .iter()
-            .try_for_each(|&prefix| self.check(prefix, &fact, datapath.builder().names().len() + prefixes.len()))?;
+            .try_for_each(|&prefix| self.check(prefix, &fact, datapath.builder().names(), prefixes.len()))?;
         // It is later than all that is known here, whatever the clock of whoever said that.
         let entry = |&prefix: &IpNet| {
             let entry = Entry { at: now(), prefix, fact: fact.clone() };
@@ -147,12 +162,20 @@ impl Roster {
         self.notices.lines(|it| it == topic).pop().map_or(Ok(()), |why| Err(RosterError::NotStored(why)))
     }
 
-    fn check(&self, prefix: IpNet, fact: &Fact, names: usize) -> Result<(), RosterError> {
+    fn check(&self, prefix: IpNet, fact: &Fact, names: &Names, added: usize) -> Result<(), RosterError> {
         match fact {
             Fact::Named(None) if self.configured.contains_key(&prefix) && self.given(prefix).is_none() => {
                 Err(RosterError::Configured(prefix))
             }
-            Fact::Named(Some(_)) if names > MOST_NAMES + self.configured.len() && self.given(prefix).is_none() => {
+            Fact::Named(None) => {
+                match std::iter::successors(Some(prefix), IpNet::supernet).find(|it| names.contains_key(it)) {
+                    Some(wider) if wider != prefix => Err(RosterError::NamedWithin(prefix, wider)),
+                    _ => Ok(()),
+                }
+            }
+            Fact::Named(Some(_))
+                if names.len() + added > MOST_NAMES + self.configured.len() && self.given(prefix).is_none() =>
+            {
                 Err(RosterError::TooMany(MOST_NAMES, "named addresses"))
             }
             Fact::Blocked(_) if self.blocks.len() >= MOST_BLOCKS && !self.blocks.contains_key(&prefix) => {
@@ -196,9 +219,10 @@ impl Roster {
     /// Gives the blocks that were in force before.
     fn settle_blocks(&mut self) -> BTreeMap<IpNet, Option<u64>> {
         let (feed, now) = (self.feed.lock(), now());
-        let blocks =
-            feed.all().filter_map(|it| if let Fact::Blocked(end) = it.fact { Some((it.prefix, end)) } else { None });
-        std::mem::replace(&mut self.blocks, blocks.filter(|(_, end)| end.is_none_or(|end| now < end)).collect())
+        std::mem::replace(
+            &mut self.blocks,
+            feed.all().filter_map(|it| Some((it.prefix, block_in_force(it, now)?))).collect(),
+        )
     }
 
     /// The disk is waited for last.
@@ -227,9 +251,12 @@ impl Roster {
         let entries = self.entries(false);
         let blocks = Some(&entries).filter(|it| !it.is_empty());
         let in_state = write(&self.state, Document::Blocks, blocks);
-        let in_data = data.and_then(|dir| write(&dir, Document::Blocks, blocks).map(|()| dir));
         meanwhile();
-        let in_data = in_data.and_then(|dir| blocks.map_or(Ok(()), |_| dir.sync(Document::Blocks)));
+        let encoded = blocks.map(|it| serde_json::to_vec(it).expect("plain data always encodes"));
+        let in_data = data.and_then(|dir| match encoded {
+            Some(encoded) => dir.write_synced(Document::Blocks, &encoded),
+            None => dir.delete(Document::Blocks),
+        });
         // A data directory that cannot be used has no blocks to remove.
         self.notices.set(Topic::Blocks, in_state.and(in_data.or_else(|it| blocks.map_or(Ok(()), |_| Err(it)))).err());
     }

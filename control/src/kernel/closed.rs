@@ -7,7 +7,7 @@
 //! prerouting, input:   iif != lo  daddr . l4proto . dport @ports | fib daddr type local  l4proto . dport @node-ports
 //! ```
 //!
-//! `prerouting` comes before another proxy's DNAT, and `input` sees datagrams whole.
+//! `prerouting` comes before another proxy's DNAT, and `input` sees datagrams whole. `confinement` adds the pods.
 
 use std::net::IpAddr;
 
@@ -16,12 +16,12 @@ use causeway_dataplane::spec::{FrontendKind, PolicySpec, Protocol, ServiceSpec};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::Kernel;
 use super::error::{Context, Refusal, Result};
-use super::netlink::Request;
-use super::nftables::{Field, Rule, Table};
+use super::netlink::{Request, octets};
+use super::nftables::{End, Field, Rule, Table};
+use super::{Confinement, Kernel};
 
-const TABLE: Table<'_> = Table::inet("causeway-closed");
+pub(super) const TABLE: Table<'_> = Table::inet("causeway-closed");
 const INBOUND: [(&str, i32); 2] = [("prerouting", libc::NF_INET_PRE_ROUTING), ("input", libc::NF_INET_LOCAL_IN)];
 const OUTBOUND: (&str, i32) = ("output", libc::NF_INET_LOCAL_OUT);
 
@@ -32,11 +32,17 @@ pub struct Frontends {
     ranges: Vec<IpNet>,
     /// With the unspecified address, on every address of the host.
     ports: Vec<(IpAddr, Protocol, u16)>,
+    #[serde(default)]
+    pub confined: Confinement,
 }
 
 impl Frontends {
     pub fn new<'a>(policy: &PolicySpec, services: impl Iterator<Item = &'a ServiceSpec>) -> Self {
-        let mut all = Self { ranges: policy.closed_ranges().collect(), ports: Vec::new() };
+        let mut all = Self {
+            ranges: policy.closed_ranges().collect(),
+            ports: Vec::new(),
+            confined: Confinement::new(policy, &[]),
+        };
         for (port, frontend) in services.flat_map(ServiceSpec::frontends) {
             let (address, on) = (frontend.address.ip(), |address| (address, port.protocol, frontend.address.port()));
             match (frontend.kind == FrontendKind::NodePort, frontend.exclusive) {
@@ -54,8 +60,7 @@ impl Frontends {
 
     /// One family's sets and rules, and then the sets' keys.
     fn requests(&self, ipv6: bool) -> [Vec<Request>; 2] {
-        let (family, field, offset, len) =
-            if ipv6 { (libc::NFPROTO_IPV6, Field::Ipv6, 24, 16) } else { (libc::NFPROTO_IPV4, Field::Ipv4, 16, 4) };
+        let field = Field::address(ipv6);
         let names = ["addresses", "ports", "node-ports"].map(|name| format!("{name}{}", if ipv6 { 6 } else { 4 }));
         let [addresses, ports, node_ports] = &names;
         let mut table = vec![
@@ -67,11 +72,10 @@ impl Frontends {
         let (hosts, ranges): (Vec<IpNet>, Vec<IpNet>) =
             ranges.partition(|range| range.prefix_len() == range.max_prefix_len());
 
-        let of_family = Rule::default().meta(libc::NFT_META_NFPROTO).is(&[family as u8]);
-        let destination = |rule: &Rule| rule.clone().payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, len);
+        let of_family = Rule::default().of_family(ipv6);
+        let destination = |rule: &Rule| rule.clone().address(End::Destination, ipv6);
         let port = |rule: Rule| rule.meta(libc::NFT_META_L4PROTO).payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2);
-        let in_range =
-            |range: &IpNet| destination(&of_family).mask(&octets(range.netmask())).is(&octets(range.network()));
+        let in_range = |&range: &IpNet| Rule::default().within(End::Destination, range);
         let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
         for (chain, _) in [INBOUND[0], OUTBOUND] {
             let rules = ranges.iter().map(in_range).chain([destination(&of_family).look_up(addresses, 0)]);
@@ -103,13 +107,6 @@ impl Frontends {
     }
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
-    }
-}
-
 impl Kernel {
     /// Drops what goes to the frontends, until `reopen_frontends`.
     pub fn close_frontends(&self, frontends: &Frontends) -> Result<()> {
@@ -117,10 +114,12 @@ impl Kernel {
             let (mut nftables, mut table) = (self.nftables.lock(), TABLE.renew());
             table.extend(INBOUND.into_iter().chain([OUTBOUND]).map(|(name, hook)| TABLE.chain(name, hook)));
             nftables.commit(table)?;
-            for [rules, keys] in [false, true].map(|ipv6| frontends.requests(ipv6)) {
-                nftables.commit(rules)?;
-                // A transaction must fit the socket's buffer.
-                keys.into_iter().try_for_each(|keys| nftables.commit(vec![keys]))?;
+            let pods = [frontends.confined.rules(TABLE, &Rule::default()), frontends.confined.keys(TABLE)];
+            for [rules, keys] in [frontends.requests(false), frontends.requests(true), pods] {
+                if !rules.is_empty() {
+                    nftables.commit(rules)?;
+                }
+                nftables.commit_each(keys)?;
             }
             Ok(())
         };

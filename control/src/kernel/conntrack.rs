@@ -1,6 +1,6 @@
 //! Reads and writes the kernel's own connections. The attributes are `linux/netfilter/nfnetlink_conntrack.h`'s.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use causeway_dataplane::spec::Protocol;
 use causeway_dataplane::{Connection, Remains};
@@ -8,7 +8,7 @@ use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::error::{Context, Refusal, Result, tolerate};
-use super::netlink::{NETFILTER_HEADER_LEN, Netlink, Request, address, attribute, big_endian, nest, put};
+use super::netlink::{NETFILTER_HEADER_LEN, Netlink, Request, address, attribute, big_endian, nest, octets, put};
 use super::sysctl;
 
 const NEW: i32 = 0;
@@ -102,13 +102,6 @@ impl Conntrack {
 fn request(kind: i32, flags: u16, about: Option<&Connection>, attributes: &[Vec<u8>]) -> Request {
     let family = about.map_or(libc::AF_UNSPEC, |it| if it.client.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 });
     Request::netfilter(libc::NFNL_SUBSYS_CTNETLINK, kind, flags, family, 0, &attributes.concat())
-}
-
-fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
-    }
 }
 
 fn tuple(kind: u16, protocol: Protocol, from: SocketAddr, to: SocketAddr) -> Vec<u8> {

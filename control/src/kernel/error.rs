@@ -105,3 +105,8 @@ pub(super) fn tolerate(outcome: Result<(), Refusal>, errnos: &[i32]) -> Result<(
         other => other,
     }
 }
+
+/// Takes every step, whichever fail, and gives the first failure.
+pub(super) fn attempt_all(steps: impl Iterator<Item = Result<()>>) -> Result<()> {
+    steps.collect::<Vec<_>>().into_iter().collect()
+}

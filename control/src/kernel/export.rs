@@ -14,13 +14,12 @@ use netlink_packet_route::AddressFamily;
 use netlink_packet_route::address::{AddressAttribute, AddressMessage, AddressScope, CacheInfo};
 use netlink_packet_route::link::{InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo};
 
-use super::error::{Context, KernelError, Result, tolerate};
+use super::error::{Context, KernelError, Result, attempt_all};
 use super::links::{Link, link_message};
 use super::netlink::Request;
 use super::own_routes::OwnRoute;
 use super::{Kernel, sysctl};
 
-pub(super) const LINK_PREFIX: &str = "causeway-bgp";
 /// The routes lead into the first. The second gives it a carrier.
 const ENDS: [&str; 2] = ["causeway-bgp", "causeway-bgp-p"];
 pub(super) const TIMER_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 202, 5, 2);
@@ -81,10 +80,9 @@ impl Kernel {
         let present: BTreeSet<_> =
             self.routes(table)?.iter().filter_map(|route| OwnRoute::recognise(route, table, link)).collect();
         // Adding first means that an address which changes its scheme is never missing in between.
-        for route in wanted.iter().filter(|it| it.destination.addr().is_ipv6() || !present.contains(it)) {
-            self.add_expiring_route(route, lifetime)?;
-        }
-        present.difference(&wanted).try_for_each(|route| self.remove_route(route))
+        let due = wanted.iter().filter(|it| it.destination.addr().is_ipv6() || !present.contains(it));
+        let additions = due.map(|route| self.add_expiring_route(route, lifetime));
+        attempt_all(additions.chain(present.difference(&wanted).map(|route| self.remove_route(route))))
     }
 
     /// Withdraws every exported route, in whichever table, by deleting their link.
@@ -93,8 +91,7 @@ impl Kernel {
         if sysctl::read(SWEEP.0).is_ok_and(|it| it == SWEEP.2) {
             sysctl::write(SWEEP.0, SWEEP.1).ok();
         }
-        let request = Request::new(libc::RTM_DELLINK, 0, &link_message(link.spec.index, Vec::new()));
-        tolerate(self.route.change(request), &[libc::ENODEV]).context(|| format!("delete {}", ENDS[0]))
+        self.remove_link(&link.spec)
     }
 
     fn create_export_link(&self, table: u32) -> Result<Link> {

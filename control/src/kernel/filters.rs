@@ -123,7 +123,8 @@ impl Kernel {
         let qdisc = self.hook_qdiscs()?.into_iter().find(|(other, _)| *other == index).map(|(_, kind)| kind);
         let (is_new, one_sided) = (qdisc.is_none(), qdisc.filter(|kind| kind != CLSACT));
         let change = |(side, program): (&Filters, Option<super::Program<'_>>)| match program {
-            // The error below has the link tried again at each event, and a change would be one.
+            // On an `ingress` qdisc this function fails below, and is called again at every tc event. Replacing a filter that
+            // is already right would cause such an event, and so a loop.
             Some((_, id)) if one_sided.is_some() && side.leader() == Some(id) => [None, None],
             // The filter that was added last runs first.
             Some((program, _)) => {

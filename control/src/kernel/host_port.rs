@@ -25,10 +25,8 @@ use super::error::{Context, KernelError, Refusal, Result, tolerate};
 use super::ethtool::Channels;
 use super::links::{Link, link_message};
 use super::netlink::Request;
-use super::{Kernel, sysctl};
+use super::{KERNEL_END, Kernel, WORKER_END, sysctl};
 
-pub const KERNEL_END: &str = "causeway0";
-pub const WORKER_END: &str = "causeway1";
 /// Both the source and the destination of a frame that the kernel routes into the host port.
 ///
 /// The MACs are given at creation because udev replaces random ones a moment later.
@@ -48,11 +46,6 @@ const QUEUE_RELEASE_ATTEMPTS: u32 = 200;
 pub struct HostPort {
     pub kernel_end: u32,
     pub worker_end: u32,
-}
-
-/// Whether `dpd` made the link of this name, which no pattern in `interfaces` should then match.
-pub fn is_own_link(name: &str) -> bool {
-    name == KERNEL_END || name == WORKER_END || name.starts_with(super::export::LINK_PREFIX)
 }
 
 pub(super) fn is_host_port(link: &Link) -> bool {

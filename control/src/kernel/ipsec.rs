@@ -17,7 +17,7 @@ const XFRMA_IF_ID: u16 = 31;
 const XFRM_POLICY_IN: u8 = 0;
 const XFRM_POLICY_OUT: u8 = 1;
 const XFRM_POLICY_FWD: u8 = 2;
-/// The same as a policy's action and as a default.
+/// `XFRM_POLICY_BLOCK` in a policy, and `XFRM_USERPOLICY_BLOCK` in the defaults.
 const BLOCK: u8 = 1;
 
 /// The size of `struct xfrm_userpolicy_info`, and the offsets of its fields. The destination's come before the source's.

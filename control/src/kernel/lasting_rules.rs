@@ -8,19 +8,22 @@
 //! output:      tcp flags & (rst | ack) == rst  tcp sport SNAT-PORTS  oif != @hooked  drop
 //! prerouting:  iif causeway0  ether saddr ORDER-TO-ROUTE  notrack
 //! ```
+//!
+//! The rules of `confinement` keep the clients of such a link from the pods.
 
 use std::ops::RangeInclusive;
 
 use causeway_dataplane::layout::{LABEL_MARKER, ORDER_ROUTE};
 
-use super::Kernel;
-use super::error::{Context, Result, tolerate};
+use super::error::{Context, Refusal, Result, tolerate};
 use super::netlink::Request;
-use super::nftables::{Field, Rule, Table};
+use super::nftables::{Rule, Table};
+use super::{Confinement, Kernel};
 
-const TABLE: Table<'_> = Table::inet("causeway");
+pub(super) const TABLE: Table<'_> = Table::inet("causeway");
 const CHAIN: &str = "output";
-const SET: &str = "hooked";
+const HOOKED: &str = "hooked";
+const SETTLED: &str = "settled";
 const TCP_FLAGS: i32 = 13;
 const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
@@ -31,25 +34,30 @@ pub struct LastingRules {
     pub snat_ports: RangeInclusive<u16>,
     /// The links that have our programs.
     pub hooked: Vec<u32>,
+    /// Those, and the links that are to have none.
+    pub settled: Vec<u32>,
+    pub confined: Confinement,
     /// The kernel's end of the host port, if any flow may be routed from there.
     pub routed_from: Option<u32>,
 }
 
-fn table(LastingRules { snat_ports: ports, hooked: links, routed_from }: &LastingRules) -> Vec<Request> {
+fn link_sets(rules: &LastingRules) -> Vec<Request> {
+    let settled = (!rules.confined.is_empty()).then(|| TABLE.link_set(SETTLED, &rules.settled));
+    TABLE.link_set(HOOKED, &rules.hooked).into_iter().chain(settled.into_iter().flatten()).collect()
+}
+
+fn chains(LastingRules { snat_ports: ports, routed_from, confined, .. }: &LastingRules) -> Vec<Request> {
     let transport = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
     let tcp = Rule::default().meta(libc::NFT_META_L4PROTO).is(&[libc::IPPROTO_TCP as u8]);
     let reset = tcp.payload(transport, TCP_FLAGS, 1).mask(&[RST | ACK]).is(&[RST]).payload(transport, 0, 2);
     let ours = reset
         .compare(libc::NFT_CMP_GTE, &ports.start().to_be_bytes())
         .compare(libc::NFT_CMP_LTE, &ports.end().to_be_bytes());
-    let rule = ours.meta(libc::NFT_META_OIF).look_up(SET, libc::NFT_LOOKUP_F_INV);
-    let mut requests = TABLE.renew();
-    requests.extend([
-        TABLE.chain(CHAIN, libc::NF_INET_LOCAL_OUT),
-        TABLE.set(SET, &[Field::Link]),
-        TABLE.rule(CHAIN, rule.discard()),
-    ]);
-    requests.extend(TABLE.keys(SET, &Vec::from_iter(links.iter().map(|link| link.to_ne_bytes().to_vec()))));
+    let rule = ours.meta(libc::NFT_META_OIF).look_up(HOOKED, libc::NFT_LOOKUP_F_INV);
+    let mut requests = vec![TABLE.chain(CHAIN, libc::NF_INET_LOCAL_OUT), TABLE.rule(CHAIN, rule.discard())];
+    requests.extend(
+        confined.rules(TABLE, &Rule::default().meta(libc::NFT_META_IIF).look_up(SETTLED, libc::NFT_LOOKUP_F_INV)),
+    );
     if let Some(host_port) = routed_from {
         let order = Rule::default().meta(libc::NFT_META_IIF).is(&host_port.to_ne_bytes());
         let rule = order.payload(libc::NFT_PAYLOAD_LL_HEADER, SOURCE_MAC, 2).is(&[LABEL_MARKER, ORDER_ROUTE]).untrack();
@@ -62,11 +70,22 @@ impl Kernel {
     /// Writes the table, unless it is as wanted.
     pub fn set_lasting_rules(&self, wanted: LastingRules) -> Result<()> {
         let (mut given, mut nftables) = (self.lasting.lock(), self.nftables.lock());
-        if given.as_ref() != Some(&wanted) || !nftables.has_rules(TABLE).unwrap_or(false) {
-            tolerate(nftables.commit(table(&wanted)), &[libc::EPROTONOSUPPORT])
-                .context(|| "write the nftables table `inet causeway`")?;
-            *given = Some(wanted);
-        }
+        let old = given.take().filter(|_| nftables.has_rules(TABLE).unwrap_or(false));
+        let is_ruled_alike = |old: &LastingRules| {
+            (&old.snat_ports, old.routed_from, &old.confined)
+                == (&wanted.snat_ports, wanted.routed_from, &wanted.confined)
+        };
+        let written: Result<(), Refusal> = match old {
+            Some(old) if old == wanted => Ok(()),
+            Some(old) if is_ruled_alike(&old) => nftables.commit(link_sets(&wanted)),
+            _ => {
+                let start = if old.is_some() { TABLE.remove_rules() } else { TABLE.renew() };
+                let table = [start, link_sets(&wanted), chains(&wanted)].into_iter().flatten().collect();
+                nftables.commit(table).and_then(|()| nftables.commit_each(wanted.confined.keys(TABLE)))
+            }
+        };
+        tolerate(written, &[libc::EPROTONOSUPPORT]).context(|| "write the nftables table `inet causeway`")?;
+        *given = Some(wanted);
         Ok(())
     }
 

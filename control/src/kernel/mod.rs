@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `links`, `routes`, `rules`, `neighbours`, `ipsec`: the network | `hooks`, `filters`, `own_programs`: our XDP and tc programs |
 //! | `monitor`, `mirror`: when any of it changes, and a copy of the routes | `host_port`, `own_routes`: the veth pair and what is routed into it |
-//! | `sockets`: the host's own ports | `reserved_ports`, `lasting_rules`: what the kernel is to leave to us |
+//! | `sockets`: the host's own ports | `reserved_ports`, `lasting_rules`, `confinement`: what the kernel is to leave to us |
 //! | `requirements`: what would stop us | `export`: the routes that BIRD announces |
 //! | `xdp_choice`: which links are to have XDP | `closed`: the last frontends, from the boot until a start |
 //! | `firewall`: whether netfilter could refuse a flow | `firewall`: the rules by which it is asked |
@@ -15,6 +15,7 @@
 //! `pci` reads `/sys`, which shows the network namespace of whoever mounted it. Links are named by their interface index.
 
 mod closed;
+mod confinement;
 mod conntrack;
 mod error;
 mod ethtool;
@@ -54,12 +55,14 @@ use causeway_runtime::features;
 use netlink_sys::protocols::{NETLINK_ROUTE, NETLINK_SOCK_DIAG, NETLINK_XFRM};
 use parking_lot::Mutex;
 
+pub use crate::config::own_links::{KERNEL_END, WORKER_END, is_own_link};
 pub use closed::Frontends;
+pub use confinement::Confinement;
 pub use conntrack::Conntrack;
 pub use error::{KernelError, Refusal};
 pub use firewall::{Explainer, Legacy, Questions, Survey, open_reports};
 pub use hooks::{Program, Programs};
-pub use host_port::{HostPort, KERNEL_END, KERNEL_END_MAC, MAX_QUEUES, WORKER_END, WORKER_END_MAC, is_own_link};
+pub use host_port::{HostPort, KERNEL_END_MAC, MAX_QUEUES, WORKER_END_MAC};
 pub use lasting_rules::LastingRules;
 pub use links::{AttachedXdp, LinkDetails};
 pub use mirror::{Mirror, News};
@@ -138,7 +141,7 @@ impl Kernel {
         Ok(kernel)
     }
 
-    /// Attaches classic filters, as on a kernel without tcx.
+    /// Attaches classic filters, so that tests can reach what a kernel without tcx needs.
     pub fn without_tcx(self) -> Self {
         Self { has_tcx: false, ..self }
     }

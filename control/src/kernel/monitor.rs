@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::Socket;
@@ -40,6 +41,8 @@ const ROUTE_GROUPS: [u32; 12] = [
 /// The most datagrams read in one go, so that a storm of changes cannot hold up the control thread. It is about what the
 /// queue holds: with fewer, the links of a burst of pods would be served while their routes still waited.
 const DRAIN_LIMIT: usize = 1 << 16;
+/// The rest after the routes could not be read.
+const RETRY: Duration = Duration::from_millis(250);
 const DATAGRAM_CAPACITY: usize = 32 * 1024;
 /// Room for some 70,000 events, which costs memory only while they wait.
 const QUEUE_BYTES: usize = 32 << 20;
@@ -109,12 +112,16 @@ impl Monitor {
         &mut self.mirror
     }
 
+    pub fn has_doubts(&self) -> bool {
+        self.mirror.has_doubts()
+    }
+
     /// Waits for a change, and returns it with all that are queued behind it. Cancelling it loses none.
     pub async fn changed(&mut self) -> Changes {
         while self.unreported == Changes::default() {
             let is_rereading = self.rereading.is_some();
             tokio::select! {
-                // A new policy is bypassed until it has been heard of.
+                // IPsec events are read first, because our traffic ignores a new policy until it has been read.
                 biased;
                 () = readable(self.xfrm.as_ref()) => {
                     let is_of_policy = |message: &NetlinkBuffer<&[u8]>| message.message_type() != XFRM_MSG_EXPIRE;
@@ -123,7 +130,7 @@ impl Monitor {
                 () = readable(self.nftables.as_ref()) => self.unreported.firewall |= has_heard(self.nftables.as_ref(), |_| true),
                 Some(read) = async { Some(self.rereading.as_mut()?.await) } => match read {
                     Ok(Ok(mirror)) => self.replace(mirror),
-                    _ => self.reread(),
+                    _ => self.reread(RETRY),
                 },
                 () = readable(Some(&self.route)), if !is_rereading => self.catch_up(),
             }
@@ -135,7 +142,7 @@ impl Monitor {
     pub fn catch_up(&mut self) {
         let Self { route, mirror, unreported, rereading: None, .. } = self else { return };
         let is_whole = drain(route, DRAIN_LIMIT, |message| {
-            // It is renewed every second.
+            // The export link's timer address is renewed every second. Ignoring that spares a reconciliation each time.
             let is_timer = || parse_ipv4_address(message.payload()).is_some_and(|(_, (it, _))| it == TIMER_ADDRESS);
             if message.message_type() == libc::RTM_NEWADDR && is_timer() {
                 return;
@@ -144,7 +151,7 @@ impl Monitor {
             unreported.note_route_message(message.message_type(), message.payload());
         });
         if self.mirror.settle(&self.netlink).is_err() || !is_whole {
-            self.reread();
+            self.reread(Duration::ZERO);
         }
         self.unreported.routes |= self.mirror.has_news();
     }
@@ -157,11 +164,14 @@ impl Monitor {
         }
     }
 
-    fn reread(&mut self) {
+    fn reread(&mut self, pause: Duration) {
         drain(&self.route, usize::MAX, |_| ());
         let (sender, receiver) = oneshot::channel();
         let read = || Mirror::read(&Netlink::open(NETLINK_ROUTE).context(|| "open a netlink socket")?);
-        std::thread::spawn(move || drop(sender.send(read())));
+        std::thread::spawn(move || {
+            std::thread::sleep(pause);
+            sender.send(read()).ok();
+        });
         (self.rereading, self.unreported) = (Some(receiver), Changes::ALL);
     }
 

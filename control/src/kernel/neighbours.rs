@@ -1,4 +1,4 @@
-//! Reads the kernel's neighbours, and has it verify the ones that only the workers use.
+//! Reads the kernel's neighbours, and has it verify those that the workers send to.
 
 use std::net::IpAddr;
 
@@ -9,7 +9,7 @@ use netlink_packet_route::neighbour::{
 };
 
 use super::Kernel;
-use super::error::{Context, Refusal, Result, tolerate};
+use super::error::{Context, Refusal, Result, attempt_all, tolerate};
 use super::netlink::{FAMILIES, Request, address, attribute, family, number};
 
 const NDA_FLAGS_EXT: u16 = 15;
@@ -35,17 +35,16 @@ impl Kernel {
         Ok(neighbours)
     }
 
-    /// Has the kernel verify the stale neighbours of `links`, and says how many there were.
+    /// Has the kernel verify the stale neighbours that are wanted, each by its link and address.
     ///
     /// The kernel does so itself only when it sends to one, and the workers' packets bypass it.
-    pub fn refresh_stale(&self, links: &[u32]) -> Result<usize> {
-        let mut stale = self.neighbours()?;
-        stale.retain(|entry| entry.state == NeighbourState::Stale && !entry.managed && links.contains(&entry.link));
-        for entry in &stale {
+    pub fn refresh_stale(&self, is_wanted: impl Fn(u32, IpAddr) -> bool) -> Result<()> {
+        let is_due =
+            |it: &Neighbour| it.state == NeighbourState::Stale && !it.managed && is_wanted(it.link, it.address);
+        attempt_all(self.neighbours()?.into_iter().filter(is_due).map(|entry| {
             tolerate(self.poke(entry.link, entry.address, 0), &[libc::ENOENT, libc::ENODEV])
-                .context(|| format!("verify neighbour {}", entry.address))?;
-        }
-        Ok(stale.len())
+                .context(|| format!("verify neighbour {}", entry.address))
+        }))
     }
 
     /// Has the kernel resolve one neighbour. The answer arrives as a change of neighbours.

@@ -41,7 +41,7 @@ impl Request {
         Self { kind, flags, body }
     }
 
-    /// A message to one of netfilter's subsystems. What `resource` numbers is the subsystem's own matter.
+    /// A message to one of netfilter's subsystems. `resource` is the group for nfnetlink_log, and else zero.
     pub fn netfilter(subsystem: i32, kind: i32, flags: u16, family: i32, resource: u16, attributes: &[u8]) -> Self {
         let body = [&[family as u8, 0], &resource.to_be_bytes()[..], attributes].concat();
         Self::raw((subsystem << 8 | kind) as u16, flags, body)
@@ -131,7 +131,8 @@ impl Netlink {
         }
         self.socket.send(&datagram, 0)?;
 
-        // With no flag that asks for an answer, the requests are one batch. Those to spare are skipped by their number.
+        // With no `flags`, the requests are a netfilter batch, and its first answer decides. Any further answers stay
+        // queued, and the next call skips them by their sequence number.
         let (mut unanswered, mut consistent, mut refused) = (if flags == 0 { 1 } else { requests.len() }, true, None);
         while unanswered > 0 {
             datagram.clear();
@@ -239,4 +240,11 @@ pub(super) const FAMILIES: [AddressFamily; 2] = [AddressFamily::Inet, AddressFam
 
 pub(super) fn family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+pub(super) fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
 }

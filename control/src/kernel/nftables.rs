@@ -2,11 +2,12 @@
 
 use std::io;
 
+use ipnet::IpNet;
 use libc::NLM_F_CREATE;
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::error::{Refusal, tolerate};
-use super::netlink::{Netlink, Request, put};
+use super::netlink::{Netlink, Request, octets, put};
 
 /// An attribute holds 64 KiB.
 const KEYS_PER_MESSAGE: usize = 1024;
@@ -73,6 +74,21 @@ impl Rule {
 
     pub fn payload(self, base: i32, offset: i32, bytes: i32) -> Self {
         self.load("payload", &[&number(base), &number(offset), &number(bytes)], bytes)
+    }
+
+    pub fn of_family(self, ipv6: bool) -> Self {
+        self.meta(libc::NFT_META_NFPROTO).is(&[if ipv6 { libc::NFPROTO_IPV6 } else { libc::NFPROTO_IPV4 } as u8])
+    }
+
+    /// Loads an address of a packet that is known to be of this family.
+    pub fn address(self, end: End, ipv6: bool) -> Self {
+        let (source, len) = if ipv6 { (8, 16) } else { (12, 4) };
+        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, source + end as i32 * len, len)
+    }
+
+    pub fn within(self, end: End, range: IpNet) -> Self {
+        let ipv6 = range.addr().is_ipv6();
+        self.of_family(ipv6).address(end, ipv6).mask(&octets(range.netmask())).is(&octets(range.network()))
     }
 
     /// Loads the type of the destination's route, such as `RTN_LOCAL`.
@@ -158,6 +174,12 @@ impl Rule {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    Source = 0,
+    Destination = 1,
+}
+
 /// What a set's keys are made of. The numbers are `nft`'s, which the kernel only stores.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Field {
@@ -166,6 +188,12 @@ pub(super) enum Field {
     Protocol = 12,
     Port = 13,
     Link = 20,
+}
+
+impl Field {
+    pub fn address(ipv6: bool) -> Self {
+        if ipv6 { Self::Ipv6 } else { Self::Ipv4 }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -198,6 +226,12 @@ impl<'a> Table<'a> {
     /// The same, and from then on only this socket can change it. It goes when that is closed.
     pub fn renew_as_owner(self) -> Vec<Request> {
         self.renew_with(&number(NFT_TABLE_F_OWNER))
+    }
+
+    /// Leaves its chains and sets, which may be made again as they are. Removing a hooked chain would make the kernel drop
+    /// every packet that anybody has in an NFQUEUE.
+    pub fn remove_rules(self) -> Vec<Request> {
+        vec![self.request(libc::NFT_MSG_DELRULE, 0, &[])]
     }
 
     fn renew_with(self, flags: &[u8]) -> Vec<Request> {
@@ -245,6 +279,16 @@ impl<'a> Table<'a> {
         self.request(libc::NFT_MSG_NEWSET, NLM_F_CREATE, &body)
     }
 
+    pub fn empty_set(self, set: &str) -> Request {
+        self.request(libc::NFT_MSG_DELSETELEM, 0, &[&string(set)])
+    }
+
+    /// Makes a set of interface indexes, or gives one these in place of its own.
+    pub fn link_set(self, set: &str, links: &[u32]) -> Vec<Request> {
+        let keys = self.keys(set, &Vec::from_iter(links.iter().map(|link| link.to_ne_bytes().into())));
+        [self.set(set, &[Field::Link]), self.empty_set(set)].into_iter().chain(keys).collect()
+    }
+
     pub fn keys(self, set: &str, keys: &[Vec<u8>]) -> Vec<Request> {
         let add = |keys: &[Vec<u8>]| {
             let elements = list(keys.iter().map(|key| attributes(&[&attributes(&[key])])));
@@ -267,6 +311,11 @@ impl Nftables {
     /// Fails with `EPROTONOSUPPORT` on a kernel without netfilter.
     pub fn commit(&mut self, requests: Vec<Request>) -> Result<(), Refusal> {
         self.socket()?.transact(libc::NFNL_SUBSYS_NFTABLES as u16, requests)
+    }
+
+    /// A transaction must fit the socket's buffer, so each of these gets its own.
+    pub fn commit_each(&mut self, requests: Vec<Request>) -> Result<(), Refusal> {
+        requests.into_iter().try_for_each(|request| self.commit(vec![request]))
     }
 
     pub fn has_rules(&mut self, table: Table<'_>) -> Result<bool, Refusal> {

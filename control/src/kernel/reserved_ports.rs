@@ -29,10 +29,10 @@ impl Kernel {
         // The record may have been deleted since this process wrote it.
         let mut remembered = self.reserved.lock();
         let others = without(&current, &(&recorded | &remembered));
-        let ours = without(&more.iter().map(|&port| port..=port).chain([range.clone()]).collect(), &others);
+        let ours = without(&more.iter().map(|&port| port..=port).chain([range]).collect(), &others);
         let wanted = &others | &ours;
         if wanted != current {
-            check_ports_left(others, range)?;
+            check_ports_left(&wanted)?;
             // Old and new are both on record meanwhile, so that a kill at any point leaves no port unaccounted for.
             write_record(state_dir, &(&recorded | &ours))?;
             write_reserved(&wanted)?;
@@ -48,7 +48,7 @@ impl Kernel {
 
     /// Whether the host would have outgoing ports left, were `range` reserved as well. Changes nothing.
     pub fn check_reservable(&self, range: RangeInclusive<u16>) -> Result<()> {
-        check_ports_left(parse(&read(RESERVED)?), range)
+        check_ports_left(&(&parse(&read(RESERVED)?) | &Ports::from_iter([range])))
     }
 
     pub(super) fn release_ports(&self, state_dir: &Path) -> Result<()> {
@@ -67,10 +67,9 @@ impl Kernel {
     }
 }
 
-fn check_ports_left(mut reserved: Ports, more: RangeInclusive<u16>) -> Result<()> {
-    reserved.insert(more);
+fn check_ports_left(reserved: &Ports) -> Result<()> {
     let ephemeral = read(EPHEMERAL)?.split_whitespace().collect::<Vec<_>>().join("-");
-    if without(&parse(&ephemeral), &reserved).is_empty() {
+    if without(&parse(&ephemeral), reserved).is_empty() {
         return Err(KernelError::NoPortsLeft { ephemeral });
     }
     Ok(())

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::path::Path;
 
 use causeway_dataplane::spec::Protocol;
 use serde::{Deserialize, Serialize};
 
 use super::Kernel;
 use super::error::{Context, Result};
-use super::netlink::{Request, address, attribute};
+use super::netlink::{Request, address, attribute, put};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_REQ_BYTECODE: u16 = 1;
@@ -27,7 +28,7 @@ const LISTENING: u32 = 1 << 10;
 const UNCONNECTED: u32 = 1 << 7;
 const ANY_STATE: u32 = u32::MAX;
 
-/// A socket that takes packets from anyone: a TCP listener, or a bound UDP socket with no peer.
+/// A socket that takes packets from anyone: a TCP or SCTP listener, or a bound UDP socket with no peer.
 ///
 /// It is stored with the Services, so a change needs a new version there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -41,8 +42,13 @@ impl Kernel {
     /// What the host listens on. A socket that takes both families is listed in each.
     pub fn host_sockets(&self) -> Result<BTreeSet<HostSocket>> {
         let mut found = BTreeSet::new();
-        for (protocol, states) in [(Protocol::Tcp, LISTENING), (Protocol::Udp, UNCONNECTED)] {
-            for (address, both_families) in self.sockets(protocol, states, &(1..=u16::MAX))? {
+        // Asking for SCTP's sockets would load its module, and a kernel that has that may still lack `sctp_diag`.
+        let sctp = Path::new("/proc/thread-self/net/sctp").exists().then_some((Protocol::Sctp, LISTENING));
+        for (protocol, states) in [(Protocol::Tcp, LISTENING), (Protocol::Udp, UNCONNECTED)].into_iter().chain(sctp) {
+            let sockets = self.sockets(protocol, states, &(1..=u16::MAX));
+            for (address, both_families) in
+                if protocol == Protocol::Sctp { sockets.unwrap_or_default() } else { sockets? }
+            {
                 found.insert(HostSocket { address, protocol });
                 if both_families {
                     found.insert(HostSocket { address: (Ipv4Addr::UNSPECIFIED, address.port()).into(), protocol });
@@ -62,10 +68,9 @@ impl Kernel {
     }
 
     fn sockets(&self, protocol: Protocol, states: u32, ports: &RangeInclusive<u16>) -> Result<Vec<(SocketAddr, bool)>> {
-        let number = if protocol == Protocol::Tcp { libc::IPPROTO_TCP } else { libc::IPPROTO_UDP };
         let mut sockets = Vec::new();
         for family in [libc::AF_INET, libc::AF_INET6] {
-            let mut body = vec![family as u8, number as u8, 0, 0];
+            let mut body = vec![family as u8, protocol.number(false), 0, 0];
             body.extend(states.to_ne_bytes());
             body.resize(REQUEST_LEN, 0);
             body.extend(port_filter(ports));
@@ -80,14 +85,13 @@ impl Kernel {
 /// An attribute with two comparisons of the local port. Running off the end accepts; jumping 4 past it rejects.
 fn port_filter(ports: &RangeInclusive<u16>) -> Vec<u8> {
     const COMPARISON_LEN: u8 = 8;
-    const HEADER_LEN: u16 = 4;
     let mut remaining = 2 * u16::from(COMPARISON_LEN);
-    let mut filter = [(HEADER_LEN + remaining).to_ne_bytes(), INET_DIAG_REQ_BYTECODE.to_ne_bytes()].concat();
+    let mut filter = Vec::new();
     for (code, port) in [(INET_DIAG_BC_S_GE, ports.start()), (INET_DIAG_BC_S_LE, ports.end())] {
         filter.extend([[code, COMPARISON_LEN], (remaining + 4).to_ne_bytes(), [0, 0], port.to_ne_bytes()].concat());
         remaining -= u16::from(COMPARISON_LEN);
     }
-    filter
+    put(INET_DIAG_REQ_BYTECODE, &filter)
 }
 
 /// A socket's local address, and whether it is an IPv6 wildcard that takes IPv4 too.

@@ -19,7 +19,7 @@ pub struct HostFacts {
     pub addresses: BTreeSet<IpAddr>,
     /// Those of them that serve node ports.
     pub node_port_addresses: Vec<IpAddr>,
-    /// Listening TCP and SCTP sockets, and unconnected UDP ones. An unspecified address stands for all of `addresses`.
+    /// Listening TCP and SCTP sockets, and unconnected UDP ones. An unspecified address stands for its family's `addresses`.
     pub listening: BTreeSet<HostSocket>,
     /// Those that have listened lately, and may be about to again.
     pub listened: BTreeSet<HostSocket>,
@@ -76,13 +76,15 @@ impl HostFacts {
 
     pub(super) fn listens_on(&self, protocol: Protocol, address: SocketAddr) -> bool {
         let bound = |ip: IpAddr| self.is_bound(protocol, SocketAddr::new(ip, address.port()));
-        // An IPv6 wildcard takes IPv4 too, unless it opted out in a way that cannot be seen from outside.
-        let wildcard = bound([0u16; 8].into()) || (address.is_ipv4() && bound([0u8; 4].into()));
+        // A socket that takes both families is listed under each, so only this family's wildcard counts.
+        let wildcard = bound(if address.is_ipv6() { [0u16; 8].into() } else { [0u8; 4].into() });
         bound(address.ip()) || (wildcard && self.addresses.contains(&address.ip()))
     }
 }
 
-/// A route of its own leads to somebody, unless it leads into a link of ours, or onto one where we answer for frontends.
+/// Sorts the routes other than the default. On-link routes of a link that is no tunnel are `subnets`, where ARP can tell
+/// whether an address is in use. Gateways, the ranges behind them, and tunnels' routes are `inhabited`. On-link routes of
+/// our own links and of announcing links are neither.
 fn inhabited_and_subnets(config: &Config, network: &NetworkSpec) -> (Ranges, Ranges) {
     let announced = config.fleet.announce.iter().flat_map(|announce| &announce.interfaces);
     let is_ours = |link: &LinkSpec| is_own_link(&link.name) || announced.clone().any(|it| name_matches(it, &link.name));

@@ -1,4 +1,4 @@
-//! What a planner has learned over time, and the objects of the day would not tell another.
+//! What a planner has learned over time, and could not work out again from the current objects.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;

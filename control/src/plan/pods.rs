@@ -45,7 +45,8 @@ fn leads_to_pods(link: &LinkSpec, routes: &[&RouteSpec]) -> bool {
         && (is_plugins_link(&link.name) || is_veth && routes.iter().all(is_to_one))
 }
 
-/// Those of the Nodes' ranges that the config does not put outside. A pod's address is refused as spoofed there.
+/// The Nodes' pod ranges, without those that are routed by an internet-facing interface and are not in its
+/// `internalSources`. Packets from those would be dropped there as spoofed if they counted as pods.
 fn inside(of_nodes: &[IpNet], config: &Config, network: &NetworkSpec) -> Vec<IpNet> {
     let links: AHashMap<u32, &LinkSpec> = network.links.iter().map(|link| (link.index, link)).collect();
     let routes: AHashMap<IpNet, &RouteSpec> = network.routes.iter().map(|route| (route.destination, route)).collect();

@@ -32,6 +32,7 @@ pub fn policy(config: &Config, network: &NetworkSpec, planner: &Planner) -> (Pol
     let zones = config.zones.iter().map(|zone| ZoneSpec {
         name: zone.name.clone(),
         links: zone.interfaces.as_deref().map(links),
+        link_names: zone.interfaces.clone(),
         sources: zone.sources.clone(),
         ipsec: zone.ipsec,
         clients: zone.clients.clone(),

@@ -10,7 +10,8 @@ use super::prefixes::holding;
 use super::service::Context;
 
 impl Context<'_> {
-    /// Why the frontend is not the Service's to claim. It `is_hosts` if the host listens there, and no Service may too.
+    /// Why the Service may not have this frontend, if it may not. `is_hosts` says that the host listens there and no Service
+    /// is entitled to share the port.
     pub(super) fn refusal(&self, kind: FrontendKind, (ip, port, protocol): Frontend, is_hosts: bool) -> Option<String> {
         if kind < FrontendKind::IngressIp {
             return None;
@@ -36,7 +37,11 @@ impl Context<'_> {
             "it is outside the gateway's `externalIPs.allow`; use an address within it, or widen it".into()
         } else if is_external && protocol == Protocol::Tcp && self.api_servers().any(|server| *server == address) {
             format!("its port {port} is the API server's; use another address or port")
-        } else if is_external && allowed.is_none() && !self.host.addresses.contains(&ip) && !self.is_pooled(ip) {
+        } else if is_external
+            && allowed.is_none()
+            && !self.host.addresses.contains(&ip)
+            && self.config.fleet.pool_of(ip).is_none()
+        {
             let line = format!("externalIPs: {{allow: [{}]}}", IpNet::from(ip));
             format!("it is neither the gateway's nor in a pool; to serve it, add `{line}` to the gateway's config")
         } else if is_hosts {
@@ -46,10 +51,6 @@ impl Context<'_> {
         } else {
             return None;
         })
-    }
-
-    pub(super) fn is_pooled(&self, address: IpAddr) -> bool {
-        self.config.fleet.pools.iter().flat_map(|pool| &pool.addresses).any(|range| range.contains(&address))
     }
 
     /// Who has a frontend although the host listens there: who had it first, else one whose endpoint that listener is.

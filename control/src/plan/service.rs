@@ -207,9 +207,10 @@ impl Context<'_> {
                 !is_machine()
                     && !self.index.backend_addresses.contains(ip)
                     && self.api_servers().all(|server| server.ip() != ip)
-                    && (!self.host.may_be_in_use(ip) || self.is_pooled(ip))
+                    && (!self.host.may_be_in_use(ip) || self.config.fleet.pool_of(ip).is_some())
             }
-            // Who keeps an address from node ports may well have a server of the host's there.
+            // With `nodePorts.addresses` set, a host server on this port may be meant for the other addresses, so the port
+            // is exclusive only if nothing listens on it.
             FrontendKind::NodePort => {
                 self.config.node_ports.addresses.is_none()
                     || !self.host.listening.iter().any(|it| (it.protocol, it.address.port()) == (protocol, port))

@@ -116,7 +116,7 @@ impl Store {
                 let files = self.with_last_good(manifests);
                 self.replace_files(files, &mut changes);
             }
-            (Update::Put(object), Some(staged)) => staged.objects.extend([keyed(object)]),
+            (Update::Put(object, _), Some(staged)) => staged.objects.extend([keyed(object)]),
             (Update::Deleted(kind, name), Some(staged)) => drop(staged.objects.remove(&(kind, name))),
             (Update::Listed(kind, objects), Some(staged)) => {
                 staged.objects.retain(|key, _| key.0 != kind);
@@ -128,12 +128,12 @@ impl Store {
                     staged.objects.extend(self.api.values().filter(|known| known.kind() == kind).cloned().map(keyed));
                 }
             }
-            (Update::Put(object), None) => self.put(object, &mut changes),
+            (Update::Put(object, _), None) => self.put(object, &mut changes),
             (Update::Deleted(kind, name), None) => self.delete(&(kind, name), &mut changes),
             (Update::Listed(kind, objects), None) => {
                 self.replace_api(&[kind], objects.into_iter().map(keyed).collect(), &mut changes);
             }
-            (Update::Unavailable(_), None) | (Update::Caused(_), _) => {}
+            (Update::Unavailable(_), None) => {}
         }
         if let Some(staged) = self.staged.take_if(|staged| staged.listed.len() == Kind::ALL.len()) {
             self.replace_api(&Kind::ALL, staged.objects, &mut changes);

@@ -116,6 +116,11 @@ impl Replication {
         })
     }
 
+    /// No flow or tie is written while the result is held.
+    pub fn pause(&self) -> impl Sized {
+        self.shared.replicator.lock()
+    }
+
     /// How often the whole table has been searched for what is new.
     pub fn rounds(&self) -> u64 {
         self.shared.counts.rounds.load(Ordering::Relaxed)

@@ -69,7 +69,7 @@ fn hear(shared: &Shared, stream: &mut Stream, peer: &Peer, (call, incarnation): 
             }
             Message::Flows(flows) => merge(shared, &flows, call),
             Message::Ties(ties) => {
-                let now = worker::now();
+                let (_unpaused, now) = (shared.replicator.lock(), worker::now());
                 ties.into_iter().for_each(|(key, fingerprint, age)| {
                     shared.table.merge_tie(PortableTie { key, fingerprint, age }, now)
                 });

@@ -52,7 +52,7 @@ pub(super) fn gather(shared: &Shared) {
             .replicator
             .lock()
             .gather(&shared.table, survey, worker::now(), shared.tables.load().lifetimes(), |it| news.push(it));
-        // These lines were last read in the round before this.
+        // This part of the ties was last read in the previous round, so every tie renewed since that began is sent.
         let recent = ties(shared, part(n, passes, size.affinity), rounds[0].elapsed() + Duration::from_secs(1));
         let news = [messages(shared, news), recent].concat();
         shared.peers.lock().values().for_each(|peer| news.iter().for_each(|message| peer.post(message)));
@@ -89,7 +89,7 @@ fn converse(shared: &Shared, name: &str, peer: &Peer) -> io::Result<()> {
     let steps = size.records.div_ceil(STEP);
     for n in 0..steps {
         let flows = shared.replicator.lock().all(&shared.table, part(n, steps, size.records), worker::now());
-        // What the peer has told us, and has itself forgotten, is over.
+        // Flows that we learned from this peer are not sent back. If it no longer has one, our copy must not revive it.
         let origins = shared.origins.lock().clone();
         let flows =
             flows.into_iter().filter(|(_, origin)| origins.get(origin) != Some(&hello.incarnation)).map(|(it, _)| it);

@@ -11,6 +11,7 @@ use causeway_lab::{Access, ApiServer, Family, Netns, Role, Service, eventually, 
 use serde_json::{Value, json};
 
 use crate::gateway::{Runtime, config};
+use crate::scripted::Scripted;
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
 
@@ -225,4 +226,49 @@ fn pools_forget_their_own_writes_when_the_cluster_is_restored_from_a_backup() {
     api.create(&second.object());
     expect_addresses(&api, &second, &["192.0.2.2"]);
     expect_addresses(&api, &first, &["192.0.2.1"]);
+}
+
+#[test]
+fn a_proxys_404_takes_no_lead_away() {
+    let (server, runtime) = (Scripted::start("leases"), Runtime::start());
+    let config = server.config();
+    let election = runtime.enter(|| Election::spawn(Api::new(&config.api).as_ref(), &config, true));
+    election.set_eligible(true);
+    eventually("the outage is reported", || {
+        server.next().refuse(404, "");
+        election.last_error().is_some()
+    });
+    assert!(leads(&election));
+}
+
+#[test]
+fn a_service_whose_status_cannot_be_written_keeps_no_other_from_its_address() {
+    let api = ApiServer::start();
+    grant(&api);
+    let stuck = balancer(1).edit(|it| it["metadata"]["labels"] = json!({"stuck": "yes"}));
+    api.create(&stuck.object());
+    api.create(&json!({
+        "apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "metadata": {"name": "down"},
+        "webhooks": [{
+            "name": "down.example.com", "clientConfig": {"url": "https://127.0.0.1:1"}, "sideEffects": "None",
+            "admissionReviewVersions": ["v1"], "objectSelector": {"matchLabels": {"stuck": "yes"}},
+            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["services/status"]}],
+        }],
+    }));
+    let status = format!("{}/status?dryRun=All", ApiServer::path(&stuck.object()));
+    eventually("the webhook is in force", || {
+        api.request("PATCH", &status, Some(("application/merge-patch+json", "{}"))).status == 500
+    });
+    api.create(&balancer(2).object());
+    let member = Member::new(
+        &api,
+        "a",
+        "{lease: {duration: 2s}, pools: [{name: p, scheme: internet-facing, addresses: [192.0.2.0/24]}]}",
+    );
+    let _pools = member.allocate();
+    expect_addresses(&api, &balancer(2), &["192.0.2.2"]);
+    eventually("the refusal is an Event", || {
+        api.get("/api/v1/namespaces/default/events?fieldSelector=reason=StatusRefused,involvedObject.name=s1")["items"]
+            != json!([])
+    });
 }

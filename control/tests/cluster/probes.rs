@@ -91,3 +91,22 @@ fn no_more_probes_run_at_once_than_allowed_and_removed_ones_stop() {
         std::io::copy(&mut &stream, &mut std::io::sink()).expect("the probe hangs up");
     }
 }
+
+#[test]
+fn backends_that_have_timed_out_get_only_half_of_the_slots() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let probes = (0..4).map(|n| Probe { address, kind: ProbeKind::Http(format!("/{n}").into()) }).collect();
+    let runtime = Runtime::start();
+    let (_prober, _verdicts) = prober(&runtime, "{interval: 200ms, timeout: 200ms, concurrency: 2}", probes);
+    let is_open = |mut stream: &TcpStream| {
+        stream.set_nonblocking(true).unwrap();
+        std::io::copy(&mut stream, &mut std::io::sink()).is_err()
+    };
+    // By the sixteenth, each has timed out once. From then on one starts only when the last has hung up.
+    let mut later = listener.incoming().flatten().take(16).collect::<Vec<_>>().split_off(15);
+    for stream in listener.incoming().flatten().take(4) {
+        assert!(!later.iter().any(is_open));
+        later = vec![stream];
+    }
+}

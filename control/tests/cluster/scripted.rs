@@ -34,7 +34,7 @@ impl Scripted {
             for stream in listener.incoming().flatten() {
                 let sender = sender.clone();
                 thread::spawn(move || match Request::read(stream) {
-                    Some(request) if request.target.contains(&format!("/{resource}?")) => drop(sender.send(request)),
+                    Some(request) if request.target.contains(&format!("/{resource}")) => drop(sender.send(request)),
                     Some(request) if request.is_watch() => request.idle(),
                     Some(request) => request.page(&[], "1", ""),
                     None => {}
@@ -54,7 +54,7 @@ impl Scripted {
         fs::remove_file(self.folder.path().join("token")).unwrap();
     }
 
-    pub fn gateway(&self) -> Gateway {
+    fn keys(&self) -> String {
         let kubeconfig = json!({
             "current-context": "c",
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
@@ -63,19 +63,32 @@ impl Scripted {
         });
         let path = self.folder.path().join("kubeconfig");
         fs::write(&path, kubeconfig.to_string()).unwrap();
-        Gateway::start(Runtime::start(), &format!("kubeconfig: {path:?}"))
+        format!("kubeconfig: {path:?}")
+    }
+
+    pub fn config(&self) -> causeway_control::config::Config {
+        crate::gateway::config(&self.keys())
+    }
+
+    pub fn gateway(&self) -> Gateway {
+        Gateway::start(Runtime::start(), &self.keys())
+    }
+
+    #[track_caller]
+    pub fn next(&self) -> Request {
+        self.requests.recv_timeout(DEADLINE * 2).expect("a request")
     }
 
     #[track_caller]
     pub fn list(&self) -> Request {
-        let request = self.requests.recv_timeout(DEADLINE * 2).expect("a list");
+        let request = self.next();
         assert!(!request.is_watch() && request.target.contains("limit="), "expected a list: {}", request.target);
         request
     }
 
     #[track_caller]
     pub fn watch_from(&self, version: &str) -> Request {
-        let request = self.requests.recv_timeout(DEADLINE * 2).expect("a watch");
+        let request = self.next();
         let from_version = request.target.split('&').any(|pair| pair == format!("resourceVersion={version}"));
         assert!(request.is_watch() && from_version, "expected a watch from {version}: {}", request.target);
         request

@@ -248,3 +248,18 @@ fn a_bad_kubeconfig_is_one_line_that_shows_no_secret() {
     assert!(error.starts_with("kubeconfig /") && !error.contains("hunter2") && !error.contains('\n'), "{error}");
     Gateway::start(Runtime::start(), &keys).until_error(&error);
 }
+
+#[test]
+fn a_proxys_404_deletes_no_node() {
+    let server = Scripted::start("nodes");
+    let mut gateway = server.gateway();
+    let node =
+        json!({"metadata": {"name": "n"}, "status": {"addresses": [{"type": "InternalIP", "address": "10.0.0.9"}]}});
+    server.list().page(&[node], "1", "");
+    gateway.until("it is synced", |g| g.planner.is_synced());
+    server.watch_from("1").refuse(404, "");
+    // It lists again only after it has told the planner.
+    drop(server.list());
+    gateway.catch_up();
+    assert_eq!(gateway.planner.node_addresses().count(), 1);
+}

@@ -30,6 +30,11 @@ fn a_changed_range_frees_only_the_ports_that_we_reserved() {
             kernel.reserve_ports(1024..=65535, &[].into(), state.path()).unwrap_err(),
             &["snat.ports", "32768-60999"],
         );
+        let still_in_use = (49152..=65535).collect();
+        assert_mentions(
+            kernel.reserve_ports(32768..=49151, &still_in_use, state.path()).unwrap_err(),
+            &["32768-60999"],
+        );
         kernel.cleanup(state.path()).unwrap();
         assert_eq!(reserved(), "80,50000");
     });

@@ -127,7 +127,7 @@ fn neighbours_are_resolved_and_verified_but_permanent_ones_are_left_alone() {
         found.sort();
         assert_eq!(found, expected);
 
-        assert!(kernel.refresh_stale(&[lan]).unwrap() >= 1);
+        kernel.refresh_stale(|link, _| link == lan).unwrap();
         assert!(!host.ip("neigh show 10.1.0.4").contains("STALE"));
         for address in ["10.1.0.3", "10.1.0.5"] {
             kernel.resolve(lan, parse(address)).unwrap();

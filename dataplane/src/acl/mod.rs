@@ -24,7 +24,7 @@ use crate::verdict::DropReason;
 pub(crate) struct Client {
     pub address: Addr,
     pub scheme: Scheme,
-    /// `None` when a reply is decided and the client may be using any of several links.
+    /// `None` for the client of an open flow that has no route just now.
     pub link: Option<LinkId>,
     pub is_decrypted: bool,
 }
@@ -32,6 +32,11 @@ pub(crate) struct Client {
 impl Client {
     pub fn is_host(&self) -> bool {
         self.link == Some(LinkId::HOST)
+    }
+
+    #[inline(always)]
+    pub fn link_or_unknown(&self) -> LinkId {
+        self.link.unwrap_or(LinkId::UNKNOWN)
     }
 }
 
@@ -66,7 +71,7 @@ impl Gate {
 
     /// The zones whose grants are all that the client may reach; `None` if it is not restricted.
     ///
-    /// A client whose link is in doubt is judged when its own packets come.
+    /// A client with no link gets no replies either, so it is judged once it has one.
     #[inline(always)]
     pub fn confinement(&self, client: &Client) -> Option<ZoneSet> {
         let around = Some(self.zones.around(client.link?, client.address)).filter(|around| !around.is_empty())?;

@@ -104,7 +104,8 @@ impl<'t> Affinity<'t> {
         let entries = self.entries(new.key).first_chunk::<4>()?;
         let ties = entries.each_ref().map(Tie::read);
         let of_group = |tie: Tie| ties.iter().filter(move |other| other.group() == tie.group()).map(|it| it.age(now));
-        // Another group is the busier if it has come twice since the newcomer's last did.
+        // The age of the newest tie in the newcomer's group. Another group counts as busier only if at least two of its
+        // ties are newer than that.
         let last = of_group(new).min().filter(|_| new.group().is_some()).unwrap_or(u32::MAX);
         let rank = |&tie: &Tie| {
             let is_own = tie.group() == new.group();

@@ -69,12 +69,12 @@ impl Flows<'_> {
         self.answers(reply, 0, now)
     }
 
-    /// The same, if the other end has opened it.
+    /// Whether packets with the tuple `reply` go back to the end that opened a connection that is not ours.
     pub fn answers_opener(&self, reply: &Tuple, now: Tick) -> bool {
         self.answers(reply, BYSTANDER_OPENER, now)
     }
 
-    /// The same, if the host itself has.
+    /// Whether such packets answer a connection that was opened from one of the host's own addresses.
     pub fn answers_host(&self, reply: &Tuple, now: Tick) -> bool {
         self.answers(reply, BYSTANDER_OWN, now)
     }

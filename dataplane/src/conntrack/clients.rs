@@ -143,7 +143,7 @@ impl FlowTable {
         if self.clients.get().is_none() {
             let records = self.size().records;
             let entries = allocate((2 * records).div_ceil(ENTRIES_PER_LINE) * TableSize::LINE_BYTES)?;
-            // All of it is taken now, so that no flood makes the process grow.
+            // All of it is taken now, so that no flood makes the process grow. `get_or_init` publishes these stores.
             entries.words().iter().for_each(|word| word.store(0, Ordering::Relaxed));
             let charged: Box<[AtomicU32]> = bytemuck::zeroed_slice_box(records);
             charged.iter().for_each(|word| word.store(0, Ordering::Relaxed));

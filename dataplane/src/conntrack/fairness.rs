@@ -199,7 +199,8 @@ impl Hand {
                 break;
             }
         }
-        // Those who were blamed may have nothing left.
+        // If the search saw candidates but none of a blamed party, the census is out of date. Zero makes the next search
+        // take a new one.
         self.census.store(if due == 0 && has_seen_any { 0 } else { census.0 }, Ordering::Relaxed);
         self.move_to(best.as_ref().filter(|_| due > 0).map_or(at, |best| best.2));
         best.map(|(place, ..)| if due > 0 { Found::Due(place) } else { Found::LastResort(place) })

@@ -1,10 +1,16 @@
 //! The flow table that all workers share: fixed in size, free of pointers and of locks.
 //!
-//! A `record` is the one home of a flow. The `index` finds it from either direction's tuple, and is rebuilt from the
-//! records at every start. `table` ties the two together, `room` hands records out and takes them back, and `phase` follows
-//! a connection's life. Outside the table a flow is `portable`: `events` tell of it in that form, and `adoption` brings it
-//! in. `upkeep` is what the control thread does: expiry, listing and deleting. `fairness` says who gives
-//! way, and `clients` counts for the limits and `tallies` for the log. `bystanders` are the connections that are not ours.
+//! | Module | Job |
+//! |---|---|
+//! | `word`, `storage` | the atomic operations, and the memory that they work on |
+//! | `record`, `meta`, `shortcut` | the one home of a flow, its first word, and what it remembers of each direction |
+//! | `key`, `index` | finding a record from either direction's tuple. The index is rebuilt at every start |
+//! | `table`, `room`, `fairness` | inserting and removing, handing records out, and who gives way when there are none |
+//! | `phase`, `lifetimes` | a connection's life, and how long it may be idle |
+//! | `portable`, `events`, `adoption`, `replicas` | a flow outside the table: told of, brought in, and shared with peers |
+//! | `upkeep` | what the control thread does: expiry, listing and deleting |
+//! | `affinity`, `cursors`, `clients`, `tallies` | ties to backends, SNAT's place, and counts for the limits and the log |
+//! | `bystanders` | the connections that are not ours |
 
 mod adoption;
 mod affinity;
@@ -15,6 +21,7 @@ mod events;
 mod fairness;
 mod index;
 mod key;
+mod lifetimes;
 mod meta;
 mod phase;
 mod portable;
@@ -38,9 +45,10 @@ pub use events::{Change, Ending, Event, Events, Refusal};
 pub(crate) use fairness::{Found, Hand, Offer, Party, Places};
 pub(crate) use index::Slot;
 pub use key::HashKey;
+pub use lifetimes::Lifetimes;
 pub use meta::Flags;
 pub(crate) use meta::{Direction, Meta};
-pub use phase::{Lifetimes, Phase};
+pub use phase::Phase;
 pub(crate) use phase::{Signal, advance_seq, catch_up};
 pub use portable::PortableFlow;
 pub(crate) use record::{Flow, Record};

@@ -1,13 +1,12 @@
 //! A connection's life, followed just closely enough to choose its timeout and to ignore stray packets.
 //!
 //! Nothing here drops a packet: the endpoints judge what is valid, and this only decides what to believe. The programs
-//! follow the ordinary steps of it in `runtime/bpf/phase.h`.
+//! follow the ordinary steps of it in `runtime/bpf/carry/phase.h`.
 
 use super::meta::{Direction, Flags, Meta};
-use crate::clock::Tick;
 use crate::layout::*;
 use crate::packet::{Sctp, Tcp};
-use crate::spec::{Protocol, Timeouts};
+use crate::spec::Protocol;
 
 /// Where a flow is in its life. The numbers are stored format, and `dpctl flows` shows the names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
@@ -31,7 +30,8 @@ pub enum Phase {
     /// Replied to, and the client has said nothing since.
     Exchange = PHASE_EXCHANGE,
     Stream = PHASE_STREAM,
-    /// An operator has ended the connection. It is remembered so that its next packet does not pick it up again.
+    /// An operator or an access rule has ended the connection. It is remembered, so that its next segment draws a reset
+    /// and does not pick it up again.
     Deleted = PHASE_DELETED,
 }
 
@@ -61,63 +61,6 @@ impl Phase {
     #[inline(always)]
     pub fn is_unproven(self) -> bool {
         matches!(self, Self::Opening | Self::Accepted | Self::MidStream | Self::OneWay | Self::Exchange)
-    }
-}
-
-/// How long each class of flow lives, in ticks.
-#[derive(Clone, Debug)]
-pub struct Lifetimes([Lifetime; Meta::CLASSES]);
-
-#[derive(Clone, Copy, Debug)]
-struct Lifetime {
-    /// The tick of the last packet is rewritten only once it is this stale, so that most packets write nothing.
-    slack: i32,
-    /// The timeout plus the slack: a flow may end a little late, and never early.
-    limit: i32,
-}
-
-impl Lifetimes {
-    pub fn new(timeouts: &Timeouts) -> Self {
-        Self(std::array::from_fn(|class| {
-            let timeout = Tick::span(seconds(Meta::of_class(class), timeouts));
-            let slack = (timeout / 64).min(Tick::span(16));
-            Lifetime { slack: slack.cast_signed(), limit: (timeout + slack).cast_signed() }
-        }))
-    }
-
-    /// By class, as a bank has them.
-    pub(crate) fn words(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().map(|it| placed(it.slack as u64, LIFETIME_SLACK) | placed(it.limit as u64, LIFETIME_LIMIT))
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_fresh(&self, meta: Meta, now: Tick) -> bool {
-        meta.idle(now) <= self.0[meta.class()].slack
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_expired(&self, meta: Meta, now: Tick) -> bool {
-        meta.idle(now) > self.0[meta.class()].limit
-    }
-
-    pub(super) fn limit(&self, meta: Meta) -> u32 {
-        self.0[meta.class()].limit.cast_unsigned()
-    }
-}
-
-fn seconds(meta: Meta, timeouts: &Timeouts) -> u32 {
-    match (meta.phase(), meta.protocol()) {
-        (_, Protocol::Icmp) => timeouts.icmp,
-        (_, Protocol::Other) => timeouts.udp,
-        (Phase::Opening | Phase::Accepted | Phase::MidStream, _) => timeouts.tcp_opening,
-        (Phase::Established | Phase::Deleted, Protocol::Sctp) => timeouts.sctp,
-        (Phase::Established | Phase::Deleted, _) => timeouts.tcp_established,
-        (Phase::ClientClosed | Phase::BackendClosed, _) => timeouts.tcp_half_closed,
-        (Phase::Closed, _) => timeouts.tcp_closed,
-        (Phase::ClientReset | Phase::BackendReset, _) => timeouts.tcp_reset,
-        (Phase::OneWay | Phase::Exchange, _) if meta.has(Flags::DNS) => timeouts.udp_dns,
-        (Phase::Exchange, _) => timeouts.udp_exchange,
-        (Phase::OneWay | Phase::Stream, _) => timeouts.udp,
     }
 }
 
@@ -159,6 +102,11 @@ impl Signal {
             Self::Sctp(sctp) => sctp.opens(),
             Self::Datagram => false,
         }
+    }
+
+    /// Whether a packet with no flow is an attempt to open one, and not a stray of some connection.
+    pub fn is_attempt(self) -> bool {
+        self.opens() || matches!(self, Self::Datagram)
     }
 
     /// The phase and sequences of a flow that starts with this packet, if one can.

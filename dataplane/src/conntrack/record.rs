@@ -198,7 +198,8 @@ impl Record<'_> {
 
     /// Sets a shortcut for the flow that `meta` was read from, and for no later tenant of the record.
     ///
-    /// One that the programs may be using does not give way to one that they cannot use, as a start makes at first.
+    /// A shortcut that names a bank is never replaced by one that names none. A starting run makes only the latter, and
+    /// the last run's programs are still using the former.
     #[inline]
     pub fn set_shortcut(self, meta: Meta, direction: Direction, shortcut: Shortcut) {
         let word = &self.line[RECORD_SHORTCUTS + direction as usize];

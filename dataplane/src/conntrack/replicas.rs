@@ -10,8 +10,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::adoption::NotAdopted;
 use super::affinity::PortableTie;
 use super::events::Ending;
+use super::lifetimes::Lifetimes;
 use super::meta::{Direction, Flags, Life, Meta};
-use super::phase::{Lifetimes, Phase, Progress};
+use super::phase::{Phase, Progress};
 use super::portable::PortableFlow;
 use super::record::Flow;
 use super::shortcut::Shortcut;
@@ -24,7 +25,8 @@ use crate::spec::Protocol;
 const WATCHED: u32 = Tick::span(1);
 /// Two gateways' copies of one flow differ by less in their ages.
 const SKEW: u32 = Tick::span(1);
-/// A flow that another gateway takes so soon after this one did has a direction on each.
+/// If another gateway reports taking a flow within this time of our taking it, each is carrying one direction, and ours
+/// does not become a replica.
 const SHARED: u32 = Tick::span(10);
 
 /// What one gateway tells another of a flow.
@@ -88,6 +90,7 @@ impl Replicator {
         mut tell: impl FnMut(Tidings),
     ) {
         let (flows, mut due) = (table.flows(), std::mem::take(&mut self.watched));
+        // The load only skips empty words. The swap pairs with `note_change`, and a missed mark is seen in the next pass.
         for (first, word) in (0..).step_by(64).zip(flows.changed).filter(|(_, word)| word.load(Ordering::Relaxed) != 0)
         {
             let bits = word.swap(0, Ordering::SeqCst);
@@ -169,7 +172,7 @@ impl Replicator {
                 return Ok(());
             }
         }
-        if told.meta.phase().is_over() || told.meta.phase().is_unproven() || lifetimes.is_expired(told.meta, now) {
+        if lifetimes.is_spent(told.meta, now) || told.meta.phase().is_unproven() {
             return Ok(());
         }
         for tuple in &told.tuples[..if told.meta.has(Flags::DIRECT) { 1 } else { 2 }] {
@@ -222,7 +225,8 @@ impl Replicator {
             Direction::BOTH.into_iter().for_each(|direction| record.clear_shortcut(direction));
             flows.tallies.clear(own.id);
         }
-        // If two replicas were each other's origin, both could be purged. One that is vouched for so has none.
+        // A replica is purged when its origin forgets it. If the sender has only a replica too, no origin is recorded, or
+        // each could purge its copy on the other's word.
         let origin = if told.meta.has(Flags::REPLICA) { 0 } else { origin };
         // A flow that has just been taken here is yet to be told of.
         let is_own = !is_replica && (!is_noted || old.is_own);

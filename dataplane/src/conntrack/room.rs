@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 
 use super::events::Ending;
 use super::fairness::{Found, Hand, Offer, Party, Places};
+use super::lifetimes::Lifetimes;
 use super::meta::{Direction, Life, Meta};
-use super::phase::Lifetimes;
 use super::storage::TableSize;
 use super::table::{Entry, Flows};
 use super::word::{Line, load, store, update};
@@ -135,7 +135,7 @@ impl Places for Records<'_> {
         let Some(meta) = self.flows.record(id).map(|it| it.meta()).filter(|meta| meta.is(Life::Live)) else {
             return Offer::Nothing;
         };
-        if meta.phase().is_over() || self.lifetimes.is_expired(meta, self.now) {
+        if self.lifetimes.is_spent(meta, self.now) {
             return Offer::Spent(Victim { id, meta, is_spent: true });
         }
         let holder = meta.phase().is_unproven().then(|| self.holder(position)).flatten();
@@ -173,7 +173,7 @@ impl<'t> Flows<'t> {
     #[inline(always)]
     pub(super) fn keep(&self, id: u32) {
         let pool = self.room.pool_of(id);
-        // With one writer a load and a store will do, and a swap would wait for every store before it.
+        // No worker runs yet, so a load and a store will do. A swap would wait for every store before it.
         pool.live.store(pool.live.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         (load(&pool.unused_from) as u32..id).for_each(|skipped| pool.give(skipped, self.records));
         store(&pool.unused_from, u64::from(id) + 1);

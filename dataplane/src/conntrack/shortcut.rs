@@ -46,7 +46,8 @@ pub(crate) struct HopId(pub u16);
 pub(crate) struct Shortcut(pub(super) u64);
 
 impl Shortcut {
-    /// Its arrival is the host's before routing, which no packet has.
+    /// No shortcut. Its arrival reads as the host's own link before routing, and the host's packets are always caught
+    /// after routing, so it matches none.
     pub const NONE: Self = Self(0);
 
     #[inline]

@@ -55,7 +55,7 @@ impl Entry {
         let hash = self.hashes[direction as usize];
         let routing = match direction {
             Direction::Forward if self.meta.has(Flags::VIA_KERNEL) => SLOT_AFTER_ROUTING,
-            Direction::Forward if self.meta.has(Flags::DIRECT) && self.is_to_pod() => SLOT_BEFORE_ROUTING,
+            Direction::Forward if self.is_to_pod() => SLOT_BEFORE_ROUTING,
             _ => 0,
         };
         self.meta.is_indexed(direction).then(|| (hash, Slot::new(hash, self.id, direction, routing)))
@@ -63,7 +63,7 @@ impl Entry {
 
     #[inline(always)]
     fn is_to_pod(&self) -> bool {
-        self.wires[1].same_as(&self.wires[0].reversed(self.meta.is_v6()))
+        self.meta.has(Flags::DIRECT) && self.wires[1].same_as(&self.wires[0].reversed(self.meta.is_v6()))
     }
 
     pub(super) fn tuple(&self, direction: Direction) -> Tuple {

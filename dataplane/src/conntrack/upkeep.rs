@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use super::events::Ending;
+use super::lifetimes::Lifetimes;
 use super::meta::{Direction, Life};
-use super::phase::{Lifetimes, Phase, Progress};
+use super::phase::{Phase, Progress};
 use super::portable::PortableFlow;
 use super::record::{Flow, Record};
 use super::shortcut::Shortcut;

@@ -1,4 +1,4 @@
-//! The three things done to the table's memory. Tests hook them to pause or kill a writer between any two.
+//! The atomic operations on the table's memory. Tests hook them to pause or kill a writer between any two.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

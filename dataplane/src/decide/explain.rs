@@ -221,7 +221,13 @@ impl<'a> Narrator<'a> {
 
     fn beyond(&mut self, client: &Client) {
         let tuple = self.tuple;
-        if self.tables.is_pod(tuple.dst, Some(&tuple)) || self.tables.policy.gate.roster.is_blocked(client.address) {
+        if let Some(Frontend { port, .. }) = self.tables.port_of_other_node(&tuple) {
+            let text = format!("{} is a node port of {} on another Node", tuple.destination(), port.service.name);
+            self.say("service", text);
+            self.granted(client, port.at(self.tables.grantable(tuple.dst)));
+        } else if self.tables.is_pod(tuple.dst, Some(&tuple))
+            || self.tables.policy.gate.roster.is_blocked(client.address)
+        {
             self.granted(client, Destination::pod(tuple.dst, Some(&tuple)));
         }
     }

@@ -3,9 +3,9 @@
 use super::tftp::as_requested;
 use super::{Action, Decider, Forward, Note, Observer, Query, Stop};
 use crate::acl::Client;
-use crate::conntrack::{CounterId, Direction, Ending, Flags, Flow, Phase, Shortcut};
+use crate::conntrack::{CounterId, Direction, Ending, Flags, Flow, Phase};
 use crate::lb::Backend;
-use crate::route::{Arrival, Ends, Exit, LinkId, NextHop, Route};
+use crate::route::{Arrival, Ends, LinkId, NextHop, Route};
 use crate::spec::{Protocol, Scheme};
 use crate::tables::{Readiness, Stickiness};
 use crate::verdict::DropReason;
@@ -19,7 +19,7 @@ pub(super) struct Standing<'a> {
     pub tie: Option<(&'a Stickiness, &'a Backend)>,
 }
 
-fn scheme(internal: bool) -> Scheme {
+pub(super) fn scheme(internal: bool) -> Scheme {
     if internal { Scheme::Internal } else { Scheme::InternetFacing }
 }
 
@@ -47,7 +47,8 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         let standing = self.standing(flow, direction, &sender)?;
         let (meta, phase) = (flow.meta, flow.meta.phase());
         let opens = direction == Direction::Forward && query.signal.opens();
-        // A SYN alone is not believed over an open connection, unless the backend is gone and did not answer the last.
+        // A SYN on an open connection may be forged, so it replaces the flow only if the backend has left the Service.
+        // If the flow is established, an earlier SYN must also have gone unanswered.
         let abandoned = standing.orphaned && (phase != Phase::Established || meta.has(Flags::SYN_AGAIN));
         if opens && (phase.is_over() || abandoned) {
             if !O::DRY_RUN {
@@ -185,7 +186,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
     /// The counter of the egress rule that would masquerade the flow now.
     #[inline(never)]
     fn egress_counter(&self, flow: &Flow, direction: Direction, sender: &Client) -> CounterId {
-        let (tables, forward, from) = (self.context.tables, flow.forward(), sender.link.unwrap_or(LinkId::HOST));
+        let (tables, forward, from) = (self.context.tables, flow.forward(), sender.link_or_unknown());
         let uplink = match direction {
             Direction::Forward => tables.network.link_of(&Ends::of(flow), direction, from),
             Direction::Reply => from,
@@ -213,78 +214,5 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         let of_rule = rule.map_or(&[][..], |rule| rule.addresses_or(&[], reply.src));
         let of_link = link.snat_addresses().filter(|_| !is_egress || of_rule.is_empty());
         !of_rule.iter().chain(of_link).any(|source| source.address == reply.dst)
-    }
-
-    /// The link by which a direction's packets came last, or else should come, if any route depends on that.
-    pub(super) fn last_link(&self, flow: &Flow, direction: Direction) -> LinkId {
-        let (network, source) = (&self.context.tables.network, flow.tuples[direction as usize].src);
-        if !network.heeds_links() {
-            return LinkId::HOST;
-        }
-        let shortcut = self.context.flows.record(flow.id).map(|record| record.shortcut(direction));
-        let last =
-            shortcut.filter(|shortcut| *shortcut != Shortcut::NONE).map(|shortcut| LinkId::of(shortcut.arrival()));
-        last.unwrap_or_else(|| network.presumed_link(&network.route(source), source, LinkId::UNKNOWN))
-    }
-
-    /// The route of replies that come in on `from`, or else where they last did.
-    pub(super) fn route_to_client(&self, flow: &Flow, from: Option<LinkId>) -> Route<'a> {
-        let from = from.unwrap_or_else(|| self.last_link(flow, Direction::Reply));
-        self.context.tables.network.route_of(&Ends::of(flow), Direction::Reply, from)
-    }
-
-    /// The client as far as it can be known without a packet from it. `replies_from` is as for `route_to_client`.
-    pub fn client_of(&self, flow: &Flow, replies_from: Option<LinkId>) -> Client {
-        let (tables, address, meta) = (self.context.tables, flow.forward().src, flow.meta);
-        let back = self.route_to_client(flow, replies_from);
-        let link = if meta.has(Flags::FROM_HOST) { Some(LinkId::HOST) } else { tables.network.only_link_of(&back) };
-        let is_inside = |link| tables.scheme_on(link, address) == Scheme::Internal;
-        let may_be_internal = || {
-            let by_loose_link = || tables.network.links().any(|(id, link)| link.loose && is_inside(id));
-            back.ways().any(|next| is_inside(next.link))
-                || meta.has(Flags::CLIENT_INTERNAL) && (back.hops.is_empty() || by_loose_link())
-        };
-        let scheme = scheme(link.map_or_else(may_be_internal, is_inside));
-        Client { address, scheme, link, is_decrypted: meta.has(Flags::DECRYPTED) }
-    }
-
-    #[inline]
-    pub(super) fn exit_of(&self, arrival: Arrival, flow: &Flow, direction: Direction) -> Result<Exit, DropReason> {
-        let (network, meta, ends) = (&self.context.tables.network, flow.meta, Ends::of(flow));
-        let (forward, reply, leaving) = (flow.forward(), flow.reply(), flow.translated(direction));
-        let exit = match direction {
-            Direction::Forward if flow.is_to_pod() => {
-                return self.way_to_pod(arrival.link, arrival.hook).ok_or(DropReason::NoRoute);
-            }
-            Direction::Forward if meta.has(Flags::DIRECT) => {
-                return network.exit_at(reply.dst).ok_or(DropReason::NoNeighbour);
-            }
-            Direction::Forward if network.is_local(reply.src) => {
-                let translated = network.is_local(reply.dst);
-                network.inject(if translated { LinkId::HOST } else { arrival.link })
-            }
-            Direction::Forward if meta.has(Flags::EGRESS) => self.exit_taken(&ends, arrival),
-            Direction::Reply if meta.has(Flags::EGRESS) && !arrival.is_after_routing() => {
-                network.inject_to(arrival.link, !network.is_local(forward.src))
-            }
-            Direction::Reply if meta.has(Flags::VIA_KERNEL) => network.inject_from(forward.dst, forward.src),
-            _ => network.exit_by(
-                &network.route_of(&ends, direction, arrival.link),
-                ends.addresses(direction),
-                LinkId::UNKNOWN,
-            ),
-        };
-        let exit = exit.ok_or(DropReason::NoRoute)?;
-        if direction == Direction::Reply && meta.has(Flags::DECRYPTED) {
-            network.check_encrypted(&leaving, exit.link())?;
-        }
-        network.protect(exit, &leaving)
-    }
-
-    /// The way on for a packet that the kernel has routed.
-    pub(super) fn exit_taken(&self, ends: &Ends, arrival: Arrival) -> Option<Exit> {
-        let network = &self.context.tables.network;
-        let next = network.hop_taken(ends, arrival);
-        next.map_or_else(|| network.out_of(arrival.out_link), |(next, _)| network.exit(next, ends.tuple.dst))
     }
 }

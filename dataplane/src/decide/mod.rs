@@ -1,9 +1,16 @@
 //! Decides what to do with a whole packet. It reads the tables and keeps the flows, and never touches the packet's bytes.
 //!
-//! This file finds out whether the packet is ours, and `vetting` who sent it. `new_flow` has the steps for one that has no
-//! flow, with `plan` for its way and its source, and `staged` runs them over a batch. `known` decides about one that has a flow, and `relay` about an ICMP error
-//! that quotes one. `addresses` has the packets that no frontend takes, and `pods` those for a pod's own address. `tftp` opens the flow on which such a server answers. `explain`, `reach`, `review`, `foresight` and `takeover`
-//! ask without a packet.
+//! This file finds out whether the packet is ours.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `query`, `observer` | what is asked and answered, and who is told of each step |
+//! | `vetting` | who sent the packet |
+//! | `new_flow`, `plan`, `staged` | a packet with no flow: the steps, its way and its source, and both over a batch |
+//! | `known`, `ways` | a packet of an open flow, and that flow's links and routes |
+//! | `relay`, `tftp` | an ICMP error that quotes a flow, and a TFTP server's answer from another port |
+//! | `addresses`, `pods`, `fleet` | a packet that no frontend takes, one for a pod, and one for another gateway |
+//! | `explain`, `reach`, `review`, `foresight`, `takeover` | decisions that are asked for without a packet |
 
 mod addresses;
 mod explain;
@@ -22,6 +29,7 @@ mod staged;
 mod takeover;
 mod tftp;
 mod vetting;
+mod ways;
 
 pub use self::explain::{Consult, Explanation, Question, Step, explain};
 pub use self::foresight::{is_carried, renew_shortcuts, revise_shortcuts};
@@ -96,7 +104,7 @@ enum Target<'a> {
     /// An address that is all ours, on a port or protocol that no Service lists.
     Address(&'a FrontendAddress),
     Egress(&'a EgressRule),
-    /// A pod's own address, from a client that is restricted or blocked.
+    /// A pod's own address or another Node's node port, from a client that is restricted or blocked.
     Pod,
     /// Somebody else's, but about to leave with the tuple that a flow's packets have.
     Clash,
@@ -106,7 +114,8 @@ enum Target<'a> {
     Void(DropReason),
 }
 
-/// The kernel's firewall must see masqueraded packets first. They come back at the egress hook.
+/// Whether a masqueraded flow's packet was caught before routing. Such a packet is treated as having no flow, so that the
+/// kernel's firewall sees it; it comes back at the egress hook.
 #[inline]
 fn is_early(query: &Query<'_>, flow: &Flow, direction: Direction) -> bool {
     matches!(query.arrival.hook, Hook::Ingress | Hook::Device | Hook::Decrypted)
@@ -247,7 +256,8 @@ impl<'c, 'a, O: Observer> Decider<'c, 'a, O> {
         if tables.policy.foreign_snat_addresses.contains(destination) {
             return Some(Target::Shared);
         }
-        // Steering took it for a reason that the tables do not know yet, unless it is of a kind that it takes unseen.
+        // Until the Services are loaded, a packet that the programs took may be for a Service that the tables lack, so it is
+        // dropped. In `Starting`, fragments and ICMP errors that they take only on suspicion are exempt.
         if tables.readiness == Readiness::Resuming
             || tables.readiness == Readiness::Starting && !self.is_taken_unseen(query.packet)
         {
@@ -266,8 +276,7 @@ impl<'c, 'a, O: Observer> Decider<'c, 'a, O> {
         let rule = tables.policy.egress_rule(packet.src, packet.dst, link);
         let clashes = || {
             let (holder, direction) = self.context.flows.find(&query.tuple?.reversed())?;
-            let is_live =
-                !holder.meta.phase().is_over() && !tables.lifetimes().is_expired(holder.meta, self.context.now);
+            let is_live = !tables.lifetimes().is_spent(holder.meta, self.context.now);
             let is_new =
                 holder.meta.protocol() != Protocol::Other && !matches!(query.signal, Signal::Tcp(tcp) if !tcp.opens());
             (direction == Direction::Reply && is_live && is_new).then_some(Target::Clash)

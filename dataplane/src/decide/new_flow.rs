@@ -39,7 +39,8 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         let answered = Key { src: query.packet.dst, ..Key::towards(query.packet.src) };
         let answered = query.tuple.map_or(answered, |tuple| Key::new(&tuple.reversed(), LinkId::HOST));
         let is_astray = !self.is_on_path(&client, &network.lookup(&answered));
-        // Where the way back depends on the backend, the flow's plan has the last word.
+        // Where a route depends on more than its destination, the way back is known only with the backend. Every plan
+        // must then pass `checked`.
         if is_astray && !network.is_selective() {
             return Err(DropReason::Spoofed.into());
         }
@@ -232,7 +233,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
     /// A backend that still waited for the old handshake would ignore the new one's SYN.
     fn displace(&mut self, holder: &Flow) -> Result<Option<u32>, Stop> {
         let (meta, Context { tables, now, .. }) = (holder.meta, self.context);
-        if meta.phase().is_over() || tables.lifetimes().is_expired(meta, *now) {
+        if tables.lifetimes().is_spent(meta, *now) {
             return self.end(holder, Ending::Replaced).map(|()| None);
         }
         self.end(holder, Ending::Evicted)?;
@@ -309,9 +310,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
                     other_port().ok_or(DropReason::FlowClash.into())
                 }
                 None => Ok((kept, None)),
-                Some(holder) if holder.meta.phase().is_over() || tables.lifetimes().is_expired(holder.meta, now) => {
-                    Ok((kept, Some(holder)))
-                }
+                Some(holder) if tables.lifetimes().is_spent(holder.meta, now) => Ok((kept, Some(holder))),
                 // This very flow: made by another worker just now, or ended by this attempt had it not been a dry run.
                 Some(holder) if holder.forward() == tuple => {
                     if O::DRY_RUN {

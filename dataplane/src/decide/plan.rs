@@ -48,11 +48,6 @@ impl Plan<'_> {
     }
 }
 
-#[inline(always)]
-fn link_of(client: &Client) -> LinkId {
-    client.link.unwrap_or(LinkId::UNKNOWN)
-}
-
 impl<'a, O: Observer> Decider<'_, 'a, O> {
     /// Another machine can answer for a frontend only if the address is not the gateway's own, and no tunnel ends here.
     #[inline(always)]
@@ -111,7 +106,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         backend: &Backend,
         marks: Option<[u32; 2]>,
     ) -> Result<Plan<'a>, DropReason> {
-        let (tables, from, counter) = (self.context.tables, link_of(client), backend.counter);
+        let (tables, from, counter) = (self.context.tables, client.link_or_unknown(), backend.counter);
         let (network, mut ends) = (&*tables.network, Ends::new(tuple, (backend.address, backend.port)));
         if network.heeds_marks() {
             ends.choices = self.choices(&ends, frontend, client, marks);
@@ -156,7 +151,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         frontend: &Frontend,
         client: &Client,
     ) -> SourceRule {
-        let (tables, port, id) = (self.context.tables, &*frontend.port, link_of(client));
+        let (tables, port, id) = (self.context.tables, &*frontend.port, client.link_or_unknown());
         let from = || tables.network.link(id);
         let replies_bypass = match next {
             // The kernel would encrypt the host's own replies before any hook saw them.
@@ -180,7 +175,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
 
     /// The mark that kube-proxy would give the flow.
     pub(super) fn own_mark(&self, ends: &Ends, frontend: &Frontend, client: &Client) -> u32 {
-        let route = self.context.tables.network.route_of(ends, Direction::Forward, link_of(client));
+        let route = self.context.tables.network.route_of(ends, Direction::Forward, client.link_or_unknown());
         let rule = self.source_rule(ends, &route, route.hops.first(), frontend, client);
         if rule.translates() { MASQUERADE_MARK } else { 0 }
     }
@@ -195,7 +190,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         marks: Option<[u32; 2]>,
     ) -> [u8; 2] {
         let (network, own, from) =
-            (&self.context.tables.network, self.own_mark(ends, frontend, client), link_of(client));
+            (&self.context.tables.network, self.own_mark(ends, frontend, client), client.link_or_unknown());
         let [forward, reply] = marks.map_or([own; 2], |[forward, reply]| [forward, reply | own]);
         let forward = network.choice_of(&ends.key(Direction::Forward, from).marked(forward));
         let onward = network.link_of(&Ends { choices: [forward, 0], ..*ends }, Direction::Forward, from);
@@ -230,7 +225,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
 
     /// Refuses a plan whose replies would not go back the way that the client came.
     #[inline(always)]
-    fn checked(&self, plan: Plan<'a>, client: &Client) -> Result<Plan<'a>, DropReason> {
+    pub(super) fn checked(&self, plan: Plan<'a>, client: &Client) -> Result<Plan<'a>, DropReason> {
         let is_sound = !self.context.tables.network.is_selective() || self.leads_back(plan.ends, *client);
         if is_sound { Ok(plan) } else { Err(DropReason::Spoofed) }
     }
@@ -238,6 +233,9 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
     /// It takes copies, so that its caller can keep the plan in registers.
     #[inline(never)]
     fn leads_back(&self, ends: Ends, client: Client) -> bool {
-        self.is_on_path(&client, &self.context.tables.network.route_back(&ends, Direction::Forward, link_of(&client)))
+        self.is_on_path(
+            &client,
+            &self.context.tables.network.route_back(&ends, Direction::Forward, client.link_or_unknown()),
+        )
     }
 }

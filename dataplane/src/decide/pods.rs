@@ -1,4 +1,5 @@
-//! A restricted client's packet for a pod's own address. If it is granted, the kernel goes on with it as it is.
+//! A restricted client's packet for a pod's own address, or another Node's node port. If it is granted,
+//! the kernel goes on with it as it is.
 //!
 //! Its flow has only the forward direction, and serves to carry it without a worker, to log it, and to end it.
 
@@ -42,11 +43,13 @@ impl<O: Observer> Decider<'_, '_, O> {
             return self.masquerade(query, &tuple, rule, client);
         }
         let (ends, sources) = (Ends::new(&tuple, (tuple.dst, tuple.dst_port)), Sources::Direct(tuple.src));
-        let plan = Plan { ends, rule: SourceRule::ToPod, sources, exit, counter: CounterId::BEYOND };
+        let plan =
+            self.checked(Plan { ends, rule: SourceRule::ToPod, sources, exit, counter: CounterId::BEYOND }, client)?;
         self.open(query, &tuple, (client, self.judge(client)?), &plan, true)
     }
 
-    /// The kernel would hold a decrypted packet that came in again against its policies, anywhere but on the host port.
+    /// The exit by which the kernel takes a granted packet on to the pod. A decrypted one goes in by the host port,
+    /// because on its own link the kernel would see cleartext that an IPsec policy forbids.
     pub(super) fn way_to_pod(&self, link: LinkId, hook: Hook) -> Option<Exit> {
         let network = &self.context.tables.network;
         if hook == Hook::Decrypted && !network.is_tunnel(link) {

@@ -5,15 +5,16 @@ use std::ops::Range;
 
 use ipnet::IpNet;
 
-use super::observer::Nobody;
+use super::observer::{Nobody, Observer};
 use super::tftp::as_requested;
 use super::{Context, Decider};
+use crate::acl::Client;
 use crate::address::Addr;
 use crate::clock::Tick;
 use crate::conntrack::{Flow, FlowTable, PortableFlow};
 use crate::prefix::PrefixSet;
 use crate::spec::{FrontendKind, Protocol, ServiceName};
-use crate::tables::{Frontend, Tables};
+use crate::tables::Tables;
 use crate::verdict::DropReason;
 
 /// Who refuses a flow.
@@ -26,28 +27,34 @@ pub struct Refuser<'a> {
     pub is_closed: bool,
 }
 
-/// Why a flow is refused, and its frontend. One whose client has no route now waits for its link.
-fn refusal<'a>(context: &Context<'a>, flow: &Flow) -> Option<(DropReason, Option<&'a Frontend>)> {
-    let (tables, decider, [tuple, _]) = (context.tables, Decider::new(context, Nobody), as_requested(flow));
-    let frontend = tables.frontend(&tuple).filter(|_| !flow.is_beyond_services());
-    if frontend.is_none() && !tables.policy.gate.restricts() {
+impl<O: Observer> Decider<'_, '_, O> {
+    /// Whether the rules admit an open flow from this client.
+    pub(super) fn admit_flow(&self, flow: &Flow, client: &Client) -> Result<(), DropReason> {
+        let (tables, [tuple, _]) = (self.context.tables, as_requested(flow));
+        match tables.frontend(&tuple).filter(|_| !flow.is_beyond_services()) {
+            Some(frontend) => tables.admit(frontend, tuple.dst, client),
+            None => tables.admit_beyond(tuple.dst, Some(&tuple), client),
+        }
+    }
+}
+
+/// Why the rules now refuse a flow. A client with no route is not refused by zone or by node-port range, since those
+/// depend on a link that may come back.
+fn refusal(context: &Context<'_>, flow: &Flow) -> Option<DropReason> {
+    if flow.is_beyond_services() && !context.tables.policy.gate.restricts() {
         return None;
     }
+    let decider = Decider::new(context, Nobody);
     let client = decider.client_of(flow, None);
-    let outcome = match frontend {
-        Some(frontend) => tables.admit(frontend, tuple.dst, &client),
-        None => tables.admit_beyond(tuple.dst, Some(&tuple), &client),
-    };
-    let reason = outcome.err()?;
-    let is_away = !client.is_host() && decider.route_to_client(flow, None).hops.is_empty();
-    (!is_away || !matches!(reason, DropReason::Zone | DropReason::NodePortRange)).then_some((reason, frontend))
+    let reason = decider.admit_flow(flow, &client).err()?;
+    (client.link.is_some() || !matches!(reason, DropReason::Zone | DropReason::NodePortRange)).then_some(reason)
 }
 
 /// Why these tables would end a flow, if they would.
 pub fn refusal_of(tables: &Tables, table: &FlowTable, flow: &PortableFlow, now: Tick) -> Option<DropReason> {
     let context = Context { tables, flows: table.flows(), now };
-    let flow = context.flows.find(flow.to_flow(now)?.forward()).map(|(found, _)| found).or(flow.to_flow(now))?;
-    refusal(&context, &flow).map(|(reason, _)| reason)
+    let imagined = flow.to_flow(now)?;
+    refusal(&context, &context.flows.find(imagined.forward()).map_or(imagined, |(found, _)| found))
 }
 
 /// Among `records`, ends each refused flow for which `is_final`.
@@ -65,7 +72,9 @@ pub fn end_refused(
         tables.lifetimes(),
         |_| true,
         |flow| {
-            let ((reason, frontend), [mut tuple, _]) = (refusal(&context, flow)?, as_requested(flow));
+            let (reason, [mut tuple, _]) = (refusal(&context, flow)?, as_requested(flow));
+            let frontend =
+                if flow.is_beyond_services() { tables.port_of_other_node(&tuple) } else { tables.frontend(&tuple) };
             if frontend.is_some_and(|it| it.kind == FrontendKind::NodePort) {
                 tuple.dst = tuple.dst.unspecified();
             }
@@ -91,10 +100,7 @@ pub fn end_refused_in(
         now,
         tables.lifetimes(),
         |client: Addr| prefixes.contains(client),
-        |flow| match refusal(&context, flow)
-            .map(|(reason, _)| reason)
-            .filter(|&reason| reason != DropReason::ServiceClosed)
-        {
+        |flow| match refusal(&context, flow).filter(|&reason| reason != DropReason::ServiceClosed) {
             None => has_passed_on(flow.forward().src.ip()).then_some(None),
             reason => Some(reason),
         },

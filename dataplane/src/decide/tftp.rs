@@ -8,7 +8,7 @@ use super::{Decider, Observer, Query, Stop};
 use crate::address::Tuple;
 use crate::clock::Tick;
 use crate::conntrack::{Conflict, Direction, Flags, Flow, Meta, Phase, Shortcut};
-use crate::route::{Ends, LinkId};
+use crate::route::Ends;
 use crate::spec::{Protocol, TFTP_PORT};
 use crate::verdict::DropReason;
 
@@ -61,7 +61,7 @@ impl<O: Observer> Decider<'_, '_, O> {
         let flags = request.meta.without(Flags::REPLY_INTERNAL).flags();
         let meta = Meta::new(reply.src.is_v6(), Protocol::Udp, Phase::OneWay, flags, self.context.now);
         let ports = [request.forward().dst_port, request.reply().src_port].map(u32::from);
-        let link = self.client_of(request, server.link).link.unwrap_or(LinkId::UNKNOWN);
+        let link = self.client_of(request, server.link).link_or_unknown();
         match self.commit(
             meta,
             &self.context.flows.keys(&tuples),

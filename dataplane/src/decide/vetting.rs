@@ -4,7 +4,7 @@ use super::{Decider, Note, Observer, Query};
 use crate::acl::Client;
 use crate::conntrack::Direction;
 use crate::packet::label::Hook;
-use crate::route::{Arrival, Key, LinkId, Route};
+use crate::route::{Arrival, Key, Route};
 use crate::verdict::DropReason;
 
 impl<O: Observer> Decider<'_, '_, O> {
@@ -58,7 +58,7 @@ impl<O: Observer> Decider<'_, '_, O> {
     /// Whether the route `back` to the sender leaves by the link that it came in on, or an IPsec policy vouches for it.
     #[inline(always)]
     pub(super) fn is_on_path(&self, sender: &Client, back: &Route<'_>) -> bool {
-        let (network, id) = (&self.context.tables.network, sender.link.unwrap_or(LinkId::UNKNOWN));
+        let (network, id) = (&self.context.tables.network, sender.link_or_unknown());
         sender.is_host()
             || network.link(id).is_some_and(|link| back.leads_back(id, link))
             || sender.is_decrypted && !network.is_tunnel(id)

@@ -15,6 +15,7 @@ mod lookahead;
 mod opening;
 mod outbox;
 mod reassembly;
+mod refusals;
 #[cfg(test)]
 mod tests;
 mod waiting;
@@ -25,15 +26,15 @@ pub use outbox::Outbox;
 
 use self::deliver::{Datagram, Delivery};
 use self::fast::Fast;
-use self::limiter::{Kind, Limiter};
+use self::limiter::Limiter;
 use self::lookahead::Lookahead;
 use self::opening::Openings;
 use self::reassembly::Reassembly;
-use self::waiting::{Losses, Released, Waiting};
-use crate::address::Tuple;
+use self::refusals::Refusals;
+use self::waiting::{Released, Waiting};
 use crate::carried::Holds;
 use crate::clock::Tick;
-use crate::conntrack::{FlowTable, Refusal, Signal};
+use crate::conntrack::FlowTable;
 use crate::counters::Counters;
 use crate::cpu::Cpu;
 use crate::decide::{Action, Context, Counting, Decider, Permit, Query};
@@ -67,7 +68,6 @@ pub struct Pipeline {
     waiting: Waiting,
     /// For each frame of the next batch, if that is one of released packets.
     released: Vec<Released>,
-    /// It never grows: a batch that refuses more only counts them.
     refused: Vec<Abandoned>,
 }
 
@@ -131,10 +131,9 @@ impl Pipeline {
         reassembly.abandoned.clear();
         reassembly.expire(now, counters);
         refused.clear();
-        waiting.expire(now, &mut Losses { counters, abandoned: refused });
         let context = Context { tables, flows: table.flows(), now };
+        waiting.expire(now, &mut Refusals { context: &context, counters, limiter, abandoned: refused });
         let mut general = General { context: &context, counters, outbox, limiter, waiting, refused };
-        general.record_unanswered();
         if !released.is_empty() {
             lookahead.begin(*cpu, &context.flows, &mut []);
             let batch = frames.iter_mut().zip(released.drain(..)).enumerate();
@@ -156,7 +155,7 @@ impl Pipeline {
     }
 
     /// Lets the programs carry the UDP flows of the last `MAX_BATCH` frames again. Call it once those have been sent.
-    pub fn release(&self, holds: &Holds) {
+    pub fn release_holds(&self, holds: &Holds) {
         self.lookahead.datagram_hashes().for_each(|hash| holds.release(hash));
     }
 
@@ -228,35 +227,14 @@ impl General<'_> {
         let action = decider.decide(&query);
         match (action, decider.service()) {
             (Action::Ask(ask, hop), service) => self.ask(position, datagram, (&ask, hop), service),
-            (Action::Drop(reason), service) if reason.is_refusal() && self.context.flows.tallies.are_kept() => {
-                let is_first = query.signal.opens() || matches!(query.signal, Signal::Datagram);
-                if let Some(tuple) = query.tuple.filter(|_| is_first) {
-                    self.record_refusal(&tuple, query.arrival.link, query.arrival.hook == Hook::Decrypted, reason);
+            (Action::Drop(reason), service) if reason.is_refusal() => {
+                if let Some(tuple) = query.tuple.filter(|_| query.signal.is_attempt()) {
+                    let Self { context, counters, limiter, refused, .. } = self;
+                    Refusals { context, counters, limiter, abandoned: refused }.log(&tuple, query.arrival, reason);
                 }
                 Outcome::dropped(reason, service)
             }
             (_, service) => self.delivery(position).carry_out(datagram, action, service),
-        }
-    }
-
-    fn record_refusal(&mut self, tuple: &Tuple, link: LinkId, is_decrypted: bool, reason: DropReason) {
-        if let Some(events) = self.context.flows.events.filter(|_| self.context.flows.tallies.are_kept())
-            && self.limiter.allows(self.context, link, [tuple.src, tuple.dst], Kind::Record)
-        {
-            let (protocol, client, frontend) = (tuple.protocol, tuple.source(), tuple.destination());
-            events.refuse(Refusal { protocol, client, frontend, link: link.0, is_decrypted, reason });
-        }
-    }
-
-    /// Records the packets that the firewall has not let through.
-    #[inline]
-    fn record_unanswered(&mut self) {
-        for at in 0..self.refused.len() {
-            if let Some(&Abandoned { link, reason, summary: Some(it), .. }) = self.refused.get(at)
-                && let Some(protocol) = it.protocol
-            {
-                self.record_refusal(&Tuple::new(protocol, it.source, it.destination), link, false, reason);
-            }
         }
     }
 
@@ -267,14 +245,15 @@ impl General<'_> {
         (ask, hop): (&Ask, Hop),
         service: ServiceId,
     ) -> Outcome {
-        let (waiting, losses) = (&mut *self.waiting, &mut Losses { counters: self.counters, abandoned: self.refused });
+        let Self { context, counters, outbox, limiter, waiting, refused } = self;
+        let refusals = &mut Refusals { context, counters, limiter, abandoned: refused };
         let build = |frame: &mut [u8]| {
-            let ticket = waiting.hold(datagram, (service, ask.backend), self.context.now, losses);
+            let ticket = waiting.hold(datagram, (service, ask.backend), context.now, refusals);
             let len = ask.write(frame, waiting.asker, ticket);
             rewrite::set_macs(frame, hop.macs);
             len
         };
-        let asked = self.outbox.push(position, hop.out_port, MAX_QUESTION, build);
+        let asked = outbox.push(position, hop.out_port, MAX_QUESTION, build);
         asked.map_or(Outcome::dropped(DropReason::RingFull, service), |()| Outcome::unsent(Verdict::Held))
     }
 

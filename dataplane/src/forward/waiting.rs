@@ -1,21 +1,20 @@
 //! Holds first packets while the host's firewall is asked about their flows, in fixed memory and for a fixed time.
 //!
-//! Only a flow that is let through is reported, so a packet that waits in vain has been refused. The oldest gives way to a
-//! new one, and an answer takes microseconds, so a flood of refused packets crowds out no other.
+//! Netfilter reports only the questions that it lets through, so a packet with no answer after `PATIENCE` counts as
+//! refused. When the ring is full the oldest packet counts so too. An answer takes microseconds, so that is hardly ever
+//! one that would have passed.
 
 use std::collections::VecDeque;
 
-use super::Abandoned;
 use super::deliver::{Datagram, Pieces};
+use super::refusals::Refusals;
 use crate::address::Addr;
 use crate::clock::Tick;
-use crate::counters::Counters;
 use crate::decide::Permit;
 use crate::frame::ServiceId;
+use crate::packet::ETHERNET_LEN;
 use crate::packet::question::read_report;
-use crate::packet::{ETHERNET_LEN, inspect};
 use crate::route::Arrival;
-use crate::verdict::DropReason;
 
 const PACKETS: usize = 8192;
 const BYTES: usize = 2 << 20;
@@ -28,6 +27,7 @@ struct Entry {
     pieces: Option<Pieces>,
     service: ServiceId,
     backend: (Addr, u16),
+    is_attempt: bool,
     /// Where its frame starts, counted over all turns of the ring.
     at: u64,
     /// Zero once it has been answered.
@@ -63,7 +63,7 @@ impl Waiting {
         datagram: &Datagram<'_>,
         (service, backend): (ServiceId, (Addr, u16)),
         now: Tick,
-        losses: &mut Losses<'_>,
+        refusals: &mut Refusals<'_>,
     ) -> u32 {
         let frame = datagram.frame.get(..ETHERNET_LEN + datagram.packet.len).unwrap_or_default();
         let fits = self.end as usize % BYTES + frame.len() <= BYTES;
@@ -71,37 +71,38 @@ impl Waiting {
         self.end = at + frame.len() as u64;
         let (end, is_full) = (self.end, self.entries.len() == PACKETS);
         let oldest = self.entries.front().map(|entry| entry.at);
-        self.give_up(|entry| end - entry.at > BYTES as u64 || is_full && Some(entry.at) == oldest, losses);
+        self.give_up(|entry| end - entry.at > BYTES as u64 || is_full && Some(entry.at) == oldest, refusals);
         if let Some(place) = self.ring.get_mut(at as usize % BYTES..).and_then(|rest| rest.get_mut(..frame.len())) {
             place.copy_from_slice(frame);
         }
+        let is_attempt = datagram.query().signal.is_attempt();
         let (arrival, pieces, ticket) =
             (datagram.arrival, datagram.pieces, self.first_ticket.wrapping_add(self.entries.len() as u32));
-        self.entries.push_back(Entry { since: now, arrival, pieces, service, backend, at, len: frame.len() });
+        self.entries.push_back(Entry {
+            since: now,
+            arrival,
+            pieces,
+            service,
+            backend,
+            is_attempt,
+            at,
+            len: frame.len(),
+        });
         ticket
     }
 
     #[inline]
-    pub fn expire(&mut self, now: Tick, losses: &mut Losses<'_>) {
-        self.give_up(|entry| now.since(entry.since) > PATIENCE, losses);
+    pub fn expire(&mut self, now: Tick, refusals: &mut Refusals<'_>) {
+        self.give_up(|entry| now.since(entry.since) > PATIENCE, refusals);
     }
 
     /// Removes entries from the front, for as long as they are answered or `is_over`.
     #[inline]
-    fn give_up(&mut self, is_over: impl Fn(&Entry) -> bool, losses: &mut Losses<'_>) {
+    fn give_up(&mut self, is_over: impl Fn(&Entry) -> bool, refusals: &mut Refusals<'_>) {
         while let Some(entry) = self.entries.pop_front_if(|entry| entry.len == 0 || is_over(entry)) {
             self.first_ticket = self.first_ticket.wrapping_add(1);
             if entry.len != 0 {
-                let (link, reason) = (entry.arrival.link, DropReason::Firewall);
-                losses.counters.record_drop(link, entry.service, reason, entry.len as u64);
-                if losses.abandoned.len() < losses.abandoned.capacity() {
-                    losses.abandoned.push(Abandoned {
-                        link,
-                        reason,
-                        summary: inspect(self.frame(&entry)),
-                        bytes: entry.len,
-                    });
-                }
+                refusals.unanswered(self.frame(&entry), entry.arrival, entry.service, entry.is_attempt);
             }
         }
     }
@@ -124,10 +125,4 @@ impl Waiting {
 pub(super) struct Released {
     pub permit: Permit,
     pub pieces: Option<Pieces>,
-}
-
-/// Where refused packets are counted and shown.
-pub(super) struct Losses<'a> {
-    pub counters: &'a Counters,
-    pub abandoned: &'a mut Vec<Abandoned>,
 }

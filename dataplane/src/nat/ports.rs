@@ -333,7 +333,7 @@ impl Places for Ring<'_> {
 
     fn offer(&self, position: u32) -> Offer<Port> {
         match self.port(position) {
-            Some(port @ (_, Some(holder))) if !holder.meta.phase().is_over() && !self.is_expired(&holder) => {
+            Some(port @ (_, Some(holder))) if !self.search.lifetimes.is_spent(holder.meta, self.search.now) => {
                 let party = || Party::new(self.search.flows.key, holder.forward(), holder.meta.flags());
                 if holder.meta.phase().is_unproven() {
                     Offer::Unproven(port, party(), holder.meta)

@@ -1,8 +1,9 @@
 //! What frames on the host port carry in place of MACs. The steering program has the other half of this format.
 //!
 //! Towards the workers: `02 HOOK exit-ifindex 02 00 ingress-ifindex`. From them: `destination-MAC 02 ORDER ifindex`.
-//! A decrypted packet has its tunnel in place of the exit. Numbers are little-endian. Where the kernel finds the destination MAC, that field is `02 NEXT address`: a hint
-//! that spares it the search for a route, and that earlier programs ignore.
+//! A decrypted packet has its tunnel in place of the exit. Numbers are little-endian. Where the kernel finds the
+//! destination MAC, that field is `02 NEXT address`: a hint that spares it the search for a route, and that earlier
+//! programs ignore.
 //!
 //! A start forwards through the last run's programs until it has replaced them, so labels keep their meanings across
 //! releases.

@@ -55,7 +55,7 @@ impl Packet {
             ETHER_IPV6 => true,
             _ => return None,
         };
-        Self::parse(frame.get(ETHERNET_LEN..)?, v6)
+        Self::parse(frame.get(ETHERNET_LEN..)?, v6, false)
     }
 
     /// An ordinary small packet with this tuple.
@@ -78,10 +78,10 @@ impl Packet {
     }
 
     #[inline]
-    fn parse(ip: &[u8], v6: bool) -> Option<Self> {
+    fn parse(ip: &[u8], v6: bool, is_quote: bool) -> Option<Self> {
         let mut packet = if v6 { Self::parse_v6(ip) } else { Self::parse_v4(ip) }?;
         if packet.fragment.is_none_or(|fragment| fragment.offset == 0) {
-            packet.parse_transport(part(ip, packet.transport, packet.len));
+            packet.parse_transport(part(ip, packet.transport, packet.len), is_quote);
         }
         Some(packet)
     }
@@ -177,7 +177,7 @@ impl Packet {
     }
 
     #[inline]
-    fn parse_transport(&mut self, segment: &[u8]) {
+    fn parse_transport(&mut self, segment: &[u8], is_quote: bool) {
         let ports = |protocol| match segment.len() {
             PORTS_LEN.. => Body::Ports(protocol, get16(segment, SRC_PORT), get16(segment, DST_PORT)),
             _ => Body::Other,
@@ -188,7 +188,8 @@ impl Packet {
             number::UDP => (ports(Protocol::Udp), udp::LEN, get16(segment, udp::LENGTH).into()),
             number::SCTP => (ports(Protocol::Sctp), sctp::LEN, sctp::LEN),
             other if other == Protocol::Icmp.number(self.v6) => (icmp_body(segment, self.v6), icmp::LEN, icmp::LEN),
-            _ if self.malformed => return,
+            // A quote is usually cut short, and needs no more than its addresses.
+            _ if self.malformed && !is_quote => return,
             other => (Body::Ports(Protocol::Other, other.into(), other.into()), 0, 0),
         };
         self.body = body;
@@ -211,7 +212,7 @@ impl Packet {
         if self.body != Body::IcmpError {
             return None;
         }
-        Self::parse(part(ip, self.transport + icmp::LEN, self.len), self.v6)
+        Self::parse(part(ip, self.transport + icmp::LEN, self.len), self.v6, true)
     }
 
     #[inline]

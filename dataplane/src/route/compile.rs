@@ -6,11 +6,13 @@ use std::sync::Arc;
 use ahash::{HashMap, HashSet};
 use ipnet::IpNet;
 
+use super::exit::{OFFLINE_MAC, kernel_hop};
 use super::flat::flatten;
 use super::lookup::{Rule, Way};
 use super::selector::Matcher;
 use super::*;
 use crate::layout::LOOPBACK_INDEX;
+use crate::packet::label::{self, Order};
 use crate::spec::{
     InterfaceSpec, LinkSpec, NeighbourSpec, NetworkSpec, NextHopSpec, PolicySpec, Rest, RuleAction, RuleSpec, Selector,
     WaySpec,
@@ -136,8 +138,7 @@ impl Network {
         // Should ids run out, the listed links must have theirs.
         specs.sort_by_key(|link| host.interface(link.index).is_none());
 
-        let own =
-            Link { index: LOOPBACK_INDEX, name: "host".into(), mtu: MAX_MTU, is_virtual: true, ..Link::default() };
+        let own = Link { index: LOOPBACK_INDEX, name: "lo".into(), mtu: MAX_MTU, is_virtual: true, ..Link::default() };
         let (mut links, mut by_index) = (vec![own], HashMap::default());
         for (id, link) in ids.assign(&specs) {
             links.resize_with(links.len().max(usize::from(id.0) + 1), Link::default);
@@ -157,7 +158,7 @@ impl Network {
         let own = |&ip: &IpAddr| (ip.into(), [SnatAddress { address: ip.into(), is_local: true }]);
         let host_port = wiring.host_port.and_then(|index| by_index.get(&index)).copied();
         let topology = Arc::new(Topology {
-            asymmetric: links.iter().any(|link| link.loose),
+            has_loose_link: links.iter().any(|link| link.loose),
             links,
             by_index,
             own: PrefixMap::new(host.local.iter().map(own).collect()),

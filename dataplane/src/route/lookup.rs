@@ -195,9 +195,10 @@ impl Network {
         self.follow_rules(key)
     }
 
-    /// Whether `destination` lies inside, and its default route leads outside.
+    /// Whether `destination` is a pod or is in a lost route's prefix, and its default route must therefore not be used.
     ///
-    /// Pods do lie that way if the link has them among its internal sources, unless they have just been elsewhere.
+    /// An internal link is always allowed. An unlisted one is allowed unless the route was lost, and an internet-facing
+    /// one must also have the pod in its `internalSources`.
     #[inline(always)]
     fn is_stranded(&self, destination: Addr, hops: &[NextHop]) -> bool {
         let Some(&is_lost) = self.routes.inside.as_ref().and_then(|inside| inside.get(destination)) else {

@@ -104,6 +104,8 @@ pub struct InterfaceSpec {
 pub struct ZoneSpec {
     pub name: String,
     pub links: Option<Vec<u32>>,
+    /// The names and patterns that those were found by, for links that come later.
+    pub link_names: Option<Vec<String>>,
     pub sources: Option<Vec<IpNet>>,
     /// Only what the kernel has decrypted.
     pub ipsec: bool,
@@ -167,7 +169,7 @@ impl ClientLimit {
 pub struct Timeouts {
     /// A TCP handshake or SCTP association that has not completed.
     pub tcp_opening: u32,
-    /// RFC 5382 REQ-5: two hours of keepalive silence, and four minutes for packets in flight.
+    /// An open TCP connection. RFC 5382 REQ-5 asks for at least two hours and four minutes.
     pub tcp_established: u32,
     /// One side has sent its FIN; the other may go on for as long as it likes.
     pub tcp_half_closed: u32,

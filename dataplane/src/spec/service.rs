@@ -7,6 +7,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
+use super::Scheme;
+
 pub const TFTP_PORT: u16 = 69;
 
 /// A transport that flows are kept for. `Icmp` stands for echo, in either family.
@@ -98,6 +100,12 @@ pub struct AccessSpec {
     pub zones: Option<Vec<String>>,
     /// An annotation that concerns access could not be understood, so nobody is admitted.
     pub closed: bool,
+}
+
+impl AccessSpec {
+    pub fn scheme(&self) -> Scheme {
+        if self.internal_only { Scheme::Internal } else { Scheme::InternetFacing }
+    }
 }
 
 /// One port of a Service in one family.

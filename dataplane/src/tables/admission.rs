@@ -65,20 +65,29 @@ impl Tables {
     /// Whether the client may use the frontend, which it addresses as `address`.
     #[inline(always)]
     pub(crate) fn admit(&self, frontend: &Frontend, address: Addr, client: &Client) -> Result<(), DropReason> {
-        let (gate, port) = (&self.policy.gate, &*frontend.port);
-        if gate.restricts() {
-            let granted = if port.granted.1 == gate.edition { port.granted.0 } else { ZoneSet::default() };
-            gate.admit(client, granted, || port.at(self.grantable(address)))?;
+        if self.policy.gate.restricts() {
+            self.grant(frontend, address, client)?;
         }
-        port.access.admit(gate, frontend.kind, client)
+        frontend.port.access.admit(&self.policy.gate, frontend.kind, client)
     }
 
-    /// The same for any other destination, where only a pod needs a grant.
+    /// Applies only the blocks and `access` to a frontend.
+    #[inline(always)]
+    fn grant(&self, frontend: &Frontend, address: Addr, client: &Client) -> Result<(), DropReason> {
+        let (gate, port) = (&self.policy.gate, &*frontend.port);
+        let granted = if port.granted.1 == gate.edition { port.granted.0 } else { ZoneSet::default() };
+        gate.admit(client, granted, || port.at(self.grantable(address)))
+    }
+
+    /// Whether the client may reach what is no frontend of ours. Only a pod or another Node's node port needs a grant.
     #[inline]
     pub(crate) fn admit_beyond(&self, address: Addr, tuple: Option<&Tuple>, client: &Client) -> Result<(), DropReason> {
         let gate = &self.policy.gate;
         if !gate.restricts() {
             return Ok(());
+        }
+        if let Some(node_port) = tuple.and_then(|tuple| self.port_of_other_node(tuple)) {
+            return self.grant(node_port, address, client);
         }
         match gate.admit(client, ZoneSet::default(), || Destination::pod(address, tuple)) {
             Err(DropReason::Access) if !self.is_pod(address, tuple) => Ok(()),
@@ -86,13 +95,13 @@ impl Tables {
         }
     }
 
-    /// Whether a packet from this link and source is ours for going to a pod's own address.
+    /// Whether a packet from this link and source is ours for going to a pod's own address or another Node's node port.
     #[inline]
     pub(crate) fn guards(&self, link: LinkId, source: Addr, address: Addr, tuple: Option<&Tuple>) -> bool {
         let gate = &self.policy.gate;
         gate.restricts()
             && (!gate.zones.around(link, source).is_empty() || gate.roster.is_blocked(source))
-            && self.is_pod(address, tuple)
+            && (self.is_pod(address, tuple) || tuple.is_some_and(|tuple| self.port_of_other_node(tuple).is_some()))
     }
 
     pub(crate) fn is_pod(&self, address: Addr, tuple: Option<&Tuple>) -> bool {

@@ -125,7 +125,7 @@ impl Tables {
         Arrival { out_link: out_link.unwrap_or(LinkId::UNKNOWN), ..arrival }
     }
 
-    /// Each link's id, name and interface index. The host's own stack is among them, as "host".
+    /// Each link's id, name and interface index. The host's own stack is among them, as "lo".
     pub fn links(&self) -> impl Iterator<Item = (LinkId, &str, u32)> {
         self.network.links().map(|(id, link)| (id, link.name.as_str(), link.index))
     }
@@ -239,11 +239,19 @@ impl Tables {
         self.frontends.get_hashed(&key(tuple.dst), hint).filter(|_| tuple.dst != tuple.dst.unspecified())
     }
 
+    fn node_port_numbered(&self, tuple: &Tuple) -> Option<&Frontend> {
+        self.frontends.get(&FrontendKey::new(tuple.dst.unspecified(), tuple.dst_port, tuple.protocol))
+    }
+
     /// The node port that `tuple` would go to if its address, which is the host's, served node ports.
     pub(crate) fn node_port_elsewhere(&self, tuple: &Tuple) -> Option<&Frontend> {
-        let node_port =
-            self.frontends.get(&FrontendKey::new(tuple.dst.unspecified(), tuple.dst_port, tuple.protocol))?;
-        (node_port.exclusive && self.network.is_delivered_here(tuple.dst)).then_some(node_port)
+        self.node_port_numbered(tuple).filter(|it| it.exclusive && self.network.is_delivered_here(tuple.dst))
+    }
+
+    /// The node port that `tuple` goes to on another Node, where that Node's own proxy serves it.
+    pub(crate) fn port_of_other_node(&self, tuple: &Tuple) -> Option<&Frontend> {
+        let is_other_node = self.policy.nodes.contains(tuple.dst) && !self.network.is_delivered_here(tuple.dst);
+        is_other_node.then(|| self.node_port_numbered(tuple))?
     }
 
     #[inline]

@@ -35,6 +35,8 @@ pub(crate) struct Policy {
     pub closed_ranges: PrefixSet,
     pub gate: Gate,
     pub node_port_addresses: PrefixSet,
+    /// Every Node's addresses.
+    pub nodes: PrefixSet,
     /// SNAT addresses that the host does not have, so that nothing but our replies has any business there.
     pub foreign_snat_addresses: PrefixSet,
     pub egress: Vec<EgressRule>,
@@ -50,7 +52,8 @@ fn set_of(addresses: impl Iterator<Item = IpAddr>) -> PrefixSet {
 }
 
 impl Policy {
-    /// `roster` gives the names and blocks for the zones, and their edition. `counters` are the egress rules', by place.
+    /// `roster` gives the names and blocks for the zones, and their edition. `counters` are the egress rules', by place;
+    /// a rule that is only being tried has none.
     pub fn new(
         spec: &PolicySpec,
         network: &Network,
@@ -66,7 +69,7 @@ impl Policy {
         let (roster, edition) = roster(&zones);
         let egress = spec.egress.iter().map(|rule| EgressRule {
             place: rule.place,
-            counter: counters[rule.place],
+            counter: counters.get(rule.place).copied().unwrap_or(CounterId::BEYOND),
             from: PrefixSet::new(&rule.from),
             link: network.link_id(rule.link),
             except: PrefixSet::new(&rule.except),
@@ -87,6 +90,7 @@ impl Policy {
                     .collect(),
             },
             node_port_addresses: set_of(spec.node_ports.addresses.iter().copied()),
+            nodes: set_of(spec.node_addresses.iter().copied()),
             foreign_snat_addresses: set_of(spec.snat_addresses().filter(|&ip| !is_local(ip))),
             egress: egress.collect(),
             first_listed: spec.interfaces.first().map_or(LinkId::UNKNOWN, |first| network.link_id(first.link)),

@@ -23,13 +23,20 @@ INLINE void order_loads(void)
         __sync_val_compare_and_swap(&any, 0, 1);
 }
 
-// Reads what the trip's shortcut leads to, and says whether that holds for this packet. It is the dataplane's `banks.rs`.
+// Where the bank of the trip's shortcut starts.
+INLINE u32 bank_of(const struct trip *trip)
+{
+    return (FIELD(FIELD(trip->shortcut, SHORTCUT_STAMP), STAMP_EPOCH) - 1) * BANK_WORDS;
+}
+
+// Copies the shortcut's hop and links from its bank into the trip, and says whether the shortcut holds for this packet.
+// The dataplane's `banks.rs` writes what this reads.
 INLINE bool follow_shortcut(struct trip *trip)
 {
     u64 shortcut = trip->shortcut, stamp = FIELD(shortcut, SHORTCUT_STAMP), counter = FIELD(shortcut, SHORTCUT_COUNTER);
     if (!(stamp & STAMP_EPOCH))
         return false;
-    u32 bank = (FIELD(stamp, STAMP_EPOCH) - 1) * BANK_WORDS;
+    u32 bank = bank_of(trip);
     volatile u64 *head = words_at(&banks, bank + BANK_HEAD, 1);
     if (!head || !((trip->head = *head) & HEAD_OPEN))
         return false;
@@ -61,8 +68,7 @@ INLINE bool follow_shortcut(struct trip *trip)
 // Gives the first word the time, if the flow has changed or its time is stale. `false` if the flow has expired.
 INLINE bool touch(const struct settings *settings, const struct trip *trip, u64 old, u64 *new)
 {
-    u32 bank = (FIELD(FIELD(trip->shortcut, SHORTCUT_STAMP), STAMP_EPOCH) - 1) * BANK_WORDS;
-    volatile u64 *lifetime = words_at(&banks, bank + BANK_LIFETIMES + FIELD(old, TIMEOUT_CLASS), 1);
+    volatile u64 *lifetime = words_at(&banks, bank_of(trip) + BANK_LIFETIMES + FIELD(old, TIMEOUT_CLASS), 1);
     u64 now = coarse_time(settings) / (TICK_MILLIS * 1000000ull);
     int idle = FIELD(PLACED(now + CLOCK_LEAD, META_LAST_SEEN) - (old & META_LAST_SEEN), META_LAST_SEEN) - CLOCK_LEAD;
     if (!lifetime || idle > (int)FIELD(*lifetime, LIFETIME_LIMIT))
@@ -140,7 +146,7 @@ VERIFIED_ONCE int attempt(struct trip *trip)
     if (!follow_shortcut(trip) || !observe(&progress, trip) || !touch(settings, trip, meta, &progress.meta))
         return FOR_WORKER;
     if (settings->wants_closes && FIELD(progress.meta, META_PHASE) == PHASE_CLOSED && FIELD(meta, META_PHASE) != PHASE_CLOSED &&
-        daemon_is_up())
+        has_sockets())
         return FOR_WORKER;
     trip->is_masqueraded = meta & FLAG_EGRESS && !side;
     if (trip->is_masqueraded && trip->leaves_by != FIELD(trip->out[0], LINK_INDEX))

@@ -36,7 +36,7 @@ INLINE u64 read_hold(u64 hash)
 
 INLINE bool is_held(u64 hold, u64 hash)
 {
-    return is_pending(hold, hash) && is_in_time(hold, hold_time()) && daemon_is_up();
+    return is_pending(hold, hash) && is_in_time(hold, hold_time()) && has_sockets();
 }
 
 // Notes datagrams that go to a worker. Those that only follow others do not prolong the hold.

@@ -3,10 +3,6 @@
 
 #include "counts.h"
 
-#define MAX_SNAP 9216
-
-// dpd keeps moving `until` on while anybody reads, so that sampling ends by itself if it dies.
-enum { SAMPLING_UNTIL, SAMPLING_SNAP, SAMPLING_LOST };
 LINES(sampling, 1);
 
 struct sample {

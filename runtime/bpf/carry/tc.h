@@ -51,7 +51,8 @@ INLINE bool store_headers(struct __sk_buff *skb, struct trip *trip)
         bpf_l4_csum_replace(skb, check, 0, trip->address_delta, flags | BPF_F_PSEUDO_HDR) ||
         bpf_l4_csum_replace(skb, check, 0, trip->transport_delta, flags))
         return false;
-    // A sum that the NIC took over the whole packet has followed all but the last change.
+    // With `CHECKSUM_COMPLETE` the buffer has the NIC's sum of the whole packet. The calls above keep that right, except
+    // for the last change to the checksum field, which is added here.
     if (trip->is_tcp || trip->old_check)
         bpf_csum_update(skb, (u16)~trip->transport_delta);
     return true;
@@ -62,7 +63,8 @@ INLINE int leave(struct __sk_buff *skb, const struct trip *trip, u32 host_port)
 {
     u32 link = FIELD(trip->out[0], LINK_INDEX);
     bool injects = trip->hop[0] & HOP_INJECTS;
-    // The kernel is about to do just that. But it would hold a decrypted packet's new addresses against its policies.
+    // If the hop is where the kernel is taking the packet anyway, it goes on. A decrypted packet cannot, since the kernel
+    // would check its new addresses against the IPsec policies.
     if (link == skb->ifindex && (trip->hook == HOOK_INGRESS ? injects && !trip->is_decrypted : trip->is_masqueraded)) {
         skb->tc_index = TRANSLATED;
         return TC_ACT_UNSPEC;

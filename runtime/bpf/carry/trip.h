@@ -81,7 +81,7 @@ struct trip {
 // It is too large for the stack. No hook runs within another, so each CPU needs only one.
 MAP(trips, BPF_MAP_TYPE_PERCPU_ARRAY, u32, struct trip, 1, 0);
 
-// It still has all that the last packet left.
+// This CPU's trip. It is not cleared between packets, so each hook must set every field that `attempt` reads for it.
 INLINE struct trip *get_trip(void)
 {
     u32 only = 0;

@@ -12,7 +12,7 @@ const HEADROOM: u32 = 256;
 /// What a link adds to a packet at most: the Ethernet header, two VLAN tags and the frame check sequence.
 pub(super) const FRAMING: u32 = 26;
 
-/// The two sizes of frame that the kernel allows. Each is the logarithm of its bytes.
+/// The sizes of frame that the kernel allows on every machine. Each is the logarithm of its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameSize {
     /// Holds a full packet of an ordinary link, if the kernel copies it in.

@@ -3,6 +3,7 @@
 //! `xsk` and `packet_socket` use the worker's own `frames`, or none. `dpdk` has buffers of its own.
 
 pub mod dpdk;
+mod drops;
 mod frames;
 mod packet_socket;
 pub(crate) mod xsk;
@@ -15,6 +16,7 @@ use causeway_dataplane::{Arrival, Frame, MAX_BATCH, prefetch};
 pub use self::frames::FrameSize;
 pub(crate) use self::frames::{FRAMES, FrameArea, FramePool, Holder};
 pub(crate) use self::packet_socket::PacketSocket;
+pub use drops::SocketDrops;
 
 /// The most packets in a batch.
 pub(crate) const BATCH: usize = MAX_BATCH;
@@ -54,7 +56,7 @@ pub(crate) trait Port: Send {
     }
 
     /// For a port that stands between the wire and the kernel: gives the kernel a frame that the port has received.
-    fn pass_up(&mut self, _frame: &[u8], _buffer: &Buffer) {}
+    fn pass_up(&mut self, _frame: &[u8]) {}
 
     /// For such a port: sends what the kernel has for the wire, and returns how many frames that was.
     fn relay(&mut self, _now: Duration, _has_slept: bool) -> usize {

@@ -10,7 +10,7 @@ use causeway_dataplane::{FlowTable, HashKey, Recovery, TableSize, Tick};
 use super::stored::{Places, Shape, Stored};
 use super::{SetAside, StateDir, StateError, private, remove};
 use crate::pins::Pins;
-use crate::{FlowMaps, Mapping};
+use crate::{Bystanders, FlowMaps, Mapping};
 
 pub(super) const NAME: &str = "flows";
 
@@ -63,6 +63,14 @@ impl StateDir {
             Ok(found) => (found, None),
             Err(reason) => (None, Some(self.set_aside(NAME, reason))),
         };
+        FlowMaps::unpin_strays(
+            &pins,
+            found.as_ref().and_then(|it| it.maps.as_ref()).map(FlowMaps::ids).unwrap_or_default(),
+        );
+        if found.is_none() {
+            // What it holds is hashed with a key that is lost.
+            Bystanders::forget(&pins);
+        }
         let max_flows = size.max_flows as u64;
         let (current, previous, is_new) = match found {
             Some(current) if (current.shape.max_flows, current.maps.is_some()) == (max_flows, for_programs) => {

@@ -15,17 +15,14 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 
 const MAGIC: [u8; 8] = *b"causeway";
 
-/// Numbers are little-endian.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Header {
     magic: [u8; 8],
-    /// Of the file's format. It and the magic stay where they are in every release.
     version: u32,
-    /// CRC-32C of the content.
     checksum: u32,
     length: u64,
-    /// The kernel's boot id as text, padded with zeros. Times and interfaces mean nothing in another boot.
+    /// Times and interfaces mean nothing in another boot.
     boot_id: [[u8; 8]; 5],
 }
 

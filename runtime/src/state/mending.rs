@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::{Document, FlowStore, LOCK, StateDir, StateError, flows, lock, remove};
-use crate::worker::Workers;
 
 static LAST_WORDS: OnceLock<String> = OnceLock::new();
 
@@ -60,8 +59,12 @@ impl FlowStore {
     }
 
     /// Moves the table into a new file if its own has been deleted, or else pins a map again that has lost its pin, and
-    /// then gives the path. No other thread but the workers may be using the table.
-    pub fn put_back(&mut self, state: &StateDir, workers: &Workers) -> Result<Option<PathBuf>, StateError> {
+    /// then gives the path. `pause` must keep every other thread from writing to the table until its result is dropped.
+    pub fn put_back<P>(
+        &mut self,
+        state: &StateDir,
+        pause: impl FnOnce() -> Option<P>,
+    ) -> Result<Option<PathBuf>, StateError> {
         // A file that has no records loses only affinity when it is cut short.
         let is_cut = self.maps().is_some() && self.check_length().is_err();
         if !is_cut && is_at(&self.stored.file, &self.stored.path) {
@@ -73,15 +76,16 @@ impl FlowStore {
         let new = state.create_flows(self.stored.shape, self.stored.has_ipv6())?;
         let in_file = if self.maps().is_some() { &self.places[..1] } else { &self.places[..] };
         let copy = || {
-            let _paused = workers.pause().ok_or(io::ErrorKind::TimedOut)?;
+            let paused = pause().ok_or(io::ErrorKind::TimedOut)?;
             (&self.stored.file).rewind()?;
             io::copy(&mut &self.stored.file, &mut &new.file)?;
-            // SAFETY: the table holds the mappings, the new file has the same content, and nothing is writing to either.
-            in_file.iter().try_for_each(|place| unsafe { place.map(new.file.as_fd()) })?;
-            fs::rename(&new.path, &self.stored.path)
+            // The table stays on the old file until this has worked, so that another attempt copies what is current.
+            fs::rename(&new.path, &self.stored.path).map(|()| paused)
         };
-        copy().map_err(|cause| new.io(cause)).inspect_err(|_| drop(remove(&new.path)))?;
+        let _paused = copy().map_err(|cause| new.io(cause)).inspect_err(|_| drop(remove(&new.path)))?;
         self.stored.file = new.file;
-        Ok(Some(self.stored.path.clone()))
+        // SAFETY: the table holds the mappings, the new file has the same content, and nothing is writing to either.
+        let moved = in_file.iter().try_for_each(|place| unsafe { place.map(self.stored.file.as_fd()) });
+        moved.map(|()| Some(self.stored.path.clone())).map_err(|cause| self.stored.io(cause))
     }
 }

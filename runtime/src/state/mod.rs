@@ -5,8 +5,9 @@
 //! `flows` has format 2, and the other files format 1. `names` and `blocks` are JSON: entries with a `prefix`, a
 //! `fact`, and the time `at` which it was said; `names` has those `given` by `dpctl` and those last `configured`.
 //! `members` is JSON too. `frontends` is a JSON object whose `ranges` lists prefixes, and whose `ports` lists an
-//! address, a protocol and a port each; the unspecified address stands for all of the host's. `reserved-ports` has no
-//! header, and two lines of text: the boot's id, and the ports. Files in the data directory have an empty boot id.
+//! address, a protocol and a port each; the unspecified address stands for all of the host's. Its `confined` has the `pods`'
+//! ranges, and the `zones` under `access` with their `links` and `sources`. `reserved-ports` has no header,
+//! and two lines of text: the boot's id, and the ports. Files in the data directory have an empty boot id.
 //!
 //! # Changing a format
 //!
@@ -21,32 +22,27 @@
 
 mod flows;
 mod header;
+mod locks;
 mod mending;
 mod stored;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-pub use self::flows::{Adoption, FlowFile, FlowStore};
 use parking_lot::Mutex;
 
+pub use self::flows::{Adoption, FlowFile, FlowStore};
 use self::header::Header;
+pub use self::locks::NamespaceLock;
+use self::locks::{LOCK, lock};
 
 /// The format of every file but `flows`. What a document holds has a version of its own.
 const DOCUMENT_VERSION: u32 = 1;
-const LOCK: &str = "lock";
-/// An abstract socket is one per network namespace, and goes with its process.
-const NAMESPACE_LOCK: &str = "causeway-dpd";
-/// How long a process that has been killed may take to let go of its locks.
-const PATIENCE: Duration = Duration::from_secs(1);
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 #[derive(Debug, thiserror::Error)]
@@ -150,33 +146,6 @@ struct Held {
     documents: BTreeMap<Document, u64>,
 }
 
-/// Proof that no other `dpd` is running in this network namespace.
-pub struct NamespaceLock {
-    _socket: UnixDatagram,
-}
-
-/// Retries `attempt` for a while if it finds a lock held.
-fn patiently<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        match attempt()? {
-            None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
-            outcome => return Ok(outcome),
-        }
-    }
-}
-
-impl NamespaceLock {
-    pub fn take() -> Result<Self, StateError> {
-        let attempt = || match UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(NAMESPACE_LOCK)?) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
-            outcome => outcome.map(Some),
-        };
-        let socket = patiently(attempt).map_err(|cause| StateError::Io(NAMESPACE_LOCK.into(), cause))?;
-        Ok(Self { _socket: socket.ok_or(StateError::NamespaceInUse)? })
-    }
-}
-
 fn private() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.read(true).write(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
@@ -188,21 +157,6 @@ fn remove(path: &Path) -> Result<(), StateError> {
         Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(StateError::Io(path.into(), cause)),
         _ => Ok(()),
     }
-}
-
-/// Makes the directory if need be, and locks it.
-fn lock(path: &Path) -> Result<File, StateError> {
-    let lock = || {
-        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-        let file = private().create(true).open(path.join(LOCK))?;
-        let locked = patiently(|| match file.try_lock() {
-            Ok(()) => Ok(Some(())),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(cause)) => Err(cause),
-        });
-        Ok(locked?.map(|()| file))
-    };
-    lock().map_err(|cause| StateError::Io(path.into(), cause))?.ok_or_else(|| StateError::InUse(path.into()))
 }
 
 impl StateDir {
@@ -248,11 +202,27 @@ impl StateDir {
 
     /// Replaces a document in one step. It is not synced to disk.
     pub fn write(&self, document: Document, content: &[u8]) -> Result<(), StateError> {
+        self.replace(document, content, |_| Ok(()))
+    }
+
+    /// As `write`, and waits for the disk. Whenever the power fails, the old document or the new is there whole.
+    pub fn write_synced(&self, document: Document, content: &[u8]) -> Result<(), StateError> {
+        self.replace(document, content, File::sync_data)?;
+        File::open(&self.path).and_then(|it| it.sync_all()).map_err(|cause| StateError::Io(self.path.clone(), cause))
+    }
+
+    fn replace(
+        &self,
+        document: Document,
+        content: &[u8],
+        finish: fn(&File) -> io::Result<()>,
+    ) -> Result<(), StateError> {
         let (path, draft) = (self.path.join(document.name()), self.draft(document.name()));
         let write = || {
             let mut file = private().create(true).truncate(true).open(&draft)?;
             file.write_all(&Header::seal(DOCUMENT_VERSION, content, &self.boot_id))?;
             file.write_all(content)?;
+            finish(&file)?;
             let (len, mut held) = (file.metadata()?.len(), self.held.lock());
             fs::rename(&draft, &path).map(|()| _ = held.documents.insert(document, len))
         };
@@ -260,13 +230,6 @@ impl StateDir {
             remove(&draft).ok();
             StateError::Io(path.clone(), cause)
         })
-    }
-
-    /// Waits until a document that has been written is on disk.
-    pub fn sync(&self, document: Document) -> Result<(), StateError> {
-        let sync =
-            |path: PathBuf| File::open(&path).and_then(|it| it.sync_all()).map_err(|cause| StateError::Io(path, cause));
-        sync(self.path.join(document.name())).and_then(|()| sync(self.path.clone()))
     }
 
     /// Leaves a document that `read` refuses. If there was one, this takes no space, inode or descriptor.

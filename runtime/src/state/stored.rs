@@ -144,8 +144,8 @@ impl Stored {
         self.write_header(boot_id).inspect_err(|_| self.shape = old)
     }
 
-    /// With `is_empty`, no open flow waits for the start, so the page faults that new flows would meet are taken now.
-    /// Its index is a stand-in that takes no memory.
+    /// Maps the table. If it `is_empty`, no open flow is waiting for the start, so its pages are faulted in now and not by
+    /// new flows. The table gets a placeholder index, which takes no memory until it is touched.
     pub fn table(&self, is_empty: bool) -> io::Result<(FlowTable, Places)> {
         let (size, bounds) = (self.shape.size(), self.shape.bounds());
         let part =

@@ -25,7 +25,7 @@ const ETHER_TYPE: u16 = 0x88b5;
 const INBOUND: [u8; 2] = [LABEL_MARKER, ORDER_RECALL_INBOUND];
 const FRONTENDS: [u8; 2] = [LABEL_MARKER, ORDER_RECALL_FRONTENDS];
 const PAYLOAD: usize = 64_000;
-/// Entries that go between two frames shift the rest, so each frame repeats the end of the last.
+/// The map may lose entries between two frames, which moves later ones forward. So each frame asks again for this many.
 const OVERLAP: usize = 64;
 /// The kernel usually answers before `sendto` returns. With no program there, it does not answer at all.
 const PATIENCE: TimeVal = TimeVal::new(0, 500_000);

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytemuck::bytes_of;
-use causeway_dataplane::layout::{CHUNK_COUNTERS, LINE_WORDS, STRIPE_WORDS};
+use causeway_dataplane::layout::{CHUNK_COUNTERS, LATE_ADDRESSES, LATE_CHUNKS, LATE_TALLIES, LINE_WORDS, STRIPE_WORDS};
 use causeway_dataplane::{Banks, CarriedCounts, FlowTable, Tables, TablesBuilder, Tick, renew_shortcuts};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, OpenMapMut, Xdp, XdpFlags};
 use nix::unistd::{SysconfVar, sysconf};
@@ -19,10 +19,6 @@ use crate::{FlowMaps, Tallies};
 
 /// More CPUs than this share one stripe of counts.
 const MOST_STRIPES: u32 = 64;
-/// The places in `late_arrays` of `bpf/maps.h`.
-const LATE_ADDRESSES: u32 = 0;
-const LATE_TALLIES: u32 = 1;
-const LATE_CHUNKS: u32 = 2;
 /// The kernel's `NETDEV_XDP_ACT_NDO_XMIT`.
 const SENDS_XDP: u64 = 4;
 

@@ -5,15 +5,12 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use ahash::HashMap;
 use bytemuck::{Pod, Zeroable, bytes_of};
-use causeway_dataplane::layout::TFTP_PORTS;
+use causeway_dataplane::layout::*;
 use causeway_dataplane::spec::{Mac, Protocol};
 use ipnet::IpNet;
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
 use super::SteeringError;
-
-pub const QUEUES_PER_LINK: u32 = 256;
-pub const SOCKET_LINKS: u32 = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -51,15 +48,14 @@ pub struct Frontend {
     zero: u32,
 }
 
-/// What an entry of `frontends` says. Each is a bit of its value.
+/// What an entry of `frontends` says. Each is the number of a bit of its value.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(u32)]
 pub enum FrontendFlag {
-    /// On an address: all of it is ours. On a node port: it is guarded on every address of the host.
-    Exclusive = 0,
-    /// On an address: some of its ports are frontends. On a port: it is one.
-    Shared = 1,
-    NodePorts = 2,
-    Local = 3,
+    Exclusive = ADDRESS_EXCLUSIVE.ilog2(),
+    Shared = ADDRESS_SHARED.ilog2(),
+    NodePorts = ADDRESS_NODE_PORTS.ilog2(),
+    Local = ADDRESS_LOCAL.ilog2(),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -80,11 +76,6 @@ fn mapped(address: IpAddr) -> Ipv6Addr {
     }
 }
 
-impl Link {
-    pub const LEADS_OUT: u8 = 1;
-    pub const PRECEDED: u8 = 2;
-}
-
 impl Frontend {
     pub fn address(address: IpAddr) -> Self {
         Self { address: mapped(address).octets(), ..Self::zeroed() }
@@ -96,14 +87,8 @@ impl Frontend {
 }
 
 impl Range {
-    /// The scope of the ranges that are not the egress rules', and their two values.
+    /// The scope of the ranges that are not the egress rules'.
     pub const DESTINATIONS: u32 = 0;
-    pub const SERVICES: u32 = 1;
-    pub const HOST: u32 = 2;
-    /// The scopes in `guarded` that are no link's.
-    pub const ANY_LINK: u32 = 0;
-    pub const BLOCKED: u32 = 1 << 31;
-    pub const PODS: u32 = 1 << 31 | 1;
 
     pub fn new(scope: u32, prefix: IpNet) -> Self {
         let prefix_length = u32::BITS + Ipv6Addr::BITS - u32::from(prefix.max_prefix_len() - prefix.prefix_len());

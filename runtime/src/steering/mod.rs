@@ -21,6 +21,7 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 use bytemuck::Zeroable;
+use causeway_dataplane::layout::{QUEUES_PER_LINK, SOCKET_LINKS, STEERED_LEADS_OUT, STEERED_PRECEDED};
 use causeway_dataplane::spec::{IpsecSpec, LinkKind, NetworkSpec, PolicySpec, ServiceSpec};
 use causeway_dataplane::{ETHERNET_LEN, Endpoint, HashKey, Routing};
 use ipnet::IpNet;
@@ -30,9 +31,8 @@ pub(crate) use self::allowance::Allowance;
 pub use self::handover::Predecessor;
 pub use self::index::IndexMap;
 pub use self::kernel_path::KernelPath;
-use self::maps::{CachedMap, Frontend, FrontendFlag, Link, QUEUES_PER_LINK, Range, SOCKET_LINKS, Settings};
+use self::maps::{CachedMap, Frontend, FrontendFlag, Link, Range, Settings};
 pub use self::object::Program;
-pub(crate) use self::samples::MAX_SNAP;
 pub use self::samples::Samples;
 pub(crate) use self::sockets::SocketPlace;
 pub use self::sockets::Sockets;
@@ -198,8 +198,8 @@ impl Steering {
             let entry = Link {
                 mac: link.mac,
                 header_length: if link.kind == LinkKind::Tunnel { 0 } else { ETHERNET_LEN as u8 },
-                flags: u8::from(outer.contains(&link.index)) * Link::LEADS_OUT
-                    + u8::from(*is_preceded) * Link::PRECEDED,
+                flags: u8::from(outer.contains(&link.index)) * STEERED_LEADS_OUT
+                    + u8::from(*is_preceded) * STEERED_PRECEDED,
                 first_socket: self.sockets.first(link.index).unwrap_or(0),
                 owner: owner.unwrap_or(0),
             };

@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use ahash::{HashMap, HashSet};
+use causeway_dataplane::layout::*;
 use causeway_dataplane::spec::{
-    FrontendKind, IpsecAction, IpsecPolicy, IpsecSpec, NetworkSpec, PolicySpec, Scheme, ServiceSpec, TunnelId,
+    FrontendKind, IpsecAction, IpsecSpec, NetworkSpec, PolicySpec, Scheme, ServiceSpec, TunnelId,
 };
 use causeway_dataplane::{Routing, gateway_number};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
@@ -62,17 +63,18 @@ fn add_range(ranges: &mut HashMap<Range, u32>, scope: u32, prefix: IpNet, value:
     ranges.insert(Range::new(scope, prefix), value);
 }
 
-/// The sources that are restricted or blocked, and the pods' ranges. It is empty if there are no such sources.
+/// The sources that are restricted or blocked, the pods' ranges and the Nodes. It is empty if there are no such sources.
 pub fn guarded(policy: &PolicySpec, blocks: &[IpNet]) -> HashMap<Range, u32> {
     let (mut ranges, anywhere) = (HashMap::default(), [Ipv4Net::default().into(), Ipv6Net::default().into()]);
     for zone in policy.zones.iter().filter(|zone| zone.grants.is_some()) {
-        for &scope in zone.links.as_deref().unwrap_or(&[Range::ANY_LINK]) {
+        for &scope in zone.links.as_deref().unwrap_or(&[SCOPE_ANY_LINK]) {
             zone.sources.as_deref().unwrap_or(&anywhere).iter().for_each(|&it| add_range(&mut ranges, scope, it, 1));
         }
     }
-    blocks.iter().for_each(|&prefix| add_range(&mut ranges, Range::BLOCKED, prefix, 1));
+    blocks.iter().for_each(|&prefix| add_range(&mut ranges, SCOPE_BLOCKED, prefix, 1));
     if !ranges.is_empty() {
-        policy.cluster_cidrs.iter().for_each(|&prefix| add_range(&mut ranges, Range::PODS, prefix, 1));
+        policy.cluster_cidrs.iter().for_each(|&prefix| add_range(&mut ranges, SCOPE_PODS, prefix, 1));
+        policy.node_addresses.iter().for_each(|&address| add_range(&mut ranges, SCOPE_NODES, address.into(), 1));
     }
     ranges
 }
@@ -80,8 +82,8 @@ pub fn guarded(policy: &PolicySpec, blocks: &[IpNet]) -> HashMap<Range, u32> {
 pub fn ranges(network: &NetworkSpec, policy: &PolicySpec) -> HashMap<Range, u32> {
     let mut ranges = HashMap::default();
     let mut add = |scope, prefix, value| add_range(&mut ranges, scope, prefix, value);
-    network.local_ranges.iter().for_each(|&prefix| add(Range::DESTINATIONS, prefix, Range::HOST));
-    policy.closed_ranges().for_each(|prefix| add(Range::DESTINATIONS, prefix, Range::SERVICES));
+    network.local_ranges.iter().for_each(|&prefix| add(Range::DESTINATIONS, prefix, RANGE_HOST));
+    policy.closed_ranges().for_each(|prefix| add(Range::DESTINATIONS, prefix, RANGE_SERVICES));
     let never = NEVER_MASQUERADED.iter().filter_map(|prefix| prefix.parse().ok());
     for (position, rule) in policy.egress.iter().enumerate() {
         for prefix in rule.except.iter().chain(&policy.cluster_cidrs).copied().chain(never.clone()) {
@@ -98,13 +100,16 @@ pub fn ranges(network: &NetworkSpec, policy: &PolicySpec) -> HashMap<Range, u32>
     ranges
 }
 
-/// For each prefix of sources that must come out of one tunnel: that tunnel. Of two, the workers carry the later one's.
+/// Maps each prefix of sources to the tunnel that its packets must come out of. If two policies have the same prefix the
+/// first is kept, and packets from the other's tunnel go to a worker.
 pub fn tunnels(ipsec: &IpsecSpec) -> HashMap<Range, u32> {
-    let tunnel = |policy: &IpsecPolicy| {
-        let IpsecAction::Protect(Some(TunnelId(id))) = policy.action else { return None };
-        Some((Range::new(0, policy.peers(false)), id))
-    };
-    ipsec.forwarded.iter().chain(&ipsec.inbound).rev().filter_map(tunnel).collect()
+    let mut ranges = HashMap::default();
+    for policy in ipsec.forwarded.iter().chain(&ipsec.inbound).rev() {
+        if let IpsecAction::Protect(Some(TunnelId(id))) = policy.action {
+            add_range(&mut ranges, 0, policy.peers(false), id);
+        }
+    }
+    ranges
 }
 
 /// The IPv6 gateways, by their numbers.

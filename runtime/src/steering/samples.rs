@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
+use causeway_dataplane::layout::{MAX_SNAP, SAMPLING_LOST, SAMPLING_SNAP, SAMPLING_UNTIL};
 use causeway_dataplane::{LinkId, Memory};
 use libbpf_rs::{RingBuffer, RingBufferBuilder};
 
@@ -14,14 +15,8 @@ use crate::Mapping;
 use crate::lines::Lines;
 
 pub(super) const RING_BYTES: u32 = 4 << 20;
-/// A jumbo frame. Only GSO and the host's own loopback traffic are longer.
-pub(crate) const MAX_SNAP: usize = 9216;
 /// Enough for every header that a carried packet can have.
 const LEAST_SNAP: usize = 128;
-/// The words of the map `sampling`.
-const UNTIL: usize = 0;
-const SNAP: usize = 1;
-const LOST: usize = 2;
 
 /// `struct sample`, up to the frame that came.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -78,13 +73,13 @@ impl Samples {
 
     /// Has the programs copy `snap` bytes of each packet, until this time by the monotonic clock.
     pub(crate) fn want(&self, snap: usize, until: Duration) {
-        self.sampling.words()[SNAP].store(snap.clamp(LEAST_SNAP, MAX_SNAP) as u64, Ordering::SeqCst);
-        self.sampling.words()[UNTIL].store(until.as_nanos() as u64, Ordering::SeqCst);
+        self.sampling.words()[SAMPLING_SNAP].store(snap.clamp(LEAST_SNAP, MAX_SNAP) as u64, Ordering::SeqCst);
+        self.sampling.words()[SAMPLING_UNTIL].store(until.as_nanos() as u64, Ordering::SeqCst);
     }
 
     /// The oldest samples, and how many the ring has had no room for since the last call.
     pub(crate) fn take(&self, most: usize) -> (Vec<Carried>, u64) {
         self.ring.consume_raw_n(most);
-        (self.taken.take(), self.sampling.words()[LOST].swap(0, Ordering::SeqCst))
+        (self.taken.take(), self.sampling.words()[SAMPLING_LOST].swap(0, Ordering::SeqCst))
     }
 }

@@ -8,19 +8,17 @@ use std::sync::Arc;
 use ahash::HashMap;
 use bytemuck::bytes_of;
 use causeway_dataplane::Holds;
+use causeway_dataplane::layout::*;
 use libbpf_rs::{MapCore, MapFlags, MapHandle};
 
 use super::SteeringError;
 use super::allowance::{Allowance, Entry};
-use super::maps::{QUEUES_PER_LINK, SOCKET_LINKS};
 use super::object::{self, Program};
 use crate::Mapping;
 use crate::lines::Lines;
 
 const MAPS: [&str; 4] = ["sockets", "losses", "allowances", "holds"];
 const PROGRAMS: [&str; 2] = ["causeway_port", "causeway_rest"];
-/// `PACKET_SOCKETS` of `bpf/maps.h`.
-const PACKET_SOCKETS: u32 = QUEUES_PER_LINK - 1;
 
 /// Where a socket stands in the map.
 pub(crate) struct SocketPlace(u32);
@@ -123,17 +121,17 @@ impl Sockets {
 
     /// Packets of ours that were dropped because no socket was there to take them.
     pub fn unserved(&self) -> u64 {
-        self.lost(0)
+        self.lost(LOSS_NO_SOCKET)
     }
 
     /// Packets of ours that the kernel could not carry into or out of the host port.
     pub fn uncarried(&self) -> u64 {
-        self.lost(1)
+        self.lost(LOSS_NOT_CARRIED)
     }
 
     /// Packets with no flow that were dropped because too many like them were waiting for the workers.
     pub fn shed(&self) -> u64 {
-        self.lost(2)
+        self.lost(LOSS_SHED)
     }
 
     fn lost(&self, cause: u32) -> u64 {

@@ -131,7 +131,7 @@ impl Batch {
                     run.chunks_mut(1).for_each(|one| sender.send(out_port, one, &mut [Buffer::Borrowed]))
                 }
                 Some((out_port, _)) => sender.send(out_port, run, buffers),
-                None if run[0].outcome.is_unclaimed() => sender.pass_up(origin, run, buffers),
+                None if run[0].outcome.is_unclaimed() => sender.pass_up(origin, run),
                 None => {}
             }
             // Once a piece of a datagram is refused, the others are of no use.
@@ -193,9 +193,9 @@ impl Sender<'_> {
         }
     }
 
-    fn pass_up(&mut self, origin: usize, frames: &[Frame<'_>], buffers: &[Buffer]) {
+    fn pass_up(&mut self, origin: usize, frames: &[Frame<'_>]) {
         if let Some(source) = self.ports.get_mut(origin) {
-            frames.iter().zip(buffers).for_each(|(frame, buffer)| source.port.pass_up(frame.bytes, buffer));
+            frames.iter().for_each(|frame| source.port.pass_up(frame.bytes));
         }
     }
 }

@@ -43,6 +43,10 @@ impl Workers {
         })
     }
 
+    pub fn device_needs_reopening(&self, link: u32) -> bool {
+        self.devices.get(&link).is_some_and(|opened| opened.device.needs_reopening())
+    }
+
     /// Returns once the device is closed, so that it can be opened again.
     pub fn close_device(&mut self, link: u32) {
         let Some(Opened { holder, .. }) = self.devices.remove(&link) else { return };

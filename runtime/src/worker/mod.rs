@@ -203,7 +203,7 @@ impl Workers {
     }
 
     /// Stops every worker between two batches, until the result is dropped. `None` if one of them is stuck.
-    pub(crate) fn pause(&self) -> Option<impl Sized> {
+    pub fn pause(&self) -> Option<impl Sized> {
         let ((stopped, have_stopped), (paused, until)) = (unbounded(), bounded(0));
         self.handles.iter().for_each(|handle| handle.send(Command::Pause(stopped.clone(), until.clone())));
         self.handles.iter().all(|_| have_stopped.recv_timeout(Duration::from_secs(1)).is_ok()).then_some(paused)

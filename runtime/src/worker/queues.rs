@@ -10,7 +10,8 @@ use super::batch::{Attached, Kind};
 use super::devices::Opened;
 use super::thread::Command;
 use super::{WorkerError, Workers};
-use crate::port::xsk::{Mode, Socket, SocketDrops, SocketHandle};
+use crate::port::SocketDrops;
+use crate::port::xsk::{Mode, Socket, SocketHandle};
 use crate::port::{FramePool, FrameSize, Holder, PacketSocket, Port};
 use crate::steering::{SocketPlace, Sockets};
 

@@ -10,7 +10,8 @@ use crossbeam::queue::ArrayQueue;
 
 use super::monotonic;
 use crate::port::BATCH;
-use crate::steering::{MAX_SNAP, Samples};
+use crate::steering::Samples;
+use causeway_dataplane::layout::MAX_SNAP;
 
 /// A tap's buffers together stay within this.
 const TAP_BYTES: usize = 16 << 20;

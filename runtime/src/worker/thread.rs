@@ -150,6 +150,7 @@ impl Worker {
             }
             let now = monotonic();
             gauges.alive_at_millis.store(now.as_millis() as u64, Ordering::Relaxed);
+            self.setup.holds.note_alive(now);
             let (packets, stalled) = self.round(now, slept);
             unreported += packets;
             if unreported > 0 && packets < BATCH || unreported >= LONGEST_ROUND {
@@ -205,7 +206,7 @@ impl Worker {
             }
             flush(ports, pool);
             if setup.is_carried && ports.get(at).is_none_or(|it| it.kind != Kind::Device) {
-                setup.pipeline.release(&setup.holds);
+                setup.pipeline.release_holds(&setup.holds);
             }
             ports.get_mut(at).into_iter().for_each(|it| it.port.replenish(pool, fill_target));
 

@@ -33,7 +33,7 @@ pub struct Args {
     /// With --from: where it comes in [default: by the route back to the client]
     #[arg(long, requires = "from", value_name = "NAME")]
     interface: Option<String>,
-    /// Ask no daemon: take Services from this config's `manifests` and the network from its `offline`
+    /// Without --open, ask no daemon: take Services from this config's `manifests` and the network from its `offline`
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -44,6 +44,11 @@ pub fn run(args: Args, client: &Client, out: &mut Output) -> anyhow::Result<()> 
         return flows::list_all(&Request::Trial(trial), "it would end no flow", client, out);
     }
     let offline = args.config.as_deref().map(load_gateway).transpose()?;
+    // With no Service, a test that a client cannot reach one would pass whatever the policy.
+    anyhow::ensure!(
+        offline.as_ref().is_none_or(|gateway| gateway.builder().services().next().is_some()),
+        "the config's `manifests` hold no Service; save them with `kubectl get services,endpointslices -A -o yaml`"
+    );
     if let Some(from) = args.from {
         let request = ReachRequest { from, name: args.name, interface: args.interface };
         let reach = match offline {

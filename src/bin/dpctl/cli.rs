@@ -4,13 +4,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use causeway_control::api::{Filter, parse_service_name};
-use causeway_control::config::{parse_prefix, parse_time};
+use causeway_control::config::parse_time;
 use causeway_dataplane::spec::{Protocol, ServiceName};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueHint};
 use ipnet::IpNet;
 
 use crate::output::Format;
+use crate::roster::parse_range;
 use crate::{access, capture, doctor, drain, explain, flows, replay, roster, sampling, services, stats};
 
 /// Inspect a Causeway gateway, or replay a capture through its pipeline
@@ -153,10 +154,6 @@ impl From<FilterArgs> for Filter {
     }
 }
 
-fn parse_range(text: &str) -> Result<IpNet, &'static str> {
-    parse_prefix(text).ok_or("expected an address or a range, such as 10.8.0.2 or 10.8.0.0/24")
-}
-
 pub fn protocol_parser() -> impl TypedValueParser<Value = Protocol> {
     PossibleValuesParser::new(["tcp", "udp", "sctp", "icmp"])
         .try_map(|name| serde_json::from_value(name.to_ascii_lowercase().into()))
@@ -165,5 +162,6 @@ pub fn protocol_parser() -> impl TypedValueParser<Value = Protocol> {
 /// A time as the config writes it, or a fraction of seconds with no unit.
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let time = parse_time(text).or_else(|| parse_time(&format!("{text}s")));
-    time.filter(|time| (0.01..=1e9).contains(&time.as_secs_f64())).ok_or("expected a number of seconds, at least 0.01")
+    time.filter(|time| (0.01..=1e9).contains(&time.as_secs_f64()))
+        .ok_or("expected a time such as 0.5, 30m or 7d, of at least 0.01 seconds")
 }

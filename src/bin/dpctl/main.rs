@@ -1,4 +1,4 @@
-//! `dpctl`: asks a running `dpd`, or works offline, and presents the answer. Each command has a module of its name.
+//! `dpctl`: asks a running `dpd`, or works offline, and presents the answer.
 
 mod access;
 mod capture;

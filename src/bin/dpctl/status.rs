@@ -1,4 +1,4 @@
-//! `dpctl status`, `drain` and `undrain`.
+//! `dpctl status`.
 
 use causeway_control::api::Status;
 

@@ -12,7 +12,7 @@ Examples:
   dpd --config causeway.yaml --cleanup   Take Causeway off this machine's interfaces
 
 SIGHUP, or a change to the file, reloads the config. SIGTERM exits and leaves the state for the next start; until then
-Service traffic is dropped, and all other traffic flows as before.";
+open connections go on, new ones to Services are dropped, and all other traffic flows as before.";
 
 /// The Causeway daemon: a Kubernetes service gateway on AF_XDP
 #[derive(Debug, Parser)]
@@ -21,10 +21,10 @@ pub struct Cli {
     /// The config file
     #[arg(long, value_name = "FILE", default_value = DEFAULT_CONFIG_PATH)]
     pub config: PathBuf,
-    /// Validate the config and the manifests, and touch nothing
+    /// Validate the config, the manifests and the kubeconfig, and touch nothing
     #[arg(long, conflicts_with = "cleanup")]
     pub check: bool,
-    /// With --check: ask of the manifests only that their paths exist, as a reload does
+    /// With --check: fail only where a reload would, and not for a broken manifest or kubeconfig
     #[arg(long, requires = "check")]
     pub skip_manifests: bool,
     /// Remove what dpd put into the kernel and into the state directory

@@ -77,7 +77,7 @@ fn check(cli: &Cli, mut config: Config) -> anyhow::Result<()> {
     // A pod's service account is not there to be tried while its config is written.
     if matches!(config.api, ApiAccess::Kubeconfig(_)) {
         match cluster::try_access(&config.api) {
-            Err(error) if error.is_ours() => return Err(error.into()),
+            Err(error) if error.is_ours() && !cli.skip_manifests => return Err(error.into()),
             Err(error) => warn(&error),
             Ok(()) => {}
         }

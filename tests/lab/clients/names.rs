@@ -80,4 +80,7 @@ fn a_block_holds_at_once_outlasts_a_reboot_and_expires() {
     dpd.tell("block 192.168.50.0/24");
     let refused = dpd.ctl_command().args(["unblock", "192.168.50.21"]).output().unwrap();
     assert!(String::from_utf8_lossy(&refused.stderr).contains("stays blocked, as part of 192.168.50.0/24"));
+    dpd.tell("client add office 192.168.50.0/24");
+    let refused = dpd.ctl_command().args(["client", "remove", "192.168.50.21"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("has its name as part of 192.168.50.0/24"));
 }

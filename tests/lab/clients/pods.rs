@@ -1,6 +1,6 @@
 //! Pods' own addresses.
 
-use causeway_lab::{Client, Dual, SILENCE, Server, Service, eventually, plan};
+use causeway_lab::{Client, Dual, SILENCE, Server, Service, Veth, eventually, plan};
 use serde_json::json;
 
 use super::*;
@@ -84,4 +84,51 @@ fn an_endpoint_outside_the_pods_ranges_is_guarded_and_so_are_connections_from_be
     assert_dead(&mut outside);
     dpd.set_manifests(&services("web"));
     OUTSIDE.ports(PORT).into_iter().for_each(|to| ada[0].await_server(to, "outside"));
+}
+
+#[test]
+fn another_nodes_node_port_is_no_way_round_a_service() {
+    let (net, mut config) = (network(), config());
+    config["access"]["dev"] = json!([{"namespaces": ["prod"], "labels": {"tier": "db"}}]);
+    let objects = |tier: &str| {
+        let db =
+            Service::new("db", DB).node_port(DB_NODE_PORT).edit(|it| it["metadata"]["labels"] = json!({"tier": tier}));
+        [objects("prod", db.backends([plan::C])), vec![causeway_lab::node("other", plan::OFFICE)]].concat()
+    };
+    net.internet.default_route(plan::GATEWAY_WAN);
+    let _proxy =
+        Server::start(&net.internet, "proxy", &[plan::OFFICE.ports(DB_NODE_PORT), plan::OFFICE.ports(22)].concat());
+    let dpd = Dpd::with_manifests(&net.gateway, config, &objects("db"));
+    let mut granted = open(&clients(&net.lan, ADA), plan::OFFICE, DB_NODE_PORT);
+    Client::assert_all_silent(&clients(&net.lan, BEN), plan::OFFICE.ports(DB_NODE_PORT));
+    open(&clients(&net.lan, BEN), plan::OFFICE, 22);
+    dpd.set_manifests(&objects("other"));
+    await_record(&dpd, json!({"event": "close", "clientName": "dev-ada", "reason": "access"}));
+    dpd.tell("status");
+    assert_dead(&mut granted);
+}
+
+#[test]
+fn pods_are_closed_to_restricted_and_blocked_clients_on_a_link_that_dpd_has_not_seen_and_from_the_boot() {
+    let (net, mut config) = (network(), config());
+    config["interfaces"].as_array_mut().unwrap().push(json!({"name": "vpn*", "scheme": "internal"}));
+    config["zones"]["vpn"]["interfaces"] = json!(["vpn*"]);
+    let (_servers, mut dpd) = (net.serve_backends(), gateway(&net, config));
+    let address = |link: u8, last: u8| Dual::new([172, 30, link, last], [0xfd00, 0x30, 0, link.into()], last.into());
+    address(2, 2).both().into_iter().for_each(|blocked| drop(dpd.tell(&format!("block {blocked}"))));
+    dpd.stop();
+    let [restricted, blocked, other] = [(1, "vpn7"), (2, "late2"), (3, "late3")].map(|(n, link)| {
+        let host = Netns::new(link);
+        Veth::default().connect((&net.gateway, link, address(n, 1)), (&host, "eth0", address(n, 2)));
+        host.default_route(address(n, 1));
+        host
+    });
+    let check = || {
+        open(&Client::both(&other), plan::A, PORT);
+        Client::assert_all_silent(&[Client::both(&restricted), Client::both(&blocked)].concat(), plan::A.ports(PORT));
+    };
+    check();
+    crate::boot::reboot(&net, &dpd);
+    crate::boot::close(&dpd);
+    check();
 }

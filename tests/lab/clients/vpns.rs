@@ -98,3 +98,28 @@ fn wireguard_peers_are_named_from_their_config() {
     assert_dead(&mut flows);
     eventually("the log has it", || records(&dpd, &json!({"event": "close", "clientName": "dev-a $(b) *"})).len() == 4);
 }
+
+#[test]
+fn a_wireguard_peer_never_gets_its_neighbours_name_nor_keeps_one_that_has_left_the_file() {
+    let net = Topology::new();
+    let dpd = from_the_manual(&net);
+    let names = |text: &str| {
+        let (file, peer) =
+            (dpd.dir().join("wg0.conf"), |n| format!("[Peer]\nPublicKey = k{n}\nAllowedIPs = 10.9.0.{n}/32"));
+        fs::write(&file, text.replace("P1", &peer(1)).replace("P2", &peer(2))).unwrap();
+        let output = net.gateway.command(format!("{HOOKS}/wireguard")).env("PATH", path()).arg(file).output().unwrap();
+        let named = |it: &Value| {
+            format!("{}={}", it["address"], it["name"]).replace(['"'], "").replace("10.9.0.", "").replace("/32", "")
+        };
+        let mut list = Vec::from_iter(dpd.ctl("client list").as_array().unwrap().iter().map(named));
+        list.sort();
+        if output.status.success() { list.join(" ") } else { String::from_utf8(output.stderr).unwrap() }
+    };
+    assert_eq!(names("[Interface]\n# Name = a\nP1\n\n# Name = b\nP2"), "1=a 2=b");
+    assert_eq!(names("P1\n# Name = c\n\nP2\n\n# Name = d\n"), "1=c 2=d");
+    assert_eq!(names("[Interface]\n# Name = server\nListenPort = 1\n\nP1\nP2"), "1=k1 2=k2");
+    assert!(names("P1\n# Name = a\nP2").contains("wg0.conf:4: this name could be of either peer"));
+    assert!(names("# Name = a\nP1\n# Name = b\n").contains("wg0.conf:5: this is a second name"));
+    assert_eq!(names("P2"), "2=k2");
+    assert_eq!(names("[Interface]"), "");
+}

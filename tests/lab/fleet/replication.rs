@@ -266,3 +266,19 @@ fn a_gateway_whose_tracked_link_is_down_gives_way() {
     dpds[1 - leader].tell("drain --wait");
     assert_eq!(holder("tracked-announce"), leader);
 }
+
+#[test]
+fn turning_replication_on_moves_no_address() {
+    let (net, mut config) = (Net::new(), announced("turning", LONG_LEASE, 244, Family::V4));
+    config["fleet"].as_object_mut().unwrap().remove("replication");
+    let (mut dpds, _access) = net.start(api(), &config);
+    let first = holder("turning-announce");
+    for n in [first, 1 - first] {
+        let mut config = dpds[n].config();
+        let address = Net::on_lan(Net::gateway_number(n)).port(Family::V4, 10257);
+        config["fleet"]["replication"] = json!({"address": address, "keyFile": "fleet.key"});
+        dpds[n].reload(&config);
+    }
+    dpds.iter().for_each(|dpd| await_peer(dpd, "in-step"));
+    assert_eq!((holder("turning-announce"), &super::lease("turning-announce")["leaseTransitions"]), (first, &json!(0)));
+}

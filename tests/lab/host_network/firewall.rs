@@ -189,3 +189,35 @@ fn a_backend_on_the_host_needs_the_verdict_of_prerouting() {
     assert_reaches(Client::both(&net.internet), WEB, "host");
     Client::assert_all_silent(&Client::both(&net.lan), WEB.ports(80));
 }
+
+#[test]
+fn the_forward_chain_judges_ipv6_from_a_link_that_is_forced_to_forward() {
+    let net = Topology::new();
+    net.gateway.sysctl("net/ipv6/conf/all/forwarding", "0");
+    net.gateway.nft("table inet guard { chain it { type filter hook forward priority 0; drop; }; }");
+    let (_servers, _dpd) = (net.serve_backends(), traffic::gateway(&net));
+    let is_served = || Client::tcp(&net.lan).probe(WEB.port(Family::V6, 80), SILENCE * 6).server().is_some();
+    eventually("with no forwarding, only prerouting judges", is_served);
+    // Kernels before 6.17 have no such setting.
+    let is_forced =
+        net.gateway.sh("echo 1 >/proc/sys/net/ipv6/conf/lan/force_forwarding && echo yes || true").contains("yes");
+    eventually("the drop holds if the kernel would forward", || is_served() != is_forced);
+}
+
+#[test]
+fn a_new_link_replaces_no_chain_of_ours() {
+    let net = Topology::new();
+    net.gateway.nft("table inet guard { chain it { type filter hook forward priority 0; tcp dport 9 drop; }; }");
+    net.gateway.sysctl("net/ipv4/conf/default/forwarding", "0");
+    let _dpd = traffic::gateway(&net);
+    let tables = || {
+        Vec::from_iter(
+            net.gateway.run("nft -a list ruleset").lines().filter(|it| it.starts_with("table ")).map(String::from),
+        )
+    };
+    let before = tables();
+    net.gateway.ip("link add late up type bridge");
+    eventually("both tables have it", || net.gateway.run("nft list ruleset").matches("\"late\"").count() == 2);
+    // The kernel drops everybody's queued packets when a hooked chain goes.
+    assert_eq!(tables(), before);
+}

@@ -1,6 +1,6 @@
 //! From kube-proxy to Causeway and back, under open connections, as the recipe has it.
 
-use causeway_lab::{Client, Conversation, Dpd, Endpoint, KubeProxy, Role, Server, Topology, output_of, plan};
+use causeway_lab::{Client, Conversation, Dpd, Dual, Endpoint, KubeProxy, Role, Server, Topology, output_of, plan};
 
 use crate::{cluster, traffic};
 
@@ -20,6 +20,12 @@ fn moves_in_and_out(mode: &str) {
         let flags = [&*mode, "--healthz-bind-address=127.0.0.1:20256", "--metrics-bind-address=127.0.0.1:20249"];
         KubeProxy::spawn(&net.gateway, kubeconfig, plan::NODE, &flags)
     };
+    let await_rules = |proxy: &mut KubeProxy, addresses: &[Dual]| {
+        proxy.process.wait_until("has written its rules", |_| {
+            let rules = net.gateway.sh("nft list ruleset 2>&1; iptables-nft-save; ip6tables-nft-save");
+            addresses.iter().flat_map(|it| it.both()).all(|it| rules.contains(&it.to_string()))
+        });
+    };
     let masquerade = "table inet nat { chain it { type nat hook postrouting priority srcnat; iifname pod0 oifname wan masquerade; }; }";
     net.gateway.nft(masquerade);
     let (mut proxy, own_addresses) = (start_proxy(), net.gateway.ip("address"));
@@ -35,23 +41,30 @@ fn moves_in_and_out(mode: &str) {
     let mut flows = Vec::from_iter(open());
     let answers = ask_all(&mut flows);
 
-    // Other tests change Services, and at each sync kube-proxy takes back the host's own datagrams.
-    proxy.process.signal(libc::SIGSTOP);
     let mut dpd = Dpd::with_kubeconfig(&net.gateway, traffic::config(), kubeconfig);
     assert_eq!(ask_all(&mut flows), answers, "after the first start");
+    // Each sync ends by clearing what kube-proxy takes for stale entries, so the second shows that the first is over.
+    for _ in 0..2 {
+        let other = cluster::service().backends([plan::A]);
+        api.apply(&other.objects());
+        await_rules(&mut proxy, &[other.cluster_ip()]);
+    }
+    assert_eq!(ask_all(&mut flows), answers, "after kube-proxy's syncs");
+
+    flows.extend(open());
+    let answers = ask_all(&mut flows);
+    let moves = dpd.log().matches("from the kernel's NAT").count();
     drop(proxy);
     output_of(net.gateway.command("kube-proxy").arg("--cleanup"));
     net.gateway.nft("delete table inet nat");
+    dpd.process().wait_until("has adopted the rest", |it| it.log().matches("from the kernel's NAT").count() > moves);
     assert_eq!(ask_all(&mut flows), answers, "without kube-proxy");
 
     flows.extend(open());
     let answers = ask_all(&mut flows);
     net.gateway.nft(masquerade);
     let mut proxy = start_proxy();
-    proxy.process.wait_until("has written its rules", |_| {
-        let rules = net.gateway.sh("nft list ruleset 2>&1; iptables-nft-save; ip6tables-nft-save");
-        [web.cluster_ip(), own.cluster_ip()].iter().flat_map(|it| it.both()).all(|it| rules.contains(&it.to_string()))
-    });
+    await_rules(&mut proxy, &[web.cluster_ip(), own.cluster_ip()]);
     // As it starts, kube-proxy gives the host's own datagrams to backends of its choice.
     let is_hosts = |flow: &Conversation| own_addresses.contains(&format!(" {}/", flow.local_address().ip()));
     let lasting =

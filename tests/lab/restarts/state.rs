@@ -154,3 +154,14 @@ fn a_state_filesystem_that_fills_up_later_stops_no_traffic() {
     assert!(http::is_ok(&net.gateway, Dpd::HEALTH, "/healthz"));
     assert!(process.terminate().success());
 }
+
+#[test]
+fn starts_that_fail_leave_no_more_pins_than_the_first() {
+    let net = Topology::new();
+    let dpd = unstarted(&net);
+    let fail = || {
+        assert!(!on_tmpfs(&net, &dpd, "64k").output().unwrap().status.success());
+        net.gateway.pins().len()
+    };
+    assert_eq!([fail(), fail()], [fail(); 2]);
+}

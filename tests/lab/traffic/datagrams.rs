@@ -86,7 +86,7 @@ fn fragments_in_any_order_get_one_translation_both_ways() {
 }
 
 #[test]
-fn others_fragments_arrive_in_any_order_whether_dpd_is_up_or_down() {
+fn others_fragments_arrive_in_any_order_whether_dpd_is_up_frozen_or_down() {
     let net = Topology::new();
     let (_servers, mut dpd) = (net.serve_backends(), gateway(&net));
     // From now on, a fragment from "a" to the LAN could be a reply of ours.
@@ -108,6 +108,10 @@ fn others_fragments_arrive_in_any_order_whether_dpd_is_up_or_down() {
     };
     check();
     assert_eq!(count(&dpd, "/dropped"), 0);
+    super::while_frozen(&mut dpd, || {
+        std::thread::sleep(std::time::Duration::from_nanos(causeway_dataplane::layout::STALLED_NANOS * 5 / 4));
+        check();
+    });
     dpd.kill();
     check();
 }

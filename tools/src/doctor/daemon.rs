@@ -12,20 +12,27 @@ pub(super) struct Daemon {
     pub services: Vec<Service>,
 }
 
-pub(super) fn check(config: &Config, report: &mut Report) -> Option<Daemon> {
+pub(super) enum Presence {
+    Absent,
+    /// It runs, and is frozen or will not tell this user.
+    Mute,
+    Running(Box<Daemon>),
+}
+
+pub(super) fn check(config: &Config, report: &mut Report) -> Presence {
     let mut topic = report.topic("dpd");
     let client = Client::new(&config.state_dir);
     let daemon = match client.status().and_then(|status| Ok(Daemon { status, services: client.services(None)? })) {
         Ok(daemon) => daemon,
         Err(ClientError::NotRunning(path)) => {
             topic.warn(format!("not running: nothing listens on {}", path.display()), "start dpd");
-            return None;
+            return Presence::Absent;
         }
         Err(error) => {
             let status =
                 if matches!(error, ClientError::Denied(_)) { CheckStatus::Warning } else { CheckStatus::Failure };
             topic.message(status, &error.to_string(), "look at its log");
-            return None;
+            return Presence::Mute;
         }
     };
     let status = &daemon.status;
@@ -52,5 +59,5 @@ pub(super) fn check(config: &Config, report: &mut Report) -> Option<Daemon> {
         topic.message(CheckStatus::Warning, &warning.message, "correct the config");
     }
     topic.otherwise_ok(format!("version {} is running and ready", status.version));
-    Some(daemon)
+    Presence::Running(Box::new(daemon))
 }

@@ -15,7 +15,7 @@ pub(super) fn check(config: &Config, status: Option<&Status>, report: &mut Repor
             topic.message(CheckStatus::Failure, &DpdkError::NotBuilt.to_string(), "");
         }
         let is_open = served.is_some_and(|served| served.attachment == Attachment::Dpdk);
-        // Those that a running dpd has taken are not free.
+        // A running dpd has taken its huge pages already, so none need be free.
         if device.is_pci() && !is_open && dpdk::huge_pages("free_hugepages") == 0 {
             topic.message(CheckStatus::Failure, &DpdkError::NoHugePages.to_string(), "");
         }

@@ -16,7 +16,7 @@ use causeway_control::kernel::{Kernel, KernelError};
 use causeway_control::printable;
 use serde::Serialize;
 
-use daemon::Daemon;
+use daemon::Presence;
 
 /// How many names a check lists before it only counts the rest.
 const MOST_NAMED: usize = 5;
@@ -48,14 +48,16 @@ pub struct Check {
 pub fn run(config: &Config) -> Vec<Check> {
     let mut report = Report::default();
     let daemon = daemon::check(config, &mut report);
-    host::check_requirements(daemon.is_some(), &mut report);
+    host::check_requirements(matches!(daemon, Presence::Running(_)), &mut report);
     if let Err(error) = check_network_and_services(config, daemon, &mut report) {
         report.topic("network").error(CheckStatus::Failure, &error);
     }
     report.0
 }
 
-fn check_network_and_services(config: &Config, daemon: Option<Daemon>, report: &mut Report) -> Result<(), KernelError> {
+fn check_network_and_services(config: &Config, daemon: Presence, report: &mut Report) -> Result<(), KernelError> {
+    let daemon_runs = !matches!(daemon, Presence::Absent);
+    let daemon = if let Presence::Running(daemon) = daemon { Some(daemon) } else { None };
     let kernel = Kernel::open()?;
     let mut mirror = kernel.mirror()?;
     let network = kernel.network_with(&mut mirror)?;
@@ -67,7 +69,6 @@ fn check_network_and_services(config: &Config, daemon: Option<Daemon>, report: &
     host::check_firewall(config, &kernel, &mirror, report);
     fleet::check(config, &network, report);
 
-    let daemon_runs = daemon.is_some();
     let sockets = kernel.host_sockets().map(Vec::from_iter);
     let services = match daemon {
         Some(daemon) => {
@@ -115,7 +116,7 @@ impl Topic<'_> {
     /// Takes one of the project's own messages, which give their remedy after a semicolon.
     fn message(&mut self, status: CheckStatus, message: &str, other_remedy: &str) {
         let (detail, remedy) = message.split_once("; ").unwrap_or((message, other_remedy));
-        self.add(status, detail, Some(remedy));
+        self.add(status, detail, Some(remedy).filter(|it| !it.is_empty()));
     }
 
     fn error(&mut self, status: CheckStatus, error: &KernelError) {

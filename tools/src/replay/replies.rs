@@ -23,7 +23,7 @@ use super::tape::{Count, Feed, Turn};
 const MAX_WAITING: usize = 256;
 const MAX_WAIT_NS: u64 = 1_000_000_000;
 const DATAGRAMS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
-/// No flow expires sooner.
+/// The config allows no shorter timeout, so a flow that was seen within this time is still there.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A flow, as its client sees it.
@@ -46,7 +46,7 @@ pub(super) struct Replies {
     /// The conversations that have a client's packet in the batch `batch`, and whether one of those is an opener.
     queued: AHashMap<Conversation, bool>,
     batch: u64,
-    /// The turn of each datagram's first fragment, which alone has the ports.
+    /// What was decided for each datagram's first fragment. Later fragments have no ports, and follow it.
     datagrams: LruCache<Datagram, Turn>,
     waiting: VecDeque<(Datagram, u64, Vec<u8>)>,
 }

@@ -98,7 +98,7 @@ pub(super) struct Tape {
     times_ns: Option<Vec<u64>>,
     /// One for each entry that is a reply.
     conversations: Vec<Conversation>,
-    /// While this is all the flows that were ever made, the recorded replies still fit them.
+    /// How many flows had been made when the replies were recorded. A new flow may get another port, which outdates them.
     flows_created: u64,
 }
 

@@ -23,16 +23,19 @@ fn only_links_that_the_internet_cannot_reach_are_internal() {
                  ip link add name no type bridge; ip addr add 203.0.113.1/24 dev no
                  ip link add name '#\"1' type bridge; ip addr add 10.8.0.1/24 dev '#\"1'
                  ip link add cni0 type veth peer pod; ip link set cni0 up; ip link set pod up
-                 ip addr add 10.42.3.1/24 dev cni0");
+                 ip addr add 10.42.3.1/24 dev cni0
+                 ip link add spare type veth peer far; ip link set spare up; ip link set far up
+                 ip addr add 10.1.0.7/24 dev spare; ip route add default via 10.1.0.1 metric 200");
         eventually("the links settle", || !host.ip("route").contains("linkdown"));
         let text = suggest().unwrap();
         let config = load(&text);
         let listed = Vec::from_iter(config.interfaces.iter().map(|entry| (&*entry.name, entry.scheme, entry.attach)));
         let expected = [
             ("lan", Internal, Attach::Auto),
-            ("wan", InternetFacing, Attach::Tc),
+            ("wan", InternetFacing, Attach::Auto),
             ("no", InternetFacing, Attach::Auto),
             ("#\"1", Internal, Attach::Auto),
+            ("spare", InternetFacing, Attach::Auto),
         ];
         assert_eq!(listed, expected);
         assert_mentions(&text, &["10.42.3.0/24"]);

@@ -15,7 +15,7 @@ use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -28,6 +28,7 @@ use kubeconfig::Kubeconfig;
 
 /// The most that one response or watch event may hold.
 pub(super) const MAX_RESPONSE_BYTES: usize = 512 << 20;
+const MOST_PLUGINS: usize = 16;
 /// Setting up TLS takes tens of milliseconds, which is too much for every failed request of an outage.
 const SHORTEST_LIFE: Duration = Duration::from_secs(5);
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -73,13 +74,19 @@ struct Shared {
     access: ApiAccess,
     connection: Mutex<Option<Connection>>,
     addresses: watch::Sender<Vec<SocketAddr>>,
+    /// A credential plugin that hangs keeps its thread after the request has given up, so only a few may run.
+    plugins: Arc<Semaphore>,
 }
 
 impl Api {
     /// `None` if no API server is used. Nothing is read or contacted until the first request.
     pub fn new(access: &ApiAccess) -> Option<Self> {
-        let shared =
-            || Shared { access: access.clone(), connection: Mutex::default(), addresses: watch::Sender::default() };
+        let shared = || Shared {
+            access: access.clone(),
+            connection: Mutex::default(),
+            addresses: watch::Sender::default(),
+            plugins: Arc::new(Semaphore::new(MOST_PLUGINS)),
+        };
         (*access != ApiAccess::None).then(|| Self(Arc::new(shared())))
     }
 
@@ -99,7 +106,9 @@ impl Api {
         // Before the credentials, so that the planner knows the addresses whatever else is wrong.
         self.resolve(settings.proxy_url.iter().chain([&settings.cluster_url]).cloned().collect()).await;
         // Off this thread, because a credential plugin is another program.
+        let permit = self.0.plugins.clone().acquire_owned().await;
         let opened = spawn_blocking(move || {
+            let _permit = permit;
             file.map_or(Ok(()), |file| file.add_credentials(&mut settings))?;
             Connection::open(settings)
         });

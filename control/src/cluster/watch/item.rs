@@ -25,12 +25,6 @@ pub(super) struct Item {
     metadata: OnceLock<ObjectMeta>,
 }
 
-impl Item {
-    pub fn caused_at(&self) -> Option<SystemTime> {
-        serde_json::from_str::<Document>(self.raw.get()).ok()?.caused_at()
-    }
-}
-
 impl kube::Resource for Item {
     type DynamicType = ApiResource;
     type Scope = DynamicResourceScope;
@@ -74,12 +68,18 @@ impl Decoder {
         Self { kind, services: AHashMap::new() }
     }
 
-    /// `None` if it has no name.
-    pub fn decode(&self, item: &Item) -> Option<Object> {
-        let error = match serde_json::from_str::<Document>(item.raw.get()) {
-            Ok(document) => return document.object(self.kind),
-            Err(error) => printable(&error.to_string().chars().take(200).collect::<String>()),
-        };
+    /// The object, and for a slice when its cause was. `None` if it has no name.
+    pub fn decode(&self, item: &Item) -> Option<(Object, Option<SystemTime>)> {
+        match serde_json::from_str::<Document>(item.raw.get()) {
+            Ok(document) => {
+                Some((document.object(self.kind)?, document.caused_at().filter(|_| self.kind == Kind::Slice)))
+            }
+            Err(error) => Some((self.salvage(item, &error)?, None)),
+        }
+    }
+
+    fn salvage(&self, item: &Item, error: &serde_json::Error) -> Option<Object> {
+        let error = printable(&error.to_string().chars().take(200).collect::<String>());
         let readable = wire::readable_part(&item.raw);
         let document: Document = serde_json::from_str(&readable).unwrap_or_default();
         if let Some(Object::Service(service)) = document.object(self.kind) {
@@ -103,7 +103,7 @@ impl Decoder {
         };
         match update {
             Update::Listed(_, objects) => self.services = objects.iter().filter_map(named).collect(),
-            Update::Put(object) => self.services.extend(named(object)),
+            Update::Put(object, _) => self.services.extend(named(object)),
             Update::Deleted(_, name) => drop(self.services.remove(name)),
             _ => {}
         }

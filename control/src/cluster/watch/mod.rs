@@ -89,23 +89,19 @@ impl Follower {
         let mut events = watcher(kube::Api::<Item>::all_with(self.transport.client(), resource), config).boxed().fuse();
         let mut listed = Vec::new();
         loop {
-            let mut cause = None;
             let update = match events.select_next_some().await {
                 Ok(Event::Init) => {
                     listed.clear();
                     None
                 }
                 Ok(Event::InitApply(item)) => {
-                    listed.extend(self.decoder.decode(&item));
+                    listed.extend(self.decoder.decode(&item).map(|(object, _)| object));
                     None
                 }
                 Ok(Event::InitDone) => Some(Update::Listed(self.kind, std::mem::take(&mut listed))),
-                Ok(Event::Apply(item)) => {
-                    cause = (self.kind == Kind::Slice).then(|| item.caused_at()).flatten().map(Update::Caused);
-                    self.decoder.decode(&item).map(Update::Put)
-                }
+                Ok(Event::Apply(item)) => self.decoder.decode(&item).map(|(object, cause)| Update::Put(object, cause)),
                 Ok(Event::Delete(item)) => {
-                    self.decoder.decode(&item).map(|object| Update::Deleted(self.kind, object.name().clone()))
+                    self.decoder.decode(&item).map(|(object, _)| Update::Deleted(self.kind, object.name().clone()))
                 }
                 Err(error) => match self.transport.explain(&error) {
                     // Only a plain "not now" keeps our place.
@@ -116,7 +112,7 @@ impl Follower {
                     error => return error,
                 },
             };
-            for update in update.into_iter().chain(cause) {
+            if let Some(update) = update {
                 self.decoder.remember(&update);
                 self.send(update).await;
             }
@@ -127,8 +123,9 @@ impl Follower {
     async fn recover(&mut self, error: ApiError) {
         let mut pause = self.transport.next_pause();
         match (self.kind, error.code()) {
+            // The server may lack the kind. A proxy before it may say the same of everything, so what is known stays.
             (Kind::ServiceCidr | Kind::Node, Some(404)) => {
-                self.send(Update::Listed(self.kind, Vec::new())).await;
+                self.send(Update::Unavailable(self.kind)).await;
                 self.transport.report(None);
                 pause = LONGEST_PAUSE;
             }

@@ -45,21 +45,24 @@ impl Address<'_> {
 
 impl Endpoints<'_> {
     /// One for each subset. `None` if the object has no name.
-    pub fn slices(&self) -> Option<Vec<Object>> {
+    pub fn slices<'a>(&'a self) -> Option<Vec<Object>> {
         let namespace = given(&self.metadata.namespace).unwrap_or("default");
         let owner = given(&self.metadata.name)?;
         let named = |name: String| Arc::new(ServiceName { namespace: namespace.into(), name });
-        let read = |(index, subset): (usize, &Subset)| {
+        let read = |(index, subset): (usize, &'a Subset)| {
             let mut problems = Vec::new();
-            let readable = items(&subset.addresses).iter().filter(|it| it.read().is_ok());
+            let ports = sound(items(&subset.ports).iter().map(WirePort::read), &mut problems);
+            let read = |it: &'a Address| it.read().map(|endpoint| (endpoint, names(&it.target_ref, &it.node_name)));
+            let (endpoints, names): (_, Vec<_>) =
+                sound(items(&subset.addresses).iter().map(read), &mut problems).into_iter().unzip();
             Object::Slice(Arc::new(Slice {
                 // No real slice has a slash in its name.
                 name: named(format!("endpoints/{owner}/{index}")),
                 service: self.metadata.label(OTHER_PROXY_LABEL).is_none().then(|| named(owner.into())),
-                ports: sound(items(&subset.ports).iter().map(WirePort::read), &mut problems),
-                endpoints: sound(items(&subset.addresses).iter().map(Address::read), &mut problems),
+                ports,
+                endpoints,
                 problems,
-                names: Slice::pack_names(readable.map(|it| names(&it.target_ref, &it.node_name))),
+                names: Slice::pack_names(names.into_iter()),
             }))
         };
         Some(items(&self.subsets).iter().enumerate().map(read).collect())

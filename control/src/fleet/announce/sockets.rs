@@ -33,7 +33,7 @@ impl Wire {
         let listen = |socket: OwnedFd, protocol| {
             let address = link_address(0, protocol);
             // SAFETY: `address` is a whole `sockaddr_ll` that outlives the call.
-            check(unsafe {
+            nix::errno::Errno::result(unsafe {
                 libc::bind(socket.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as u32)
             })?;
             register(socket, Interest::READABLE)
@@ -153,8 +153,4 @@ fn pass_all_multicast(link: u32) -> io::Result<OwnedFd> {
     let mr_type = libc::PACKET_MR_ALLMULTI as u16;
     let request = libc::packet_mreq { mr_ifindex: link as i32, mr_type, mr_alen: 0, mr_address: [0; 8] };
     set_option(socket.as_fd(), libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, request).map(|()| socket)
-}
-
-fn check(status: i32) -> io::Result<()> {
-    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -41,8 +41,6 @@ pub(super) struct Catalogue {
     is_ready: bool,
     /// The times of the changes that are not in force yet.
     causes: Vec<SystemTime>,
-    /// The last update changed an object.
-    was_news: bool,
     change_delays: Delays,
 }
 
@@ -63,7 +61,6 @@ impl Catalogue {
             lacks_a_manifest: false,
             is_ready: false,
             causes: Vec::new(),
-            was_news: false,
             change_delays: Delays::default(),
         }
     }
@@ -105,19 +102,16 @@ impl Catalogue {
             self.are_manifests_read = true;
             self.lacks_a_manifest = manifests.iter().any(|manifest| manifest.objects.is_none());
         }
-        let lists_external_ips = match &update {
-            Update::Put(Object::Service(service)) => !service.external_ips.is_empty(),
-            Update::Put(_) | Update::Deleted(..) | Update::Unavailable(_) => false,
-            &Update::Caused(time) => {
-                // A slice that somebody only labels keeps the time of its last real change.
-                self.causes.extend(self.was_news.then_some(time));
-                return false;
-            }
-            Update::Listed(..) | Update::Manifests(_) => true,
+        let (lists_external_ips, cause) = match &update {
+            Update::Put(Object::Service(service), _) => (!service.external_ips.is_empty(), None),
+            &Update::Put(_, cause) => (false, cause),
+            Update::Deleted(..) | Update::Unavailable(_) => (false, None),
+            Update::Listed(..) | Update::Manifests(_) => (true, None),
         };
         let revision = self.planner.revision();
         self.planner.apply(update);
-        self.was_news = self.planner.revision() != revision;
+        // A slice that somebody only labels keeps the time of its last real change.
+        self.causes.extend(cause.filter(|_| self.planner.revision() != revision));
         lists_external_ips
     }
 

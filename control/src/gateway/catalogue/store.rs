@@ -17,7 +17,7 @@ use crate::gateway::notices::{Notices, Topic};
 use crate::kernel::Frontends;
 use crate::plan::Planner;
 
-/// Saving the Services takes at most one part in this many of one core.
+/// The next save starts no sooner than this many times as long as encoding and writing the `stateDir` copy took.
 const SAVE_DUTY: u32 = 20;
 const DATA_RETRY: Duration = Duration::from_secs(5);
 
@@ -89,8 +89,8 @@ struct Saved {
 pub(super) struct Store {
     state: StateCopy,
     pub data: DataCopy,
-    /// The amendments must be written even if the planner's have not changed. So must an empty list: a file
-    /// that is there can be spoilt when none can be made.
+    /// The amendments must be written even if the planner's have not changed. An empty list is written too, because on a
+    /// full disk an existing file can still be marked as untrustworthy, while a new one cannot be made.
     are_amendments_due: bool,
     running: Option<JoinHandle<Saved>>,
     rest_until: Instant,
@@ -152,9 +152,9 @@ impl Store {
             let rest_until = started + started.elapsed() * SAVE_DUTY;
             let frontends = Frontends::new(&policy, services.iter().map(Arc::as_ref));
             let in_data = data.and_then(|dir| {
-                dir.write(Document::Frontends, &serde_json::to_vec(&frontends).expect("plain data always encodes"))?;
-                dir.write(Document::Services, &encoded)?;
-                [Document::Frontends, Document::Services].into_iter().filter(|_| syncs).try_for_each(|it| dir.sync(it))
+                let write = if syncs { StateDir::write_synced } else { StateDir::write };
+                write(&dir, Document::Frontends, &serde_json::to_vec(&frontends).expect("plain data always encodes"))?;
+                write(&dir, Document::Services, &encoded)
             });
             drop((encoded, frontends, services));
             // Every change of Services ends with a save, which leaves the most free memory behind.

@@ -39,10 +39,18 @@ impl Datapath {
         self.end_in(&prefixes, |address| old.name_of(address).is_some_and(|it| Some(it) != tables.name_of(address)));
     }
 
+    pub fn blocks(&self) -> &[IpNet] {
+        &self.blocks
+    }
+
+    pub fn take_blocks_changed(&mut self) -> bool {
+        std::mem::take(&mut self.are_blocks_changed)
+    }
+
     /// Sets all the blocks, and ends the flows of those that are `new`.
     pub fn set_blocks(&mut self, blocks: Vec<IpNet>, new: &[IpNet]) {
         self.builder.set_blocks(&blocks);
-        self.blocks = blocks;
+        (self.blocks, self.are_blocks_changed) = (blocks, true);
         self.steering.set_restricted(self.builder.policy(), &self.blocks);
         self.publish_and_wait();
         self.retry_steering();

@@ -23,7 +23,8 @@ pub(in crate::gateway) enum LinkMode {
     Tc,
     /// A tap that stands for a DPDK device. Its programs get only what the workers leave to the kernel.
     Dpdk,
-    /// Beneath this bridge or ipvlan: only what goes to a frontend is taken. With none, only what would not go up.
+    /// A port of a bridge or bond, or an ipvlan's parent. `Some` names the link on whose behalf its programs take packets
+    /// for frontends. `None` is for a bond, a team, or a bridge that filters VLANs: they take only what would not go up.
     Port(Option<u32>),
     /// An ifb device, through which another's classic filter may send a link's packets before ours has seen them.
     Shaper,

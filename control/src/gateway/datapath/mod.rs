@@ -7,20 +7,21 @@
 //! | `revision` | Which flows a change of routes or IPsec policies concerns |
 //! | `moving` | Connections that come from the kernel's own NAT, and go back to it |
 //! | `logging`, `access` | The connection log; names, blocks, and the flows that they end |
-//! | `stats`, `streams`, `busiest`, `trial` | The counters, and the flows, samples and clients that `dpctl` reads |
-//! | `questions` | What `dpctl` and the metrics are told |
+//! | `stats`, `streams`, `samples`, `busiest`, `frequent`, `trial` | The counters, and the flows, samples and clients that `dpctl` reads |
+//! | `answers` | What `dpctl` and the metrics are told |
 //! | `resume` | Makes a datapath out of the last run's flows |
 
 mod access;
+mod answers;
 mod busiest;
 mod carrying;
 mod frequent;
 mod links;
 mod logging;
 mod moving;
-mod questions;
 mod resume;
 mod revision;
+mod samples;
 mod stats;
 mod streams;
 mod trial;
@@ -45,13 +46,13 @@ use self::carrying::Carrying;
 pub(super) use self::links::{LinkMode, LinkModes, when_free};
 use self::logging::Logging;
 use self::moving::Moving;
-pub(super) use self::moving::move_out;
+pub(super) use self::moving::{OthersNat, move_out};
 pub(super) use self::resume::{Resuming, choose_cores};
 pub(super) use self::revision::HostRoutes;
 use self::revision::Revision;
+use self::samples::Taps;
 use self::stats::Shortages;
 pub(super) use self::stats::{by_reason, by_resource};
-use self::streams::Taps;
 use super::error::GatewayError;
 use super::notices::{Notices, Topic};
 use crate::kernel::{HostNetwork, HostPort, Kernel, KernelError, Programs};
@@ -59,7 +60,7 @@ use crate::plan::ServiceChanges;
 
 /// The flow table is swept once in this many ticks. A lookup never returns an expired flow, so this only frees room.
 const SWEEP_TICKS: u64 = 32;
-/// A client whose port is below this gets one below it too.
+/// SNAT gives a client whose source port is below this a port that is below it too.
 pub(super) const FIRST_UNPRIVILEGED: u16 = 1024;
 /// A worker goes round its loop four times a second even when idle.
 const STUCK_AFTER: Duration = Duration::from_secs(3);
@@ -79,6 +80,7 @@ pub(super) struct Datapath {
     /// The limits for which the open flows have been counted.
     counted: Limits,
     blocks: Vec<IpNet>,
+    are_blocks_changed: bool,
     logging: Logging,
     taps: Taps,
     shortages: Shortages,
@@ -211,7 +213,8 @@ impl Datapath {
         };
         let edited: AHashSet<_> = new.iter().filter(has_new_rules).map(|new| &new.name).collect();
 
-        // A closed Service's flows wait for it, and would go free with their frontend.
+        // The flows of a closed Service are kept, and their packets dropped. If its frontend goes, nothing would refuse them
+        // any more, so they are ended first.
         let closed = old.iter().filter(|old| old.access.closed).flat_map(|old| old.frontends());
         let mut leaving: AHashSet<_> = closed.map(|(port, frontend)| (port.protocol, frontend.address)).collect();
         if !leaving.is_empty() {
@@ -352,8 +355,12 @@ impl Datapath {
     }
 
     /// Makes the flows' file or a pin of theirs again if it has been deleted, and then gives its path.
-    pub fn put_flows_back(&mut self, state: &StateDir) -> Result<Option<PathBuf>, StateError> {
-        self.flows.put_back(state, &self.workers)
+    pub fn put_flows_back<P>(
+        &mut self,
+        state: &StateDir,
+        pause_others: impl FnOnce() -> P,
+    ) -> Result<Option<PathBuf>, StateError> {
+        self.flows.put_back(state, || Some((pause_others(), self.workers.pause()?)))
     }
 
     /// Frees what has expired or is no longer read, and watches the workers. Call it four times a second.

@@ -37,7 +37,7 @@ pub(super) struct Fleet {
     pub peers: Peers,
     /// What the kernel is to have routes for, which must be told again every second.
     exported: Option<Vec<(IpAddr, Scheme)>>,
-    /// But for what replication knows.
+    /// As of the last `update`. `status()` adds the replication and handover fields, which change more often.
     status: FleetStatus,
     /// While draining: how often replication had searched the table when that began.
     drained_at: Option<u64>,
@@ -122,7 +122,7 @@ impl Fleet {
     /// Keeps the routes and the peers' MACs from running out, and tries again what has failed. Call it once a second.
     pub fn check(&mut self, host: &Host) {
         self.export(host);
-        self.is_stale |= self.config.as_ref().is_some_and(|it| it.replication.is_some());
+        self.is_stale |= self.config.as_ref().is_some_and(|it| it.replication.is_some()) || self.lacks_announcer();
     }
 
     fn export(&self, host: &Host) {
@@ -186,7 +186,10 @@ impl Fleet {
         }
         let (fleet, mut problems) = (&config.fleet, Vec::new());
         if self.config.as_ref() != Some(fleet) {
-            problems.extend(self.restart(config, host, catalogue).err().map(|error| error.to_string()));
+            self.restart(fleet, host);
+        }
+        if self.lacks_announcer() {
+            problems.extend(self.start_announcer(config, catalogue).err().map(|error| error.to_string()));
         }
         let served = host.links().iter().filter(|link| config.interface(&link.name).is_some());
         let addresses = Vec::from_iter(served.flat_map(|link| &link.addresses).map(IpNet::addr));
@@ -210,7 +213,7 @@ impl Fleet {
             fleet.announce.as_ref().is_none_or(|it| offers.links(it).map(|link| link.up).min() == Some(true));
         let card = Card {
             name: config.node_name.clone(),
-            fit: is_well && has_links,
+            fit: is_well && has_links && !self.lacks_announcer(),
             excluded: planner.node_is_excluded(),
             local: offers.local(),
             replication: self.peers.address(),
@@ -257,7 +260,7 @@ impl Fleet {
         }
     }
 
-    /// Gives the election's error.
+    /// Tells the election whether this gateway may lead, and the announcer what to answer for. Gives the election's error.
     fn announce(
         &mut self,
         config: &Config,
@@ -288,9 +291,9 @@ impl Fleet {
         self.announcing.as_ref()?.election.last_error()
     }
 
-    /// Stops what the config no longer asks for, and starts the announcer if it does.
-    fn restart(&mut self, config: &Config, host: &Host, catalogue: &Catalogue) -> Result<(), AnnounceError> {
-        let (old, new) = (self.config.replace(config.fleet.clone()), &config.fleet);
+    /// Stops what was started under another config.
+    fn restart(&mut self, new: &FleetConfig, host: &Host) {
+        let old = self.config.replace(new.clone());
         if let Some(pools) = self.pools.take() {
             self.stopping_pools = Some(spawn_local(pools.stop()));
         }
@@ -308,13 +311,22 @@ impl Fleet {
         {
             spawn_local(announcing.election.resign());
         }
-        if new.announce.is_some() && self.announcing.is_none() {
-            let (wanted, receiver) = watch::channel(Vec::new());
-            spawn_local(Announcer::open()?.run(receiver));
-            let election = Election::spawn(catalogue.sources().api(), config, keeps_lease && self.leading.is_set());
-            self.announcing =
-                Some(Announcing { leading: election.leading(), election, wanted, known: Default::default() });
+        if !keeps_lease {
+            self.leading.set(false);
         }
+    }
+
+    fn lacks_announcer(&self) -> bool {
+        self.announcing.is_none() && self.config.as_ref().is_some_and(|it| it.announce.is_some())
+    }
+
+    fn start_announcer(&mut self, config: &Config, catalogue: &Catalogue) -> Result<(), AnnounceError> {
+        let (wanted, receiver) = watch::channel(Vec::new());
+        spawn_local(Announcer::open()?.run(receiver));
+        let election = Election::spawn(catalogue.sources().api(), config, self.leading.is_set());
+        // An ineligible holder would give up its Lease before this gateway knows whether it should.
+        election.set_eligible(self.leading.is_set());
+        self.announcing = Some(Announcing { leading: election.leading(), election, wanted, known: Default::default() });
         Ok(())
     }
 }

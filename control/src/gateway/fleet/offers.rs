@@ -85,7 +85,8 @@ impl<'a> Offers<'a> {
         self.all.iter().filter(|(_, offer)| offer.has_local == Some(true)).map(|(&address, _)| address).collect()
     }
 
-    /// `betters` are the gateways that this one gives way to. A SNAT address is the fleet's only if flows are.
+    /// The addresses to export over BGP. `betters` are the fit gateways that this excluded one gives way to. A SNAT address
+    /// is exported only with replication, since without it another gateway could not serve the replies.
     pub fn exported(&self, betters: &[&Card]) -> Vec<(IpAddr, Scheme)> {
         let is_exported = |address: &IpAddr, offer: &Offer<'_>| match offer.has_local {
             Some(has_local) => has_local && !betters.iter().any(|it| it.local.contains(address)),
@@ -111,7 +112,8 @@ impl<'a> Offers<'a> {
         self.config.interface(&link.name).is_some_and(|interface| interface.has_internal_side())
     }
 
-    /// Of the links of `announce.interfaces`: those in whose subnet an address lies, or with none all, if it is a pool's.
+    /// The links on which to announce `address`: those of `links` whose subnet holds it, or all of them for a pool's address
+    /// that is in no subnet. An internal Service's is kept to internal links. The error says why none is left.
     fn places(&self, links: &[&LinkSpec], address: IpAddr, offer: &Offer<'_>) -> Result<Vec<u32>, &'static str> {
         let is_anywhere =
             self.config.fleet.pool_of(address).is_some() && !links.iter().any(|link| is_on(link, address));

@@ -26,7 +26,8 @@ pub(in crate::gateway) struct Peers {
     running: Option<(Identity, Replication)>,
     /// `None` if nothing is to be replicated.
     key: Option<Result<Key, String>>,
-    /// Without what changes often.
+    /// The replicating gateways and our share, as stored in `dataDir`. `fit`, `excluded` and `local` are cleared, so that
+    /// their changes cause no write.
     known: Roll,
     is_known_stored: bool,
     share_since: Option<Instant>,
@@ -137,7 +138,11 @@ impl Peers {
     }
 
     pub fn follow(&mut self, roll: &Roll, datapath: &mut Datapath, data: impl FnOnce() -> DataDir) {
-        let Some((_, replication)) = &self.running else { return self.notices.set(Topic::Peers, None::<String>) };
+        let Some((_, replication)) = &self.running else {
+            // A gateway that serves without replication has flows of its own, and must not withdraw when that is turned on.
+            self.is_synced.set(true);
+            return self.notices.set(Topic::Peers, None::<String>);
+        };
         let lasting = |it: &Card| Card { fit: false, excluded: false, local: Default::default(), ..it.clone() };
         let others = roll.others.iter().filter(|it| it.replication.is_some()).map(lasting).collect();
         let known =
@@ -177,6 +182,11 @@ impl Peers {
     /// Waits for names or blocks from a peer. Safe to cancel.
     pub async fn next_hearsay(&mut self) -> Option<Hearsay> {
         self.hearsay.1.recv().await
+    }
+
+    /// Keeps replication from writing flows until the result is dropped.
+    pub fn pause(&self) -> impl Sized {
+        self.running.as_ref().map(|(_, replication)| replication.pause())
     }
 
     pub fn rounds(&self) -> u64 {

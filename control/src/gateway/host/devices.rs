@@ -44,7 +44,8 @@ impl Devices {
         self.unmade = config.devices().filter_map(|(name, _)| failure(name)).collect();
     }
 
-    /// Opens and closes devices as the config and the links ask, and passes on whether each has a link.
+    /// Opens and closes devices as the config and the links ask, and passes on whether each has a link. Says whether
+    /// that has changed any device's state.
     ///
     /// A device is opened only once its tap has our programs, which judge all that the workers leave to the kernel.
     pub fn follow(
@@ -52,13 +53,17 @@ impl Devices {
         config: &Config,
         (kernel, network, links): (&Kernel, &HostNetwork, &Links),
         datapath: &mut Datapath,
-    ) {
+    ) -> bool {
+        let states =
+            |it: &Self| Vec::from_iter(it.attempts.values().map(|it| (it.link, it.outcome.clone(), it.has_link)));
+        let before = states(self);
         let is_hooked = |link: &&LinkSpec| links.mode(link.index) == Some(LinkMode::Dpdk);
         let linked = |(name, device)| Some((name, (device, network.link_named(name).filter(is_hooked)?)));
         let wanted: BTreeMap<&str, (&DeviceConfig, &LinkSpec)> = config.devices().filter_map(linked).collect();
         self.attempts.retain(|name, attempt| {
             let holds =
-                wanted.get(name.as_str()).is_some_and(|&(device, link)| attempt.holds_for(device, link, config));
+                wanted.get(name.as_str()).is_some_and(|&(device, link)| attempt.holds_for(device, link, config))
+                    && !datapath.workers_mut().device_needs_reopening(attempt.link);
             if !holds {
                 datapath.workers_mut().close_device(attempt.link);
             }
@@ -74,6 +79,7 @@ impl Devices {
                 attempt.at = Instant::now();
             }
         }
+        states(self) != before
     }
 
     /// Removes the taps that `dpd` made for devices that the config no longer has. A failure is met again next time.
@@ -114,6 +120,7 @@ fn spec_of(device: &DeviceConfig, link: &LinkSpec, config: &Config) -> DeviceSpe
         interface: link.name.clone(),
         arguments: device.arguments(),
         is_pci: device.is_pci(),
+        is_memif: device.is_memif(),
         wants_huge_pages: config.devices().any(|(_, device)| device.is_pci()),
         mtu: link.mtu,
     }

@@ -7,7 +7,7 @@ use causeway_dataplane::Firewall;
 use super::Host;
 use super::pace::Pace;
 use crate::config::FirewallMode;
-use crate::gateway::datapath::Datapath;
+use crate::gateway::datapath::{Datapath, OthersNat};
 use crate::gateway::notices::Topic;
 use crate::kernel::{self, Explainer, KernelError, Legacy, Questions, Survey};
 
@@ -19,7 +19,7 @@ pub(super) struct Consultation {
     legacy: Legacy,
     /// What our table was last given.
     questions: Option<Questions>,
-    /// There from the first time that the firewall is asked, when the workers get their sockets too.
+    /// Made when the firewall is first asked. `Some` also means that the workers have been given their report sockets.
     explainer: RefCell<Option<Explainer>>,
 }
 
@@ -33,23 +33,22 @@ impl Host {
     /// Call it when the ruleset may have changed. While the firewall is asked anyway, it is read at a pace.
     pub(super) fn note_ruleset(&mut self, datapath: &mut Datapath) {
         self.firewall.pace.fall_behind();
-        if self.firewall.questions.is_none() || self.firewall.lacks_nat() || self.firewall.pace.is_due() {
+        let may_begin_to_ask = self.config.firewall == FirewallMode::Consult && self.firewall.questions.is_none();
+        if may_begin_to_ask || self.firewall.lacks_nat() || self.firewall.pace.is_due() {
             self.survey_firewall(datapath);
         }
     }
 
     pub(super) fn survey_firewall(&mut self, datapath: &mut Datapath) {
         let started = std::time::Instant::now();
-        let (survey, is_consulted) =
-            (self.kernel.survey_firewall(false), self.config.firewall == FirewallMode::Consult);
+        let survey = self.kernel.survey_firewall(false);
         if self.firewall.lacks_nat() && survey.as_ref().is_ok_and(Survey::has_nat) {
             datapath.keep_from_kernels_nat();
         }
         self.firewall.survey = survey.as_ref().ok().cloned();
         // The questions' table comes first, since until it is there nothing is asked.
         self.follow_firewall(datapath);
-        let is_needed = is_consulted || self.may_route_by_kernel();
-        let kept = survey.and_then(|survey| self.kernel.keep_last_accept(&survey, is_needed));
+        let kept = survey.and_then(|survey| self.kernel.keep_last_accept(&survey, self.needs_last_accept()));
         self.notices.set(Topic::LastAccept, kept.err());
         self.firewall.pace.catch_up(started.elapsed());
     }
@@ -59,17 +58,25 @@ impl Host {
         if self.firewall.pace.is_due() { self.survey_firewall(datapath) } else { self.follow_firewall(datapath) }
     }
 
+    /// Whether anything of ours crosses iptables' `FORWARD` chain.
+    fn needs_last_accept(&self) -> bool {
+        self.config.firewall == FirewallMode::Consult || self.may_route_by_kernel()
+    }
+
     fn follow_firewall(&mut self, datapath: &mut Datapath) {
-        let is_consulted = self.config.firewall == FirewallMode::Consult;
-        let is_needed = is_consulted || self.may_route_by_kernel();
-        self.firewall.legacy.follow(is_needed);
+        self.firewall.legacy.follow(self.needs_last_accept());
         let (survey, mirror) = (self.firewall.survey.as_ref(), self.monitor.mirror());
+        if let Some(survey) = survey {
+            let kube_proxy = survey.has_kube_proxy() || self.firewall.legacy.accepts_masqueraded();
+            datapath.set_others_nat(OthersNat { kube_proxy, any: survey.has_nat() });
+        }
+        let is_consulted = self.config.firewall == FirewallMode::Consult;
         let matters = |survey: &Survey| !survey.refusing.is_empty() || survey.may_mark && mirror.heeds_marks();
         let wanted =
             (is_consulted && (survey.is_none_or(matters) || !Legacy::tables().is_empty())).then(|| Questions {
                 workers: datapath.worker_count() as u8,
                 unforwarded_links: mirror.unforwarded_links(),
-                forwards_ipv6: mirror.forwards_ipv6(),
+                ipv6_only_from: mirror.ipv6_only_from(),
                 accepts_masqueraded: survey.is_some_and(|it| it.accepts_masqueraded)
                     || self.firewall.legacy.accepts_masqueraded(),
             });
@@ -95,7 +102,7 @@ impl Host {
             *explainer = Some(Explainer::open()?);
             datapath.listen(reports);
         }
-        self.kernel.set_questions(wanted)?;
+        self.kernel.set_questions(wanted, self.firewall.questions.is_some())?;
         self.firewall.questions = wanted.cloned();
         Ok(())
     }

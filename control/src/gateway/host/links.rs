@@ -173,6 +173,7 @@ impl Links {
             self.attached.remove(&link);
             if let Err(error) = kernel.detach(link) {
                 tracing::warn!("{error}");
+                self.modes.inherited.extend((!error.is_link_gone()).then_some(link));
             }
         }
         has_refused
@@ -190,7 +191,8 @@ impl Links {
         if was_served && kernel.is_attached(*link, programs).map_err(failed)? {
             return Ok(());
         }
-        // On most NICs each removal and each return of an XDP program is a reset.
+        // If another program removes our XDP program, an `auto` link falls back to tc and the host port does without.
+        // Putting it back would start a fight, and most NICs reset at each change.
         let yields = mode == LinkMode::WorkerEnd { has_xdp: true } || mode.is_xdp() && attach == Attach::Auto;
         if was_served && yields && !kernel.has_own_xdp(*link).map_err(failed)? {
             return Err(Setback::XdpRemoved);

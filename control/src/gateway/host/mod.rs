@@ -44,12 +44,15 @@ use super::datapath::{Datapath, FIRST_UNPRIVILEGED, LinkMode};
 use super::error::{GatewayError, check_build};
 use super::notices::{Notices, Topic};
 use crate::config::Config;
-use crate::kernel::{self, Changes, HostNetwork, HostPort, Kernel, KernelError, LastingRules, Monitor};
+use crate::kernel::{self, Changes, Confinement, HostNetwork, HostPort, Kernel, KernelError, LastingRules, Monitor};
 use crate::plan::{self, HostFacts, Planner};
 
 /// The MTU of the service routes while no listed interface exists, and the least that IPv6 allows.
 const USUAL_MTU: u32 = 1500;
 const LEAST_MTU: u32 = 1280;
+
+/// Beyond its `gc_thresh1`, which is this by default, the kernel frees stale neighbours.
+const MOST_VERIFIED: usize = 128;
 
 pub(super) struct Host {
     config: Config,
@@ -57,7 +60,7 @@ pub(super) struct Host {
     monitor: Monitor,
     network: HostNetwork,
     ipsec: IpsecSpec,
-    /// Of planning anew by changed routes.
+    /// Limits how often a change of routes causes a full reconciliation.
     pace: Pace,
     firewall: Consultation,
     policy: PolicySpec,
@@ -142,7 +145,10 @@ impl Host {
 
     /// Whether some link or route is waiting for another reconciliation.
     pub fn is_unsettled(&self) -> bool {
-        self.pace.is_due() || self.links.is_unsettled || self.links.modes.has_newcomer_ready(&self.network)
+        self.pace.is_due()
+            || self.links.is_unsettled
+            || self.lost_routes.has_overdue(Instant::now())
+            || self.links.modes.has_newcomer_ready(&self.network)
     }
 
     /// Whether every link still has its programs. The kernel announces no change of a tcx hook.
@@ -177,12 +183,9 @@ impl Host {
         self.notices.set(Topic::Links, interfaces.warnings());
         self.notices.set(Topic::Tracked, interfaces::tracked_down(&self.config, &self.network));
 
-        let routed_from = self.may_route_by_kernel().then_some(self.host_port().kernel_end);
-        let lasting =
-            LastingRules { snat_ports: self.config.snat.ports.clone(), hooked: self.links.attached(), routed_from };
         let steps = [
             self.route_service_range(planner.service_cidrs()),
-            self.kernel.set_lasting_rules(lasting),
+            self.set_lasting_rules(datapath),
             self.snat_ports.reserve(&self.kernel, &self.config, &self.config.snat.ports),
             self.verify_neighbours(),
         ];
@@ -193,10 +196,30 @@ impl Host {
         self.pace.catch_up(started.elapsed());
     }
 
+    /// Brings new blocks into the rules that outlast the process.
+    pub fn follow_blocks(&self, datapath: &mut Datapath) {
+        if datapath.take_blocks_changed() {
+            // A failure here is met again, and reported, by the next reconciliation.
+            self.set_lasting_rules(datapath).ok();
+        }
+    }
+
+    fn set_lasting_rules(&self, datapath: &Datapath) -> Result<(), KernelError> {
+        let (hooked, links) = (self.links.attached(), self.network.spec.links.iter().map(|link| link.index));
+        let is_left_alone =
+            |link: &u32| self.network.details[link].is_enabled && self.links.modes.wanted.of(*link).is_none();
+        self.kernel.set_lasting_rules(LastingRules {
+            snat_ports: self.config.snat.ports.clone(),
+            settled: links.filter(is_left_alone).chain(hooked.clone()).collect(),
+            hooked,
+            confined: Confinement::new(&self.policy, datapath.blocks()),
+            routed_from: self.may_route_by_kernel().then_some(self.host_port().kernel_end),
+        })
+    }
+
     /// DPDK announces no change of a link, so call this at every tick.
     pub fn follow_devices(&mut self, datapath: &mut Datapath) {
-        if self.config.devices().next().is_some() {
-            self.devices.follow(&self.config, (&self.kernel, &self.network, &self.links), datapath);
+        if self.devices.follow(&self.config, (&self.kernel, &self.network, &self.links), datapath) {
             self.notices.set(Topic::Links, self.interfaces(datapath).warnings());
         }
     }
@@ -263,8 +286,19 @@ impl Host {
     }
 
     /// The workers' packets on the XDP and DPDK links bypass the kernel, which would leave their neighbours stale.
+    ///
+    /// A verified entry is never freed, and the kernel's table is small. So among many neighbours only the routers are
+    /// verified. The kernel then frees the others once they are stale, and resolves them again for the next packet.
     fn verify_neighbours(&self) -> Result<(), KernelError> {
-        self.kernel.refresh_stale(&self.links.modes.wanted.with(LinkMode::is_direct)).map(drop)
+        let (links, spec) = (self.links.modes.wanted.with(LinkMode::is_direct), &self.network.spec);
+        if links.is_empty() {
+            return Ok(());
+        }
+        let are_few = spec.neighbours.iter().filter(|it| links.contains(&it.link)).count() <= MOST_VERIFIED;
+        let hops = spec.routes.iter().flat_map(|route| &route.next_hops);
+        let routers = BTreeSet::from_iter(hops.filter_map(|next| Some((next.link, next.gateway?))));
+        self.kernel
+            .refresh_stale(|link, address| links.contains(&link) && (are_few || routers.contains(&(link, address))))
     }
 
     /// Asks for the neighbours that the Services need, or whose addresses they might take. Call it once a second.
@@ -285,13 +319,13 @@ impl Host {
     }
 
     /// Has the kernel find the MACs of these neighbours, each with its link, and keep them fresh.
-    pub fn resolve(&self, mut cold: BTreeSet<(u32, IpAddr)>) {
-        let links: Vec<u32> = cold.iter().map(|&(link, _)| link).collect();
+    pub fn resolve(&self, wanted: BTreeSet<(u32, IpAddr)>) {
+        let mut cold = wanted.clone();
         self.network.spec.neighbours.iter().for_each(|known| _ = cold.remove(&(known.link, known.address)));
         // One that cannot be asked shows as `no-neighbour` drops, and is asked again in a second.
         cold.into_iter().for_each(|(link, address)| _ = self.kernel.resolve(link, address));
-        if !links.is_empty() {
-            self.kernel.refresh_stale(&links).ok();
+        if !wanted.is_empty() {
+            self.kernel.refresh_stale(|link, address| wanted.contains(&(link, address))).ok();
         }
     }
 

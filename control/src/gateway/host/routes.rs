@@ -20,7 +20,8 @@ impl Host {
         HostRoutes { routing: mirror.routing(), lost: self.network.spec.lost_routes.clone(), concerned: news.concerned }
     }
 
-    /// Says whether the kernel may now have to route flows, and had not before.
+    /// Reads the IPsec policies, and puts any change into force. Says whether there were none before, in which case the
+    /// nftables rules for kernel-routed flows must be written.
     pub(super) fn follow_ipsec(&mut self, datapath: &mut Datapath) -> bool {
         let read = self.kernel.ipsec();
         self.notices.set(Topic::HostPolicy, read.as_ref().err());
@@ -30,7 +31,7 @@ impl Host {
         old == IpsecSpec::default()
     }
 
-    pub(super) fn may_route_by_kernel(&mut self) -> bool {
-        self.ipsec != IpsecSpec::default() || self.monitor.mirror().has_doubts()
+    pub(super) fn may_route_by_kernel(&self) -> bool {
+        self.ipsec != IpsecSpec::default() || self.monitor.has_doubts()
     }
 }

@@ -7,8 +7,9 @@
 //! -A FORWARD -i causeway0 -j ACCEPT                # packets of open flows that the kernel routes
 //! ```
 
+use super::survey::Chain;
 use super::{LABEL, OURS, Survey};
-use crate::kernel::error::{Context, Refusal, Result};
+use crate::kernel::error::{Context, Refusal, Result, attempt_all};
 use crate::kernel::netlink::{NETFILTER_HEADER_LEN, attribute};
 use crate::kernel::nftables::{Nftables, Rule, Table, comment};
 use crate::kernel::{KERNEL_END, Kernel};
@@ -29,15 +30,12 @@ impl Kernel {
             .hooked
             .iter()
             .filter(|it| it.family != libc::NFPROTO_INET && (&*it.table, &*it.name) == (TABLE, CHAIN));
-        for chain in of_iptables {
-            keep(
-                &mut self.nftables.lock(),
-                Table { family: chain.family, name: TABLE },
-                are_wanted && chain.drops_by_policy,
-            )
-            .context(|| format!("keep our accept last in the chain `{chain}`"))?;
-        }
-        Ok(())
+        let keep_in = |chain: &Chain| {
+            let table = Table { family: chain.family, name: TABLE };
+            keep(&mut self.nftables.lock(), table, are_wanted && chain.drops_by_policy)
+                .context(|| format!("keep our accept last in the chain `{chain}`"))
+        };
+        attempt_all(of_iptables.map(keep_in))
     }
 }
 

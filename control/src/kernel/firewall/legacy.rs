@@ -1,5 +1,6 @@
 //! The older kind of iptables, which announces no change and has no netlink. Whatever table of it is there may refuse.
 
+use std::io;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,14 +17,20 @@ const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
 /// Keeps the rules of `last_accept` last, by running the commands on a thread: they may wait for a lock.
 #[derive(Default)]
 pub struct Legacy {
-    looking: Option<(Instant, JoinHandle<()>)>,
+    last_look: Option<Instant>,
+    looking: Option<JoinHandle<()>>,
     accepts_masqueraded: Arc<AtomicBool>,
 }
 
+/// Only root may read the list. For anybody else, the table that can refuse is taken to be there.
+fn names_in(list: &str) -> String {
+    let unread = |error: io::Error| if error.kind() == io::ErrorKind::NotFound { "" } else { "filter" }.into();
+    std::fs::read_to_string(format!("/proc/thread-self/net/{list}")).unwrap_or_else(unread)
+}
+
+/// No rule of the NAT table can drop, so it is left out.
 fn tables_in(list: &str) -> Vec<String> {
-    let names = std::fs::read_to_string(format!("/proc/thread-self/net/{list}")).unwrap_or_default();
-    // No rule of the NAT table can drop.
-    names.lines().filter(|&name| name != "nat").map(String::from).collect()
+    names_in(list).lines().filter(|&name| name != "nat").map(String::from).collect()
 }
 
 impl Legacy {
@@ -33,19 +40,25 @@ impl Legacy {
         FAMILIES.into_iter().flat_map(of).collect()
     }
 
+    pub fn has_nat() -> bool {
+        FAMILIES.iter().any(|(list, _)| names_in(list).lines().any(|name| name == "nat"))
+    }
+
     /// Whether kube-proxy's rules were there at the last look.
     pub fn accepts_masqueraded(&self) -> bool {
         self.accepts_masqueraded.load(Ordering::SeqCst)
     }
 
-    /// Starts a look, unless the last was just now.
+    /// Starts a look at the rules, unless the last was just now. The first is waited for, since nothing is known until then.
     pub fn follow(&mut self, are_wanted: bool) {
-        let is_due =
-            self.looking.as_ref().is_none_or(|(since, thread)| thread.is_finished() && since.elapsed() > BETWEEN_LOOKS);
-        if is_due && !Self::tables().is_empty() {
+        let is_due = self.last_look.is_none_or(|since| since.elapsed() > BETWEEN_LOOKS);
+        if is_due && self.looking.as_ref().is_none_or(JoinHandle::is_finished) && !Self::tables().is_empty() {
             let found = self.accepts_masqueraded.clone();
             let look = move || found.store(Self::keep_last_accept(are_wanted), Ordering::SeqCst);
-            self.looking = Some((Instant::now(), std::thread::spawn(look)));
+            match self.last_look.replace(Instant::now()) {
+                None => look(),
+                Some(_) => self.looking = std::thread::Builder::new().spawn(look).ok(),
+            }
         }
     }
 

@@ -20,7 +20,7 @@ pub use self::survey::Survey;
 
 /// The conntrack label that a question bears in the forward hook.
 const LABEL: u16 = 117;
-/// The start of the names of our own tables, and the comment on our rules in others.
+/// The comment on our rules in others' tables.
 const OURS: &str = "causeway";
 /// kube-proxy's chain, which accepts what has its mark.
 const KUBE_FORWARD: &str = "KUBE-FORWARD";

@@ -17,11 +17,12 @@ use super::LABEL;
 use crate::kernel::Kernel;
 use crate::kernel::error::{Context, Refusal, Result};
 use crate::kernel::netlink::{Netlink, Request, put};
-use crate::kernel::nftables::{Field, Rule, Table};
+use crate::kernel::nftables::{Rule, Table};
 
-const TABLE: Table<'_> = Table::inet("causeway-questions");
+pub(super) const TABLE: Table<'_> = Table::inet("causeway-questions");
 const REPORT: &str = "report";
 const UNFORWARDED: &str = "unforwarded";
+const FORCED: &str = "forced";
 /// The workers' questions are in this zone, and those of `dpctl explain` in the next.
 const ZONE: u16 = 0xca04;
 const FIRST_GROUP: u16 = 0xca00;
@@ -38,9 +39,10 @@ const EXPLAINER_PATIENCE_MILLIS: u8 = 50;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Questions {
     pub workers: u8,
-    /// The kernel forwards no IPv4 from these links, or no IPv6 at all. Only prerouting can judge such packets.
+    /// The kernel forwards no IPv4 from these links. Only prerouting can judge such packets.
     pub unforwarded_links: Vec<u32>,
-    pub forwards_ipv6: bool,
+    /// Unless it forwards IPv6 from every link: those from which it does.
+    pub ipv6_only_from: Option<Vec<u32>>,
     /// kube-proxy's own accept would let a masqueraded question skip the drops behind it, so its mark is taken off.
     pub accepts_masqueraded: bool,
 }
@@ -49,12 +51,8 @@ fn field(rule: Rule, at: usize, bytes: i32) -> Rule {
     rule.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, at as i32, bytes)
 }
 
-fn of_family(rule: Rule, family: i32) -> Rule {
-    rule.meta(libc::NFT_META_NFPROTO).is(&[family as u8])
-}
-
 impl Questions {
-    fn table(&self) -> Vec<Request> {
+    fn content(&self) -> Vec<Request> {
         let question = || Rule::default().meta(libc::NFT_META_PRIORITY).is(&QUESTION_PRIORITY.to_ne_bytes());
         let in_zone = |rule: Rule| rule.conntrack(NFT_CT_ZONE).mask(&(!1u16).to_ne_bytes()).is(&ZONE.to_ne_bytes());
         let by_explainer = |how| field(question(), QUESTION_ASKER, 1).compare(how, &[EXPLAINER]);
@@ -64,7 +62,7 @@ impl Questions {
             rule.meta(libc::NFT_META_MARK).flip(&others, &mark.to_ne_bytes()).set_meta(libc::NFT_META_MARK)
         };
         let translate = |family, bytes| {
-            field(field(of_family(question(), family), QUESTION_ADDRESS, bytes), QUESTION_PORT, 2)
+            field(field(question().of_family(family == libc::NFPROTO_IPV6), QUESTION_ADDRESS, bytes), QUESTION_PORT, 2)
                 .translate_destination(family)
         };
 
@@ -78,9 +76,10 @@ impl Questions {
         ];
         let mut routing = vec![
             question().meta(libc::NFT_META_MARK).conntrack(libc::NFT_CT_MARK).set_payload(QUESTION_MARKS as i32),
-            of_family(question(), libc::NFPROTO_IPV4).meta(libc::NFT_META_IIF).look_up(UNFORWARDED, 0).go_to(REPORT),
+            question().of_family(false).meta(libc::NFT_META_IIF).look_up(UNFORWARDED, 0).go_to(REPORT),
         ];
-        routing.extend((!self.forwards_ipv6).then(|| of_family(question(), libc::NFPROTO_IPV6).go_to(REPORT)));
+        let unforced = question().of_family(true).meta(libc::NFT_META_IIF).look_up(FORCED, libc::NFT_LOOKUP_F_INV);
+        routing.extend(self.ipv6_only_from.is_some().then(|| unforced.go_to(REPORT)));
         let labelled =
             in_zone(Rule::default()).value(&(1u128 << LABEL).to_ne_bytes()).set_conntrack(libc::NFT_CT_LABELS);
         let forwarding = vec![if self.accepts_masqueraded { set_mark(labelled, 0) } else { labelled }];
@@ -98,11 +97,9 @@ impl Questions {
             ("postrouting", "filter", libc::NF_INET_POST_ROUTING, LAST, leaving),
         ];
 
-        let mut requests = TABLE.renew_as_owner();
-        requests.extend([TABLE.plain_chain(REPORT), TABLE.set(UNFORWARDED, &[Field::Link])]);
-        requests.extend(
-            TABLE.keys(UNFORWARDED, &Vec::from_iter(self.unforwarded_links.iter().map(|it| it.to_ne_bytes().into()))),
-        );
+        let mut requests = vec![TABLE.plain_chain(REPORT)];
+        requests.extend(TABLE.link_set(UNFORWARDED, &self.unforwarded_links));
+        requests.extend(TABLE.link_set(FORCED, self.ipv6_only_from.as_deref().unwrap_or_default()));
         let report = |asker| field(Rule::default(), QUESTION_ASKER, 1).is(&[asker]).log(group_of(asker)).discard();
         let reports = (0..self.workers).chain([EXPLAINER]).map(report).chain([Rule::default().discard()]);
         requests.extend(reports.map(|rule| TABLE.rule(REPORT, rule)));
@@ -115,11 +112,14 @@ impl Questions {
 }
 
 impl Kernel {
-    /// Writes the table, or removes it.
-    pub fn set_questions(&self, questions: Option<&Questions>) -> Result<()> {
+    /// Writes the table, or removes it. `is_there` says that this process has written it before.
+    pub fn set_questions(&self, questions: Option<&Questions>, is_there: bool) -> Result<()> {
         let mut nftables = self.nftables.lock();
         let written = match questions {
-            Some(questions) => nftables.commit(questions.table()),
+            Some(questions) => {
+                let start = if is_there { TABLE.remove_rules() } else { TABLE.renew_as_owner() };
+                nftables.commit(start.into_iter().chain(questions.content()).collect())
+            }
             None => nftables.remove(TABLE),
         };
         written.context(|| "write the nftables table `inet causeway-questions`")

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use super::{KUBE_FORWARD, OURS};
-use crate::kernel::Kernel;
+use super::{KUBE_FORWARD, questions};
 use crate::kernel::error::{Context, Refusal, Result};
 use crate::kernel::netlink::{NETFILTER_HEADER_LEN, Netlink, Request, attribute, attributes, big_endian, text};
 use crate::kernel::nftables::Table;
+use crate::kernel::{Kernel, closed, lasting_rules};
 
 /// A ruleset that takes more listings than this to clear is taken to refuse something.
 const MOST_CHAINS: usize = 256;
@@ -39,6 +39,26 @@ const HARMLESS: [&str; 22] = [
 const HARMLESS_TARGETS: [&str; 11] =
     ["CHECKSUM", "CT", "DNAT", "LOG", "MASQUERADE", "NETMAP", "NFLOG", "NOTRACK", "REDIRECT", "SNAT", "TCPMSS"];
 const NF_INET_INGRESS: i32 = 5;
+// The attributes of `linux/netfilter/nf_tables.h` that are read here.
+const CHAIN_TABLE: u16 = 1;
+const CHAIN_NAME: u16 = 3;
+const CHAIN_HOOK: u16 = 4;
+const CHAIN_POLICY: u16 = 5;
+const CHAIN_USE: u16 = 6;
+const CHAIN_TYPE: u16 = 7;
+const HOOK_NUMBER: u16 = 1;
+const RULE_EXPRESSIONS: u16 = 4;
+const EXPRESSION_NAME: u16 = 1;
+const EXPRESSION_DATA: u16 = 2;
+const IMMEDIATE_DATA: u16 = 2;
+const DATA_VERDICT: u16 = 2;
+const VERDICT_CODE: u16 = 1;
+const VERDICT_CHAIN: u16 = 2;
+const META_OR_CT_KEY: u16 = 2;
+const META_SOURCE: u16 = 3;
+const CT_SOURCE: u16 = 4;
+const LOOKUP_RESULT: u16 = 3;
+const TARGET_NAME: u16 = 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Effect {
@@ -87,6 +107,11 @@ impl Survey {
     pub fn has_nat(&self) -> bool {
         self.hooked.iter().any(|chain| chain.is_nat && chain.has_rules)
     }
+
+    /// Whether kube-proxy's rules are there, in any of its modes.
+    pub fn has_kube_proxy(&self) -> bool {
+        self.accepts_masqueraded || self.hooked.iter().any(|chain| chain.table == "kube-proxy")
+    }
 }
 
 impl Kernel {
@@ -129,7 +154,7 @@ fn survey(netlink: &Netlink, whole: bool) -> Result<Survey, Refusal> {
 /// Somebody else's chain, and whether forwarded packets start in it.
 fn parse_chain(payload: &[u8]) -> Option<(Chain, bool)> {
     let (family, get) = (i32::from(*payload.first()?), |kind| attribute(payload.get(NETFILTER_HEADER_LEN..)?, kind));
-    let hook = get(4).and_then(|hook| big_endian(attribute(hook, 1)?)).map(u32::cast_signed);
+    let hook = get(CHAIN_HOOK).and_then(|hook| big_endian(attribute(hook, HOOK_NUMBER)?)).map(u32::cast_signed);
     let hooks: &[i32] = match family {
         libc::NFPROTO_NETDEV => &[libc::NF_NETDEV_INGRESS],
         libc::NFPROTO_IPV4 | libc::NFPROTO_IPV6 | libc::NFPROTO_INET => {
@@ -139,17 +164,17 @@ fn parse_chain(payload: &[u8]) -> Option<(Chain, bool)> {
     };
     let chain = Chain {
         family,
-        table: get(1).map(text).filter(|table| family != libc::NFPROTO_INET || !is_ours(table))?,
-        name: text(get(3)?),
-        drops_by_policy: get(5).and_then(big_endian) == Some(libc::NF_DROP as u32),
-        is_nat: get(7).map(text).as_deref() == Some("nat"),
-        has_rules: get(6).and_then(big_endian) != Some(0),
+        table: get(CHAIN_TABLE).map(text).filter(|table| family != libc::NFPROTO_INET || !is_ours(table))?,
+        name: text(get(CHAIN_NAME)?),
+        drops_by_policy: get(CHAIN_POLICY).and_then(big_endian) == Some(libc::NF_DROP as u32),
+        is_nat: get(CHAIN_TYPE).map(text).as_deref() == Some("nat"),
+        has_rules: get(CHAIN_USE).and_then(big_endian) != Some(0),
     };
     Some((chain, hook.is_some_and(|hook| hooks.contains(&hook))))
 }
 
 fn is_ours(table: &str) -> bool {
-    table.strip_prefix(OURS).is_some_and(|rest| ["", "-closed", "-questions"].contains(&rest))
+    [closed::TABLE, lasting_rules::TABLE, questions::TABLE].iter().any(|ours| ours.name == table)
 }
 
 /// The gravest thing that a chain, or one that it leads to, may do.
@@ -161,7 +186,7 @@ fn effect_of(netlink: &Netlink, start: &Chain) -> Result<Effect, Refusal> {
             return Ok(Effect::Refuses);
         }
         let steps = |payload: &[u8]| {
-            let steps = attributes(attribute(payload.get(NETFILTER_HEADER_LEN..)?, 4)?);
+            let steps = attributes(attribute(payload.get(NETFILTER_HEADER_LEN..)?, RULE_EXPRESSIONS)?);
             Some(Vec::from_iter(steps.map(|step| judge(step.value()).unwrap_or((Effect::Refuses, None)))))
         };
         for (effect, target) in netlink.dump(table.list_rules(Some(&chain)), steps)?.into_iter().flatten() {
@@ -174,22 +199,26 @@ fn effect_of(netlink: &Netlink, start: &Chain) -> Result<Effect, Refusal> {
 
 /// What one expression may do, and the chain that it leads to. `None` if it may refuse.
 fn judge(step: &[u8]) -> Option<(Effect, Option<String>)> {
-    let (name, get) = (text(attribute(step, 1)?), |kind| attribute(attribute(step, 2)?, kind));
-    let sets = |register, key: i32| get(register).is_some() && get(2).and_then(big_endian) == Some(key as u32);
+    let (name, get) =
+        (text(attribute(step, EXPRESSION_NAME)?), |kind| attribute(attribute(step, EXPRESSION_DATA)?, kind));
+    let sets =
+        |register, key: i32| get(register).is_some() && get(META_OR_CT_KEY).and_then(big_endian) == Some(key as u32);
     let effect = match &*name {
         "immediate" => {
-            let Some(verdict) = attribute(get(2)?, 2) else { return Some((Effect::None, None)) };
+            let Some(verdict) = attribute(get(IMMEDIATE_DATA)?, DATA_VERDICT) else {
+                return Some((Effect::None, None));
+            };
             let is_refusal =
-                [libc::NF_DROP, libc::NF_QUEUE].contains(&big_endian(attribute(verdict, 1)?)?.cast_signed());
-            return (!is_refusal).then(|| (Effect::None, attribute(verdict, 2).map(text)));
+                [libc::NF_DROP, libc::NF_QUEUE].contains(&big_endian(attribute(verdict, VERDICT_CODE)?)?.cast_signed());
+            return (!is_refusal).then(|| (Effect::None, attribute(verdict, VERDICT_CHAIN).map(text)));
         }
-        "meta" if sets(3, libc::NFT_META_MARK) => Effect::Marks,
-        "ct" if sets(4, libc::NFT_CT_MARK) => Effect::Marks,
+        "meta" if sets(META_SOURCE, libc::NFT_META_MARK) => Effect::Marks,
+        "ct" if sets(CT_SOURCE, libc::NFT_CT_MARK) => Effect::Marks,
         "meta" | "ct" => Effect::None,
         // With the verdict as its result, it is a verdict map.
-        "lookup" if get(3).and_then(big_endian) != Some(libc::NFT_REG_VERDICT as u32) => Effect::None,
-        "target" if ["MARK", "CONNMARK"].contains(&&*text(get(1)?)) => Effect::Marks,
-        "target" if HARMLESS_TARGETS.contains(&&*text(get(1)?)) => Effect::None,
+        "lookup" if get(LOOKUP_RESULT).and_then(big_endian) != Some(libc::NFT_REG_VERDICT as u32) => Effect::None,
+        "target" if ["MARK", "CONNMARK"].contains(&&*text(get(TARGET_NAME)?)) => Effect::Marks,
+        "target" if HARMLESS_TARGETS.contains(&&*text(get(TARGET_NAME)?)) => Effect::None,
         name => HARMLESS.contains(&name).then_some(Effect::None)?,
     };
     Some((effect, None))

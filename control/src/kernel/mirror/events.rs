@@ -70,11 +70,12 @@ impl Mirror {
     }
 
     fn add(&mut self, Route { table, destination, mut entry }: Route, flags: u16) {
-        // A hop also shows as dead while its link is dormant, which is known apart from it.
+        // A hop also shows as dead while its link lacks a carrier that it needs. The link's own events tell of that, but
+        // they come late, and not at all if the carrier is soon back.
         for hop in &mut entry.hops {
             let has_address =
                 entry.is_ipv6 || self.surroundings.addresses.get(&hop.spec.link).is_some_and(|it| !it.is_empty());
-            hop.is_dead &= !has_address || !self.surroundings.is_dormant(hop.spec.link, entry.is_ipv6);
+            hop.is_dead &= !has_address || !self.surroundings.needs_carrier(hop.spec.link, entry.is_ipv6);
         }
         let mut entries = self.entries(table, destination);
         let rival = |alike: bool| {

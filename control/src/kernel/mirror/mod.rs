@@ -208,6 +208,19 @@ impl Mirror {
         ways.any(|way| !matches!(way.kind, WayKind::Dead | WayKind::Throw))
     }
 
+    /// The links that have a default route in any table, whether or not it is the one in use.
+    pub fn links_with_default_routes(&self) -> BTreeSet<u32> {
+        let mut links = BTreeSet::new();
+        for table in self.store.tables.values() {
+            table.for_each(|prefix, place| {
+                // VPN clients cover the default route with its two halves.
+                let entries = self.store.lists[place as usize].entries.iter().filter(|_| prefix.prefix_len() <= 1);
+                links.extend(entries.flat_map(|entry| self.surroundings.hops_of(entry)).map(|hop| hop.spec.link));
+            });
+        }
+        links
+    }
+
     /// Whether some flow may be left to the kernel to route.
     pub fn has_doubts(&self) -> bool {
         let refuses = || self.store.ways.iter().any(|way| way.kind == WayKind::Unreachable);
@@ -227,8 +240,10 @@ impl Mirror {
         self.surroundings.links.keys().copied().filter(|&link| !self.forwards(false, link)).collect()
     }
 
-    pub fn forwards_ipv6(&self) -> bool {
-        self.forwards(true, ALL_LINKS)
+    /// The links from which the kernel forwards IPv6, unless it does so from all.
+    pub fn ipv6_only_from(&self) -> Option<Vec<u32>> {
+        let is_forced = |&link: &u32| self.surroundings.settings.get(&(true, link)).is_some_and(|it| it.is_forced);
+        (!self.forwards(true, ALL_LINKS)).then(|| self.surroundings.links.keys().copied().filter(is_forced).collect())
     }
 
     fn forwards(&self, is_ipv6: bool, link: u32) -> bool {
@@ -246,7 +261,7 @@ impl Mirror {
         let lists = self.store.lists.iter().zip(&self.store.ways);
         let is_planned = Vec::from_iter(lists.map(|(list, way)| !self.is_crowded(way) || is_subnet(list)));
 
-        // An address counts from when it is in use, and not only from when we hear of it.
+        // All of `fe80::/10` counts as the host's, since the mirror holds no link-local route or address.
         let link_local = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10).into();
         let mut summary = Summary { local_ranges: vec![link_local], ..Summary::default() };
         let mut tables = Vec::from_iter(self.tables());

@@ -10,12 +10,14 @@ use netlink_packet_route::link::LinkFlags;
 use crate::kernel::links::Link;
 use crate::kernel::netlink::{attribute, number};
 use crate::kernel::routes::{Entry, Hop, Object};
+use crate::kernel::sysctl;
 
 /// The size of `struct netconfmsg` with its padding, and its attributes.
 pub(super) const SETTINGS_HEADER_LEN: usize = 4;
 const NETCONFA_IFINDEX: u16 = 1;
 const NETCONFA_FORWARDING: u16 = 2;
 const NETCONFA_IGNORE_ROUTES_WITH_LINKDOWN: u16 = 6;
+const NETCONFA_FORCE_FORWARDING: u16 = 9;
 /// The index under which the settings of `all` come.
 pub(super) const ALL_LINKS: u32 = u32::MAX;
 
@@ -36,6 +38,8 @@ impl LinkState {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Settings {
     pub forwards: bool,
+    /// IPv6's `force_forwarding`, of Linux 6.17.
+    pub is_forced: bool,
     /// Routes count as gone while the link has no carrier.
     needs_carrier: bool,
 }
@@ -55,7 +59,16 @@ impl Surroundings {
     pub fn set(&mut self, payload: &[u8]) -> Option<()> {
         let get = |kind| number(attribute(payload.get(SETTINGS_HEADER_LEN..)?, kind)?);
         let is_ipv6 = [libc::AF_INET, libc::AF_INET6].iter().position(|&it| payload.first() == Some(&(it as u8)))? == 1;
-        let settings = self.settings.entry((is_ipv6, get(NETCONFA_IFINDEX)?)).or_default();
+        let link = get(NETCONFA_IFINDEX)?;
+        let settings = self.settings.entry((is_ipv6, link)).or_default();
+        // The kernel announces a change of this setting without its value, and so with no setting at all.
+        let is_bare = get(NETCONFA_FORWARDING).or(get(NETCONFA_IGNORE_ROUTES_WITH_LINKDOWN)).is_none();
+        let read = || {
+            let name = nix::net::if_::if_indextoname(link).ok()?;
+            sysctl::read(&format!("net/ipv6/conf/{}/force_forwarding", name.to_str().ok()?)).ok()?.parse().ok()
+        };
+        let forced = get(NETCONFA_FORCE_FORWARDING).or_else(|| (is_ipv6 && is_bare).then(read)?);
+        settings.is_forced = forced.map_or(settings.is_forced, |value| value != 0);
         settings.forwards = get(NETCONFA_FORWARDING).map_or(settings.forwards, |value| value != 0);
         settings.needs_carrier =
             get(NETCONFA_IGNORE_ROUTES_WITH_LINKDOWN).map_or(settings.needs_carrier, |value| value != 0);
@@ -66,14 +79,15 @@ impl Surroundings {
         self.links.get(&index).copied().unwrap_or_default()
     }
 
-    /// Whether the link's routes are passed over for want of a carrier.
-    pub fn is_dormant(&self, index: u32, is_ipv6: bool) -> bool {
-        let needs_carrier = |link| self.settings.get(&(is_ipv6, link)).is_some_and(|settings| settings.needs_carrier);
-        !self.link(index).has_carrier && (needs_carrier(index) || !is_ipv6 && needs_carrier(ALL_LINKS))
+    /// Whether the link's routes are passed over while it has no carrier.
+    pub fn needs_carrier(&self, index: u32, is_ipv6: bool) -> bool {
+        let is_set = |link| self.settings.get(&(is_ipv6, link)).is_some_and(|settings| settings.needs_carrier);
+        is_set(index) || !is_ipv6 && is_set(ALL_LINKS)
     }
 
     fn is_usable(&self, hop: &Hop, is_ipv6: bool) -> bool {
-        !hop.is_dead && self.link(hop.spec.link).is_enabled && !self.is_dormant(hop.spec.link, is_ipv6)
+        let link = self.link(hop.spec.link);
+        !hop.is_dead && link.is_enabled && (link.has_carrier || !self.needs_carrier(hop.spec.link, is_ipv6))
     }
 
     /// A route's own hops, or its object's. A blackhole has none.
@@ -115,7 +129,8 @@ impl Surroundings {
             mtu: entry.mtu,
             doubt: hops.iter().any(|hop| hop.encapsulates).then(Vec::new),
         });
-        // Of equal IPv6 routes it prefers one on the link that the packet came by. Every link has one for `fe80::/64`.
+        // Among IPv6 routes of equal rank, the kernel's choice can depend on the packet, so such a prefix is left to the
+        // kernel to route. Its own subnet routes do not count as ties.
         let is_tied = |(entry, (_, hops)): &&(&Entry, (WayKind, Vec<Hop>))| {
             entry.is_ipv6
                 && rank(entry) == rank(ranked[0].0)

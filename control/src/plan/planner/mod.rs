@@ -173,7 +173,8 @@ impl Planner {
     /// Takes a reloaded config. The node's name and the use of an API server stay as they were.
     pub fn set_config(&mut self, config: &Config) {
         if *config != self.config {
-            self.config = config.clone();
+            // The policy is stored with the Services.
+            (self.config, self.revision) = (config.clone(), self.revision + 1);
             self.settle_service_cidrs();
             self.index.touch_all();
         }

@@ -23,12 +23,12 @@ fn every_change_but_of_endpoints_outlasts_two_kills() {
     let mut planner = synced(&[service("narrowed", 1, ""), slice("narrowed", &["1"]), service("deleted", 2, "")]);
     let saved = saved(&mut planner);
     planner.take_amended();
-    planner.apply(Update::Put(slice("other", &["2"])));
+    planner.apply(Update::Put(slice("other", &["2"]), None));
     assert!(!planner.take_amended(), "endpoints change too often to wait for a write");
 
-    planner.apply(Update::Put(service("narrowed", 1, NARROW)));
-    planner.apply(Update::Put(service("new", 3, NARROW)));
-    planner.apply(Update::Put(node("n", "a", "192.168.50.9")));
+    planner.apply(Update::Put(service("narrowed", 1, NARROW), None));
+    planner.apply(Update::Put(service("new", 3, NARROW), None));
+    planner.apply(Update::Put(node("n", "a", "192.168.50.9"), None));
     planner.apply(Update::Deleted(Kind::Service, service("deleted", 2, "").name().clone()));
     assert!(planner.take_amended());
     planner.take_changes();
@@ -52,7 +52,7 @@ fn an_amended_service_stays_with_its_manifest_when_that_breaks() {
 fn a_change_during_a_save_is_still_an_amendment_after_it() {
     let mut planner = synced(&[service("s", 1, "")]);
     let (revision, saved) = (planner.revision(), planner.checkpoint().encode());
-    planner.apply(Update::Put(service("s", 1, NARROW)));
+    planner.apply(Update::Put(service("s", 1, NARROW), None));
     planner.note_saved(revision);
     assert!(spec(&restarted(WITH_API, &saved, &planner), "s").access.allow.is_some());
 }

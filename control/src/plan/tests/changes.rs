@@ -17,7 +17,7 @@ pub(super) fn synced(objects: &[Object]) -> Planner {
 fn nothing_of_the_api_counts_until_every_kind_is_listed() {
     let mut planner = Planner::new(&config("kubeconfig: k"));
     list(&mut planner, &[Kind::Service, Kind::Node], &[service("a", 1, ""), service("gone", 2, "")]);
-    planner.apply(Update::Put(service("b", 3, "")));
+    planner.apply(Update::Put(service("b", 3, ""), None));
     planner.apply(Update::Deleted(Kind::Service, service("gone", 2, "").name().clone()));
     planner.apply(Update::Unavailable(Kind::ServiceCidr));
     planner.apply(file(&[service("file", 4, "")]));
@@ -45,7 +45,7 @@ fn a_relist_removes_as_well_as_adds_and_reports_only_that() {
 fn a_manifest_overrides_the_api_and_a_broken_one_stands() {
     let mut planner = synced(&[service("a", 1, "")]);
     planner.apply(file(&[service("a", 2, ""), service("a", 3, "")]));
-    planner.apply(Update::Put(service("a", 4, "")));
+    planner.apply(Update::Put(service("a", 4, ""), None));
     for broken in ["/m/a.yaml", "/m"] {
         planner.apply(Update::Manifests(vec![Manifest { path: broken.into(), objects: None }]));
         planner.take_changes();
@@ -63,7 +63,7 @@ fn a_warning_is_given_once_and_only_the_apis_services_get_events() {
     let mut planner = synced(&[bad("a", 1)]);
     let uids = |planner: &mut Planner| planner.take_warnings().into_iter().map(|w| w.uid).collect::<Vec<_>>();
     assert_eq!(uids(&mut planner), [Some("u1".into())]);
-    planner.apply(Update::Put(slice("a", &["1"])));
+    planner.apply(Update::Put(slice("a", &["1"]), None));
     planner.apply(file(&[bad("b", 2)]));
     assert_eq!(changed(&mut planner), "a b");
     assert_eq!(uids(&mut planner), [None]);
@@ -196,7 +196,7 @@ fn planning_by_changes_equals_planning_afresh() {
             1 => facts = host(&configs[random.usize(..configs.len())]),
             2 => planner.apply(file(&[object])),
             3..7 => planner.apply(Update::Deleted(object.kind(), object.name().clone())),
-            _ => planner.apply(Update::Put(object)),
+            _ => planner.apply(Update::Put(object, None)),
         }
         planner.set_config(config);
         planner.set_host(facts.clone());
@@ -235,7 +235,7 @@ fn a_change_replans_only_what_it_concerns() {
         (service_cidr("10.43.0.0/16"), 1),
         (node("gw", "a", "192.168.50.1"), 50),
     ] {
-        planner.apply(Update::Put(object));
+        planner.apply(Update::Put(object, None));
         assert_eq!(planner.stale_count(), stale);
         planner.take_changes();
     }

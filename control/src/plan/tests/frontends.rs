@@ -95,6 +95,7 @@ fn no_service_claims_what_is_not_its_own() {
         ("", true, "203.0.113.1", 22, "the gateway itself listens"),
         ("", true, "192.168.50.1", 25, "the gateway itself listens"),
         ("", true, "203.0.113.1", 25, ""),
+        ("", true, "203.0.113.1", 8443, ""),
         ("", true, "203.0.113.1", 1194, ""),
         ("", true, "192.0.2.1", 22, ""),
         (allow, true, "192.0.2.200", 80, "outside the gateway's `externalIPs.allow`"),
@@ -110,7 +111,13 @@ fn no_service_claims_what_is_not_its_own() {
         let config = config(changes);
         let mut planner = Planner::new(&config);
         let mut host = HostFacts::new(&config, &offline_network(&config).unwrap());
-        let sockets = [(Protocol::Tcp, "[::]:22"), (Protocol::Tcp, "192.168.50.1:25"), (Protocol::Udp, "0.0.0.0:1194")];
+        let sockets = [
+            (Protocol::Tcp, "[::]:22"),
+            (Protocol::Tcp, "0.0.0.0:22"),
+            (Protocol::Tcp, "[::]:8443"),
+            (Protocol::Tcp, "192.168.50.1:25"),
+            (Protocol::Udp, "0.0.0.0:1194"),
+        ];
         host.listening =
             sockets.map(|(protocol, address)| HostSocket { protocol, address: address.parse().unwrap() }).into();
         host.api_servers = vec!["192.168.60.2:6443".parse().unwrap()];

@@ -55,7 +55,7 @@ fn a_service_that_outgrows_a_limit_keeps_its_frontends_closed_through_a_restart(
     let mut planner = synced(&sized(30, 30, 1, 1));
     let before = frontends(&planner, "s");
     for _ in 0..2 {
-        planner.apply(Update::Put(sized(520, 520, 1, 1)[0].clone()));
+        planner.apply(Update::Put(sized(520, 520, 1, 1)[0].clone(), None));
     }
     let mut next = Planner::restore(&config("kubeconfig: k"), planner.checkpoint(), planner.amendments());
     next.take_changes();

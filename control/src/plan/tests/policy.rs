@@ -161,6 +161,6 @@ fn a_cluster_that_shows_no_service_range_draws_a_warning() {
     list(&mut planner, &Kind::ALL, &[]);
     assert!(planner.take_policy_changed());
     assert_warning(&warnings(&planner), "the service range is unknown");
-    planner.apply(Update::Put(service_cidr("10.43.0.0/16")));
+    planner.apply(Update::Put(service_cidr("10.43.0.0/16"), None));
     assert_warning(&warnings(&planner), "");
 }

@@ -133,3 +133,13 @@ fn a_service_that_takes_the_destination_of_a_masqueraded_flow_gets_its_packets()
         }
     });
 }
+
+#[test]
+fn an_error_about_a_protocol_without_ports_is_relayed_though_its_quote_is_cut_short() {
+    masquerading(|g| {
+        let sent = gre(POD, REMOTE).data(1400);
+        let left = g.send_by(OUTBOUND, &sent).forwarded();
+        let told = g.send(&left.error(g.family, WAN_ROUTER, Problem::TooBig(1300), 8)).forwarded();
+        assert_eq!(told, sent.error(g.family, WAN_ROUTER, Problem::TooBig(1300), 8));
+    });
+}

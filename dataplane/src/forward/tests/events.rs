@@ -82,3 +82,27 @@ fn a_reader_that_lags_loses_events_and_no_packet() {
         assert_eq!((told(g).len(), g.worker.table.events(0).lost()), (64, 36));
     });
 }
+
+#[test]
+fn the_firewalls_refusals_of_attempts_are_told_whether_they_time_out_or_are_pushed_out() {
+    for is_pushed_out in [false, true] {
+        in_both_families(|g| {
+            let table = g.worker.table.clone();
+            let Ok(tallies) = zeros(64 * table.size().records);
+            table.set_tallies(Box::new(tallies));
+            table.keep_tallies(true);
+            let events = table.events(64);
+            g.builder.set_firewall(crate::Firewall::Asked);
+            g.send_all([syn(VPN, INGRESS_IP), tcp(port(VPN, 5000), INGRESS_IP, ACK)]);
+            if is_pushed_out {
+                let strays = |part: u32| (0..4096).map(move |n| tcp(stranger(4096 * part + n), INGRESS_IP, ACK));
+                (0..2).for_each(|part| drop(g.send_all(strays(part))));
+            } else {
+                g.wait(2);
+                g.send(&syn(OFFICE, REMOTE));
+            }
+            let refused = Vec::from_iter(std::iter::from_fn(|| events.take_refusal()).map(|it| (it.client, it.reason)));
+            assert_eq!(refused, [(g.family.socket(VPN), DropReason::Firewall)]);
+        });
+    }
+}

@@ -8,6 +8,7 @@ mod events;
 mod explaining;
 mod floods;
 mod fragments;
+mod grants;
 mod headers;
 mod hooks;
 mod icmp;

@@ -9,7 +9,7 @@ use super::TablesBuilder;
 use crate::acl::{Destination, Grant, Names, Roster};
 use crate::prefix::PrefixSet;
 use crate::route::Network;
-use crate::spec::{FrontendKind, GrantSpec, NetworkSpec, PolicySpec, PortSpec, ServiceSpec, ZoneSpec};
+use crate::spec::{FrontendKind, GrantSpec, PolicySpec, PortSpec, ServiceSpec, ZoneSpec};
 use crate::tables::{Endpoint, Policy, Tables};
 
 /// Whether what was worked out of the zones' patterns and grants under one policy holds under the other.
@@ -30,14 +30,6 @@ impl TablesBuilder {
 
     pub fn names(&self) -> &Names {
         &self.names
-    }
-
-    pub fn network(&self) -> &NetworkSpec {
-        &self.host.0
-    }
-
-    pub fn policy(&self) -> &PolicySpec {
-        &self.host.1
     }
 
     /// Gives these prefixes their names, or none. No stamp changes: the caller ends the flows that this concerns.
@@ -68,10 +60,7 @@ impl TablesBuilder {
 
     /// The tables as they would be under another policy and other names, to put questions to.
     pub fn trial(&self, policy: &PolicySpec, names: &Names) -> Tables {
-        let (spec, _, wiring) = &self.host;
-        let mut network = Network::new(spec, policy, wiring, &mut self.link_ids.clone());
-        network.set_routing(self.tables.network.routing().clone());
-        network.ipsec = self.tables.network.ipsec.clone();
+        let network = self.compile_network(policy, &mut self.link_ids.clone());
         let compiled = Arc::new(self.compile_policy(policy, &network, Some(names)));
         let mut tables = Tables { policy: compiled, network: Arc::new(network), ..self.tables.clone() };
         tables.endpoints = crate::sharded::Sharded::new();
@@ -84,7 +73,7 @@ impl TablesBuilder {
         let serves = |grant: &Grant| self.services().any(|service| self.is_granted(service, grant));
         let has_pods = |range: &IpNet| {
             let mut backends = self.services().flat_map(|service| &service.ports).flat_map(|port| &port.backends);
-            self.host.1.cluster_cidrs.iter().any(|pods| pods.contains(range) || range.contains(pods))
+            self.policy.cluster_cidrs.iter().any(|pods| pods.contains(range) || range.contains(pods))
                 || backends.any(|backend| range.contains(&backend.address.ip()))
         };
         let is_idle = move |grant: &Grant| {
@@ -104,8 +93,7 @@ impl TablesBuilder {
         service.frontends().flat_map(|(port, frontend)| {
             let (is_node_port, at) = (frontend.kind == FrontendKind::NodePort, frontend.address);
             let own = self
-                .host
-                .1
+                .policy
                 .node_ports
                 .addresses
                 .iter()
@@ -133,7 +121,7 @@ impl TablesBuilder {
     }
 
     pub(super) fn count_endpoints(&mut self, service: &ServiceSpec, change: i32) {
-        count_endpoints(&mut self.tables, &self.host.1, service, change, &mut self.endpoint_changes);
+        count_endpoints(&mut self.tables, &self.policy, service, change, &mut self.endpoint_changes);
     }
 
     pub(super) fn count_all_endpoints(&mut self, change: i32) {

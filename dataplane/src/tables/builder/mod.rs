@@ -32,8 +32,10 @@ pub struct TablesBuilder {
     /// By the place of each egress rule.
     egress_counters: Vec<CounterId>,
     link_ids: LinkIds,
-    /// What the network and the policy were compiled from.
-    host: (NetworkSpec, PolicySpec, Wiring),
+    /// These three are what the tables' network and policy were compiled from.
+    network: NetworkSpec,
+    policy: PolicySpec,
+    wiring: Wiring,
     names: Names,
     /// The endpoints that have come to be guarded, or ceased to be, and that nobody has been told of.
     endpoint_changes: Vec<(Endpoint, bool)>,
@@ -47,13 +49,15 @@ pub struct TablesBuilder {
 impl TablesBuilder {
     /// Empty tables. `workers` are the counters that `service_totals` adds up.
     pub fn new(workers: Vec<Arc<Counters>>) -> Self {
-        let host: (NetworkSpec, PolicySpec, Wiring) = Default::default();
+        let (network, policy, wiring) = (NetworkSpec::default(), PolicySpec::default(), Wiring::default());
         let mut link_ids = LinkIds::default();
-        let network = Network::new(&host.0, &host.1, &host.2, &mut link_ids);
+        let compiled = Network::new(&network, &policy, &wiring, &mut link_ids);
         let tables = Tables {
-            policy: Arc::new(Policy::new(&host.1, &network, &[], |zones| (Roster::new(&Names::new(), None, zones), 0))),
-            network: Arc::new(network),
-            ports: Arc::new(PortPool::new(host.1.snat_ports.clone(), [].into_iter())),
+            policy: Arc::new(Policy::new(&policy, &compiled, &[], |zones| {
+                (Roster::new(&Names::new(), None, zones), 0)
+            })),
+            network: Arc::new(compiled),
+            ports: Arc::new(PortPool::new(policy.snat_ports.clone(), [].into_iter())),
             fleet: None,
             frontends: Sharded::new(),
             addresses: Sharded::new(),
@@ -73,7 +77,9 @@ impl TablesBuilder {
             ledger,
             egress_counters: Vec::new(),
             link_ids,
-            host,
+            network,
+            policy,
+            wiring,
             names: Names::new(),
             endpoint_changes: Vec::new(),
             host_ports: Vec::new(),
@@ -84,6 +90,14 @@ impl TablesBuilder {
 
     pub fn tables(&self) -> &Tables {
         &self.tables
+    }
+
+    pub fn network(&self) -> &NetworkSpec {
+        &self.network
+    }
+
+    pub fn policy(&self) -> &PolicySpec {
+        &self.policy
     }
 
     /// What the egress rules that have had this place in the config have carried.
@@ -98,7 +112,7 @@ impl TablesBuilder {
 
     /// Sets the links, their neighbours and the policy. If only neighbours changed, no flow has to look again.
     pub fn set_host(&mut self, network: &NetworkSpec, policy: &PolicySpec, wiring: &Wiring) {
-        let (old, old_policy, old_wiring) = &self.host;
+        let (old, old_policy, old_wiring) = (&self.network, &self.policy, &self.wiring);
         let same = (&old.links, &old.local_ranges, old_policy, old_wiring)
             == (&network.links, &network.local_ranges, policy, wiring)
             && (&old.shunned_addresses, &old.vrfs) == (&network.shunned_addresses, &network.vrfs);
@@ -115,8 +129,8 @@ impl TablesBuilder {
                 self.egress_counters.push(counter);
             }
             // The routes come by `set_routing`.
-            let lost_routes = std::mem::take(&mut self.host.0.lost_routes);
-            self.host =
+            let lost_routes = std::mem::take(&mut self.network.lost_routes);
+            (self.network, self.policy, self.wiring) =
                 (NetworkSpec { routes: Vec::new(), lost_routes, ..network.clone() }, policy.clone(), wiring.clone());
             self.compile_host(is_ruled_alike);
             if moves_endpoints {
@@ -126,7 +140,7 @@ impl TablesBuilder {
                 self.recompile_services();
             }
         } else if old.neighbours != network.neighbours {
-            self.host.0.neighbours.clone_from(&network.neighbours);
+            self.network.neighbours.clone_from(&network.neighbours);
             self.change_network(|compiled| compiled.set_neighbours(&network.neighbours));
         }
     }
@@ -134,7 +148,7 @@ impl TablesBuilder {
     /// Sets the rules and the routes, and the prefixes whose route is `lost` for now. No stamp changes: the caller revises
     /// the shortcuts of the flows that this concerns, or calls `restamp_all`.
     pub fn set_routing(&mut self, routing: Routing, lost: &[IpNet]) {
-        let is_as_lost = std::mem::replace(&mut self.host.0.lost_routes, lost.to_vec()) == lost;
+        let is_as_lost = std::mem::replace(&mut self.network.lost_routes, lost.to_vec()) == lost;
         self.change_network(|network| {
             network.set_routing(routing);
             if !is_as_lost {
@@ -155,12 +169,20 @@ impl TablesBuilder {
         }
     }
 
-    fn compile_host(&mut self, is_ruled_alike: bool) {
-        let (spec, policy, wiring) = &self.host;
-        let mut network = Network::new(spec, policy, wiring, &mut self.link_ids);
+    /// The links under a policy, with the routes and the IPsec policies as they are.
+    fn compile_network(&self, policy: &PolicySpec, link_ids: &mut LinkIds) -> Network {
+        let mut network = Network::new(&self.network, policy, &self.wiring, link_ids);
         network.set_routing(self.tables.network.routing().clone());
         network.ipsec = self.tables.network.ipsec.clone();
-        self.tables.policy = Arc::new(self.compile_policy(policy, &network, (!is_ruled_alike).then_some(&self.names)));
+        network
+    }
+
+    fn compile_host(&mut self, is_ruled_alike: bool) {
+        let mut link_ids = std::mem::take(&mut self.link_ids);
+        let network = self.compile_network(&self.policy, &mut link_ids);
+        self.link_ids = link_ids;
+        self.tables.policy =
+            Arc::new(self.compile_policy(&self.policy, &network, (!is_ruled_alike).then_some(&self.names)));
         self.tables.network = Arc::new(network);
         self.compile_ports();
         self.compile_tftp_ports();

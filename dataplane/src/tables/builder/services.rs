@@ -225,7 +225,7 @@ impl TablesBuilder {
             self.tables.frontends.update(key, |_| Some(frontend.clone()));
             if spec.kind == FrontendKind::NodePort {
                 *self.node_ports.entry(spec.address.port()).or_default() += 1;
-                in_snat_range |= self.host.1.snat_ports.contains(&spec.address.port());
+                in_snat_range |= self.policy.snat_ports.contains(&spec.address.port());
                 continue;
             }
             self.tables.addresses.update(spec.address.ip().into(), |entry| {
@@ -249,7 +249,7 @@ impl TablesBuilder {
             self.tables.frontends.update(key, |_| None);
             if spec.kind == FrontendKind::NodePort {
                 self.node_ports.entry(spec.address.port()).and_modify(|users| *users -= 1);
-                in_snat_range |= self.host.1.snat_ports.contains(&spec.address.port());
+                in_snat_range |= self.policy.snat_ports.contains(&spec.address.port());
                 continue;
             }
             self.tables.addresses.update(spec.address.ip().into(), |entry| {
@@ -265,7 +265,7 @@ impl TablesBuilder {
     pub(super) fn compile_ports(&mut self) {
         self.node_ports.retain(|_, users| *users > 0);
         let taken = self.host_ports.iter().chain(self.node_ports.keys()).copied();
-        let pool = PortPool::new(self.host.1.snat_ports.clone(), taken);
+        let pool = PortPool::new(self.policy.snat_ports.clone(), taken);
         self.tables.ports = Arc::new(self.tables.fleet.iter().fold(pool, |pool, fleet| pool.sharing(fleet.share)));
     }
 
@@ -281,7 +281,7 @@ impl TablesBuilder {
     pub(super) fn compile_tftp_ports(&mut self) {
         self.tftp_ports.retain(|_, users| *users > 0);
         let of_egress =
-            (!self.host.1.egress.is_empty() && !self.tftp_ports.contains_key(&TFTP_PORT)).then_some(TFTP_PORT);
+            (!self.policy.egress.is_empty() && !self.tftp_ports.contains_key(&TFTP_PORT)).then_some(TFTP_PORT);
         self.tables.tftp_ports =
             of_egress.into_iter().chain(self.tftp_ports.keys().copied()).take(TFTP_PORTS).collect();
     }

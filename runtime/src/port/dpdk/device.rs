@@ -12,8 +12,7 @@ use super::library::{self, c_string, check};
 use super::queue::Queue;
 use super::stand_in::StandIn;
 use crate::port::frames::FRAMING;
-use crate::port::xsk::SocketDrops;
-use crate::port::{LONGEST_POLLED, Port};
+use crate::port::{LONGEST_POLLED, Port, SocketDrops};
 
 /// For each worker: enough for its receive ring, its cache, a batch, and the send rings of `MOST_DEVICES`.
 const BUFFERS: u32 = 8191;
@@ -28,6 +27,7 @@ pub struct DeviceSpec {
     /// A PCI address or a virtual device's name, and any options after commas.
     pub arguments: String,
     pub is_pci: bool,
+    pub is_memif: bool,
     /// Some device of the gateway is a PCI one. All have the same kind of memory, which the first decides.
     pub wants_huge_pages: bool,
     pub mtu: u32,
@@ -80,8 +80,7 @@ impl Device {
         let (mut probed, mut pool) = (Probed(raw), std::ptr::null_mut());
 
         // Memif devices keep no buffer in a ring, so they share a pool, and the cache holds fewer buffers.
-        let (owner, count) =
-            (if spec.arguments.starts_with("net_memif") { "*" } else { interface }, BUFFERS * workers as u32);
+        let (owner, count) = (if spec.is_memif { "*" } else { interface }, BUFFERS * workers as u32);
         let name = c_string(&format!("{owner}/{room}"));
         // SAFETY: the port has been probed, and the string outlives the call.
         check(|| unsafe { ffi::cw_pool(name.as_ptr(), raw.port, count, room as u16, &mut pool) })
@@ -118,6 +117,12 @@ impl Device {
         // This fails only if the tap has been deleted, which the kernel announces.
         self.stand_ins.first().map(|stand_in| stand_in.set_carrier(is_up));
         is_up
+    }
+
+    /// Whether the device has been reset from outside, after which it works only if it is opened anew.
+    pub fn needs_reopening(&self) -> bool {
+        // SAFETY: the port is open.
+        unsafe { ffi::cw_needs_reopening(self.probed.0.port) }
     }
 
     pub fn drops(&self) -> SocketDrops {

@@ -51,12 +51,12 @@ shim! {
     fn cw_configure(device: &mut RawDevice, mtu: u16, pool: *mut c_void) -> c_int;
     fn cw_close(port: u16);
     fn cw_is_up(port: u16) -> bool;
+    fn cw_needs_reopening(port: u16) -> bool;
     fn cw_losses(port: u16, losses: &mut [u64; 3]);
     fn cw_receive(port: u16, queue: u16, buffers: *mut *mut RawMbuf, room: u16) -> u16;
     fn cw_send(port: u16, queue: u16, buffers: *mut *mut RawMbuf, count: u16) -> u16;
     fn cw_allocate(pool: *mut c_void) -> *mut RawMbuf;
     fn cw_free(buffer: *mut RawMbuf);
-    fn cw_is_checked(buffer: *const RawMbuf) -> bool;
     fn cw_finish_checksum(port: u16, queue: u16, buffer: *mut RawMbuf, start: u16, offset: u16) -> bool;
 }
 
@@ -104,12 +104,6 @@ impl Mbuf {
         // SAFETY: the buffer is ours.
         let raw = unsafe { self.0.as_mut() };
         (raw.packet_len, raw.len) = (len as u32, len as u16);
-    }
-
-    /// Whether the device has found the transport checksum right.
-    pub(super) fn is_checked(&self) -> bool {
-        // SAFETY: the buffer is ours.
-        unsafe { cw_is_checked(self.raw()) }
     }
 
     #[inline]

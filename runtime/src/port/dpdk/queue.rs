@@ -132,7 +132,7 @@ impl Port for Queue {
                 }
                 Some(bytes) => {
                     let buffer = Buffer::Mbuf(buffer);
-                    self.pass_up(bytes, &buffer);
+                    self.pass_up(bytes);
                     buffer.free(pool);
                 }
                 None => {
@@ -175,9 +175,8 @@ impl Port for Queue {
     }
 
     #[inline(never)]
-    fn pass_up(&mut self, frame: &[u8], buffer: &Buffer) {
-        let is_checked = matches!(buffer, Buffer::Mbuf(buffer) if buffer.is_checked());
-        self.stand_in().into_iter().for_each(|stand_in| stand_in.give(frame, is_checked));
+    fn pass_up(&mut self, frame: &[u8]) {
+        self.stand_in().into_iter().for_each(|stand_in| stand_in.give(frame));
         // The kernel has mostly answered by now.
         self.next_relay = Duration::ZERO;
     }

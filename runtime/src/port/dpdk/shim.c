@@ -1,15 +1,12 @@
 // What Rust cannot call in DPDK: its inline functions, and those that take its large structures. `ffi.rs` declares these.
 #define _GNU_SOURCE
 #define ALLOW_EXPERIMENTAL_API
-#include <dlfcn.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <stdatomic.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <rte_alarm.h>
 #include <rte_ethdev.h>
@@ -17,6 +14,8 @@
 #include <rte_mbuf.h>
 #include <rte_tcp.h>
 #include <rte_udp.h>
+
+#include "memif.h"
 
 #define LIES_AT(field, offset) _Static_assert(offsetof(struct rte_mbuf, field) == offset, "`Mbuf` in ffi.rs must match")
 LIES_AT(buf_addr, 0);
@@ -29,7 +28,6 @@ LIES_AT(data_len, 40);
 #define SEND_RING 512
 // `MADV_COLLAPSE`, which not every C library names.
 #define COLLAPSE 25
-#define CHECKS (RTE_ETH_RX_OFFLOAD_TCP_CKSUM | RTE_ETH_RX_OFFLOAD_UDP_CKSUM)
 #define FINISHES (RTE_ETH_TX_OFFLOAD_TCP_CKSUM | RTE_ETH_TX_OFFLOAD_UDP_CKSUM)
 
 struct cw_device {
@@ -41,7 +39,6 @@ struct cw_device {
 // The first error that DPDK has logged since the last was taken. It says more than an error number does.
 static char complaint[200];
 static pthread_mutex_t complaint_lock = PTHREAD_MUTEX_INITIALIZER;
-static void (*await_workers)(void);
 
 static ssize_t keep_complaint(void *cookie, const char *text, size_t length)
 {
@@ -60,52 +57,6 @@ size_t cw_take_complaint(char *to, size_t room)
     complaint[0] = 0;
     pthread_mutex_unlock(&complaint_lock);
     return length;
-}
-
-// The next four mend the memif driver, to which the dynamic linker gives them in place of the libraries' own.
-#define DPDKS_OWN(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
-
-// When its peer goes, the driver marks the port as down, calls this, and then unmaps the rings, all on DPDK's own thread
-// and with no regard for a worker that is still reading them. So the workers must get out first.
-int rte_intr_callback_unregister(const struct rte_intr_handle *handle, rte_intr_callback_fn callback, void *argument)
-{
-    await_workers();
-    return DPDKS_OWN(rte_intr_callback_unregister)(handle, callback, argument);
-}
-
-// What a server has DPDK call when a peer connects. It is the only callback that a probe of memif registers.
-static rte_intr_callback_fn accept_peer;
-static __thread bool is_probing_memif, is_starting, is_closing;
-
-int rte_intr_callback_register(const struct rte_intr_handle *handle, rte_intr_callback_fn callback, void *argument)
-{
-    if (is_probing_memif)
-        accept_peer = callback;
-    return DPDKS_OWN(rte_intr_callback_register)(handle, callback, argument);
-}
-
-// A server that is closed goes on listening, with a callback whose argument it frees, and its name stays taken.
-void rte_intr_instance_free(struct rte_intr_handle *handle)
-{
-    if (is_closing && accept_peer && handle) {
-        // DPDK frees a copy of the handle as it removes the callback.
-        is_closing = false;
-        int removed;
-        while ((removed = DPDKS_OWN(rte_intr_callback_unregister)(handle, accept_peer, (void *)-1)) == -EAGAIN)
-            usleep(100);
-        if (removed > 0)
-            close(rte_intr_fd_get(handle));
-        is_closing = true;
-    }
-    DPDKS_OWN(rte_intr_instance_free)(handle);
-}
-
-// A client would wait for ever at a server that is frozen, and the control thread with it.
-int connect(int socket, __CONST_SOCKADDR_ARG address, socklen_t length)
-{
-    if (is_starting)
-        setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){.tv_usec = 10000}, sizeof(struct timeval));
-    return syscall(SYS_connect, socket, address.__sockaddr__, length);
 }
 
 int cw_start(int count, char **arguments, void (*await)(void))
@@ -134,7 +85,14 @@ int cw_probe(const char *name, const char *arguments, struct cw_device *device)
     if (error && error != -EEXIST && is_probing_memif && rte_eth_dev_allocated(name))
         rte_eth_dev_release_port(rte_eth_dev_allocated(name));
     is_probing_memif = false;
-    return error ?: rte_eth_dev_get_port_by_name(name, &device->port);
+    if (error)
+        return error;
+    // Not every driver names a port after its device.
+    struct rte_eth_dev_info info;
+    RTE_ETH_FOREACH_DEV(device->port)
+        if (!rte_eth_dev_info_get(device->port, &info) && !strcmp(rte_dev_name(info.device), name))
+            return 0;
+    return -ENODEV;
 }
 
 // Has the kernel move a part of a pool to huge pages. It can do that only for whole ones.
@@ -170,6 +128,20 @@ static bool is_memif(const struct rte_eth_dev_info *info)
     return info->driver_name && !strcmp(info->driver_name, "net_memif");
 }
 
+// When its physical function is reset, a virtual one stays dead until it is opened anew.
+static atomic_bool needs_reopening[RTE_MAX_ETHPORTS];
+
+static int note_reset(uint16_t port, enum rte_eth_event_type event, void *argument, void *details)
+{
+    needs_reopening[port] = true;
+    return 0;
+}
+
+bool cw_needs_reopening(uint16_t port)
+{
+    return needs_reopening[port];
+}
+
 // Lowers `device->queues` to what the device has.
 int cw_configure(struct cw_device *device, uint16_t mtu, struct rte_mempool *pool)
 {
@@ -182,17 +154,19 @@ int cw_configure(struct cw_device *device, uint16_t mtu, struct rte_mempool *poo
     // A memif driver uses every queue that it is given, though its peer may have rings for only the first.
     if (is_memif(&info))
         device->queues = 1;
+    // Before its version 6, this device takes only a power of two.
+    if (info.driver_name && !strcmp(info.driver_name, "net_vmxnet3"))
+        device->queues = rte_align32prevpow2(device->queues);
     device->finishes_checksums = (info.tx_offload_capa & FINISHES) == FINISHES;
 
     struct rte_eth_conf config = {.rxmode.mtu = mtu, .txmode.offloads = device->finishes_checksums ? FINISHES : 0};
-    // To virtio, asking for the check means that checksums may come unfinished, and the host could not forward those.
-    if (!strstr(info.driver_name, "virtio"))
-        config.rxmode.offloads = info.rx_offload_capa & CHECKS;
     uint64_t hashed = info.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_TCP | RTE_ETH_RSS_UDP);
     if (device->queues > 1 && hashed) {
         config.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
         config.rx_adv_conf.rss_conf.rss_hf = hashed;
     }
+    needs_reopening[port] = false;
+    rte_eth_dev_callback_register(port, RTE_ETH_EVENT_INTR_RESET, note_reset, NULL);
     error = rte_eth_dev_configure(port, device->queues, device->queues, &config);
     error = error ?: rte_eth_dev_adjust_nb_rx_tx_desc(port, &receive_ring, &send_ring);
     for (uint16_t queue = 0; queue < device->queues && !error; queue++) {
@@ -275,11 +249,6 @@ struct rte_mbuf *cw_allocate(struct rte_mempool *pool)
 void cw_free(struct rte_mbuf *buffer)
 {
     rte_pktmbuf_free(buffer);
-}
-
-bool cw_is_checked(const struct rte_mbuf *buffer)
-{
-    return (buffer->ol_flags & RTE_MBUF_F_RX_L4_CKSUM_MASK) == RTE_MBUF_F_RX_L4_CKSUM_GOOD;
 }
 
 // The offload for a checksum that lies `offset` bytes into a transport header at `start`, or zero if there is none.

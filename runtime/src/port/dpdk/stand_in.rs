@@ -9,7 +9,6 @@ use bytemuck::{Pod, Zeroable};
 use nix::errno::Errno;
 
 const NEEDS_CHECKSUM: u8 = 1;
-const IS_CHECKED: u8 = 2;
 
 /// `struct virtio_net_hdr`, which comes before each frame.
 #[repr(C)]
@@ -44,23 +43,27 @@ impl StandIn {
         let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
         request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as libc::c_char);
         request.ifr_ifru.ifru_flags = (usual | flags) as i16;
-        let queue = Self(file);
-        queue.order(libc::TUNSETIFF, (&raw mut request).expose_provenance()).map(|()| queue)
+        // SAFETY: the request reads and writes one `ifreq`.
+        Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
+        Ok(Self(file))
     }
 
+    /// For a request that takes a number.
     fn order(&self, request: libc::Ioctl, argument: usize) -> io::Result<()> {
-        // SAFETY: each caller gives the number that its request takes, or the address of the live value that it takes.
+        // SAFETY: the two requests that come here use their argument as a number, and touch no memory of ours.
         Ok(Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), request, argument) }).map(drop)?)
     }
 
     pub fn set_carrier(&self, is_on: bool) -> io::Result<()> {
         let carrier = libc::c_int::from(is_on);
-        self.order(libc::TUNSETCARRIER, (&raw const carrier).expose_provenance())
+        // SAFETY: the request reads one `int`.
+        Ok(Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::TUNSETCARRIER, &raw const carrier) })
+            .map(drop)?)
     }
 
     /// Has the kernel receive a frame. It is lost if the link is down.
-    pub fn give(&self, frame: &[u8], is_checked: bool) {
-        let header = Header { flags: if is_checked { IS_CHECKED } else { 0 }, ..Header::default() };
+    pub fn give(&self, frame: &[u8]) {
+        let header = Header::default();
         nix::sys::uio::writev(&self.0, &[bytemuck::bytes_of(&header), frame].map(IoSlice::new)).ok();
     }
 

@@ -11,5 +11,4 @@ mod ring;
 mod socket;
 mod traffic;
 
-pub use socket::SocketDrops;
 pub(crate) use socket::{Mode, Socket, SocketHandle, takes_multi_buffer};

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::ops::AddAssign;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -10,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use nix::errno::Errno;
 
 use super::ring::Ring;
+use crate::port::SocketDrops;
 use crate::port::{FrameArea, FrameSize, Holder};
 use crate::raw_socket::{get_option, set_option};
 use crate::steering::Allowance;
@@ -47,23 +47,6 @@ impl Mode {
             Self::CopyMultiBuffer => libc::XDP_COPY | libc::XDP_USE_SG,
             Self::ZeroCopy => libc::XDP_ZEROCOPY,
         }
-    }
-}
-
-/// Packets that the kernel lost on a socket.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct SocketDrops {
-    /// The receive ring, or on sending the device's own queue, was full.
-    pub ring_full: u64,
-    pub no_frame: u64,
-    pub invalid: u64,
-}
-
-impl AddAssign for SocketDrops {
-    fn add_assign(&mut self, other: Self) {
-        self.ring_full += other.ring_full;
-        self.no_frame += other.no_frame;
-        self.invalid += other.invalid;
     }
 }
 
@@ -122,6 +105,7 @@ impl Socket {
         let mut registration: libc::xdp_umem_reg = unsafe { std::mem::zeroed() };
         (registration.addr, registration.len) = (area.mapping.start() as u64, area.mapping.len() as u64);
         registration.chunk_size = area.size.bytes() as u32;
+        // From here on the kernel writes to the area, which the handle keeps mapped until the socket is closed.
         set_option(fd, libc::SOL_XDP, libc::XDP_UMEM_REG, registration)?;
         for ring in [libc::XDP_RX_RING, libc::XDP_TX_RING, libc::XDP_UMEM_FILL_RING, libc::XDP_UMEM_COMPLETION_RING] {
             set_option(fd, libc::SOL_XDP, ring, RING_SIZE)?;

@@ -200,7 +200,7 @@ fn a_datagram_follows_those_of_its_flow_that_a_worker_still_has() {
         for sends_on in [false, true, true, true] {
             twins.fast.run(Way::Tc(LAN), &talk.frame(0, &datagram), worker::now()).unwrap();
             // The first time, the worker has decided and has yet to send. Each later time it sends two.
-            (0..2 * u8::from(sends_on)).for_each(|_| twins.fast.pipeline.release(&holds));
+            (0..2 * u8::from(sends_on)).for_each(|_| twins.fast.pipeline.release_holds(&holds));
             carried.push(is_carried(&twins, &talk, 0, &datagram, 0));
         }
         if started.elapsed() < Duration::from_millis(9) {

@@ -521,8 +521,5 @@ fn the_host_port_takes_only_labelled_frames_and_counts_those_that_find_no_worker
 }
 
 fn bystanders() -> Bystanders {
-    Bystanders {
-        lines: crate::lines::Lines::new("bystanders", causeway_dataplane::layout::BYSTANDERS).unwrap(),
-        is_new: true,
-    }
+    Bystanders::open(&crate::pins::Pins::of("/nowhere".as_ref())).unwrap()
 }
