@@ -11,6 +11,7 @@
 //! | Kubernetes | [`ApiServer`], [`Service`], [`Endpoint`] |
 //! | Traffic | [`Server`], [`Client`], [`Crowd`], [`Tap`], [`RawSocket`], [`Memif`] |
 //! | Somebody else's BPF program, or fewer privileges | [`StubProgram`], [`capabilities`] |
+//! | Random input for a parser | [`damage`] |
 //! | Waiting | [`eventually`], [`wait_for`] |
 //!
 //! The lab needs root. It panics when something fails, as an assertion would, and prints the logs of its processes
@@ -31,6 +32,7 @@
 mod address;
 mod bpffs;
 pub mod capabilities;
+pub mod damage;
 mod dpd;
 mod fleet;
 mod guest;

@@ -148,7 +148,7 @@ fn creation(connection: &Connection) -> Request {
     request(NEW, NLM_F_CREATE | NLM_F_EXCL, Some(connection), &attributes)
 }
 
-fn parse(payload: &[u8]) -> Option<Connection> {
+pub(super) fn parse(payload: &[u8]) -> Option<Connection> {
     let get = |kind| attribute(payload.get(NETFILTER_HEADER_LEN..)?, kind);
     let ends = |kind| {
         let (addresses, transport) = (attribute(get(kind)?, 1)?, attribute(get(kind)?, 2)?);

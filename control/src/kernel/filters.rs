@@ -30,7 +30,7 @@ fn parent(side: Side) -> TcHandle {
 }
 
 /// Our filter on one side of a link.
-struct OwnFilter {
+pub(super) struct OwnFilter {
     priority: u16,
     program: u32,
     name: String,
@@ -48,7 +48,7 @@ pub(super) struct Filters {
     taken: Vec<u16>,
 }
 
-enum Entry {
+pub(super) enum Entry {
     Own(OwnFilter),
     Foreign {
         takes: Option<u16>,
@@ -233,7 +233,7 @@ fn tc_message(link: u32, parent: TcHandle) -> TcMessage {
     message
 }
 
-fn parse_filter(payload: &[u8]) -> Option<Entry> {
+pub(super) fn parse_filter(payload: &[u8]) -> Option<Entry> {
     let header = TcHeader::parse(payload).ok()?;
     let get = |kind| attribute(&payload[header.buffer_len()..], kind);
     let (priority, protocol) = ((header.info >> 16) as u16, header.info as u16);

@@ -84,7 +84,7 @@ fn has(policy: &[u8], kind: u16) -> bool {
 }
 
 /// A policy, with its direction and its priority.
-fn parse(payload: &[u8]) -> Option<(u8, u32, IpsecPolicy)> {
+pub(super) fn parse(payload: &[u8]) -> Option<(u8, u32, IpsecPolicy)> {
     let (info, attributes) = payload.split_at_checked(info::LEN)?;
     // An xfrm interface applies its own policies, and a vti device those with its mark.
     if has(payload, XFRMA_IF_ID) || has(payload, XFRMA_MARK) {

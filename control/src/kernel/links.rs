@@ -181,14 +181,14 @@ fn parse_xdp(nested: &[u8]) -> Option<AttachedXdp> {
     [IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID, IFLA_XDP_HW_PROG_ID].into_iter().find_map(found)
 }
 
-struct Address {
+pub(super) struct Address {
     link: u32,
     net: IpNet,
     /// Lower is preferred: wide in scope, not deprecated, and neither secondary nor temporary.
     rank: (u8, bool, bool),
 }
 
-fn parse_address(payload: &[u8]) -> Option<Address> {
+pub(super) fn parse_address(payload: &[u8]) -> Option<Address> {
     let header = AddressHeader::parse(payload).ok().filter(|header| FAMILIES.contains(&header.family))?;
     let get = |kind| attribute(&payload[header.buffer_len()..], kind).and_then(address);
     let peer = get(libc::IFA_ADDRESS);

@@ -42,6 +42,8 @@ mod rules;
 mod sockets;
 mod stand_ins;
 pub mod sysctl;
+#[cfg(test)]
+mod tests;
 mod xdp_choice;
 
 use std::collections::{BTreeMap, BTreeSet};

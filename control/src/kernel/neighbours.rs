@@ -14,7 +14,7 @@ use super::netlink::{FAMILIES, Request, address, attribute, family, number};
 
 const NDA_FLAGS_EXT: u16 = 15;
 
-struct Neighbour {
+pub(super) struct Neighbour {
     link: u32,
     address: IpAddr,
     /// The kernel gives one only in the states in which it would use it.
@@ -82,7 +82,7 @@ fn message(link: u32, address: IpAddr) -> NeighbourMessage {
     message
 }
 
-fn parse(payload: &[u8]) -> Option<Neighbour> {
+pub(super) fn parse(payload: &[u8]) -> Option<Neighbour> {
     let header = NeighbourHeader::parse(payload).ok().filter(|header| FAMILIES.contains(&header.family))?;
     let get = |kind| attribute(&payload[header.buffer_len()..], kind);
     Some(Neighbour {

@@ -36,7 +36,7 @@ pub(super) fn read(netlink: &Netlink) -> Result<Vec<(RuleSpec, Option<u32>)>, Re
     netlink.dump(Request::new(libc::RTM_GETRULE, 0, &RuleMessage::default()), parse)
 }
 
-fn parse(payload: &[u8]) -> Option<(RuleSpec, Option<u32>)> {
+pub(super) fn parse(payload: &[u8]) -> Option<(RuleSpec, Option<u32>)> {
     let header = RuleHeader::parse(payload).ok().filter(|header| FAMILIES.contains(&header.family))?;
     let all = &payload[header.buffer_len()..];
     let get = |kind| attribute(all, kind);

@@ -95,7 +95,7 @@ fn port_filter(ports: &RangeInclusive<u16>) -> Vec<u8> {
 }
 
 /// A socket's local address, and whether it is an IPv6 wildcard that takes IPv4 too.
-fn parse(payload: &[u8]) -> Option<(SocketAddr, bool)> {
+pub(super) fn parse(payload: &[u8]) -> Option<(SocketAddr, bool)> {
     let (reply, attributes) = payload.split_at_checked(REPLY_LEN)?;
     let length = if i32::from(reply[0]) == libc::AF_INET { 4 } else { 16 };
     let local = address(&reply[REPLY_ADDRESS..][..length])?;

@@ -105,3 +105,72 @@ fn a_message_or_a_whole_call_that_is_replayed_is_refused() {
     replay.write_all(recording).unwrap();
     eventually("the call is refused", || gateway.status().refused == 2);
 }
+
+#[test]
+fn property_a_damaged_message_is_refused_or_leaves_a_table_that_finds_each_of_its_flows() {
+    use std::time::Duration;
+
+    use causeway_dataplane::spec::Protocol;
+    use causeway_dataplane::{Flags, Phase, PortableFlow, PortableTie, Replicator, Tick, Tidings};
+
+    let flow = |ends: [&str; 4], protocol, phase| {
+        let [client, frontend, translated_client, backend] = ends.map(|end| end.parse().unwrap());
+        let (neighbour, flags, sequences, [age, idle]) =
+            (None, Flags::REPLIED, [7, 9], [9, 1].map(Duration::from_secs));
+        let flow = PortableFlow {
+            protocol,
+            client,
+            frontend,
+            translated_client,
+            backend,
+            neighbour,
+            phase,
+            flags,
+            sequences,
+            age,
+            idle,
+        };
+        Tidings { flow, is_taken: false }.into()
+    };
+    let samples = [
+        Message::Flows(vec![flow(
+            ["10.0.0.1:9", "10.0.0.2:80", "10.0.0.3:50000", "10.0.0.4:80"],
+            Protocol::Tcp,
+            Phase::Established,
+        )]),
+        Message::Flows(vec![flow(
+            ["[fd00::1]:9", "[fd00::2]:53", "[fd00::1]:9", "[fd00::4]:53"],
+            Protocol::Udp,
+            Phase::Stream,
+        )]),
+        Message::Ties(vec![(u64::MAX / 3, 7, Duration::from_secs(5))]),
+        Message::Roster(vec![Entry { at: 7, prefix: "10.0.0.0/8".parse().unwrap(), fact: Fact::Blocked(Some(9)) }]),
+    ];
+    let (table, builder, now) =
+        (FlowTable::on_heap(64), TablesBuilder::new(Vec::new()), Tick::at(Duration::from_secs(999)));
+    let (mut replicator, mut feed, lifetimes) =
+        (Replicator::new(&table), Feed::default(), builder.tables().lifetimes());
+    causeway_lab::damage::try_damaged(&samples.map(|it| it.encode().split_off(4)), |body| {
+        match Message::read(&mut &[&(body.len() as u32).to_be_bytes(), body].concat()[..]) {
+            Ok(Message::Flows(flows)) => flows
+                .iter()
+                .filter_map(|it| it.tidings())
+                .for_each(|it| _ = replicator.merge(&table, &it, 1, now, lifetimes)),
+            Ok(Message::Ties(ties)) => ties
+                .into_iter()
+                .for_each(|(key, fingerprint, age)| table.merge_tie(PortableTie { key, fingerprint, age }, now)),
+            Ok(Message::Roster(entries)) => entries.iter().for_each(|entry| _ = feed.put(entry)),
+            _ => return false,
+        }
+        table.visit(0..usize::MAX, now, lifetimes, |flow| {
+            // A flow whose client has begun anew is found only by its replies.
+            let ways = [(flow.client, flow.frontend), (flow.backend, flow.translated_client)];
+            assert!(
+                ways.into_iter().any(|(from, to)| table.find(flow.protocol, from, to, now) == Some(*flow)),
+                "{flow:?}"
+            );
+            false
+        });
+        true
+    });
+}

@@ -222,3 +222,23 @@ fn what_is_written_reads_back_and_tshark_sees_its_annotations() {
     let output = Command::new("tshark").arg("-r").arg(file.path()).args(fields.split(' ')).output().expect("tshark");
     assert_eq!(String::from_utf8_lossy(&output.stdout), "1700000000.123456789\twan\thello\n");
 }
+
+#[test]
+fn property_a_damaged_capture_is_read_or_refused_and_keeps_to_the_limits() {
+    let cooked = [&[9; 14][..], &[0x81, 0, 0, 5, 8, 0], IPV4].concat();
+    let mut samples = vec![raw_pcap(&[IPV4, IPV6]), gzip(&raw_pcap(&[IPV4]))];
+    for (order, link_type, data) in
+        [(Little, 1, &*ethernet(IPV4)), (Big, 113, &cooked), (Little, 276, &cooked), (Big, 0, &cooked)]
+    {
+        samples.push(pcap(order, pcap::MAGIC_NANOSECONDS, link_type, &[data, data]));
+        let simple = block(order, 3, &[data.len() as u32], data);
+        samples.push([section(order), interface(order, link_type, 9), packet(order, 0, 7, data), simple].concat());
+    }
+    causeway_lab::damage::try_damaged(&samples, |file| {
+        let Ok(Contents { packets, .. }) = read(file) else { return false };
+        assert!(
+            packets.len() <= file.len() / 16 && packets.iter().all(|(_, frame)| frame.len() <= MAX_PACKET_BYTES + 14)
+        );
+        !packets.is_empty()
+    });
+}

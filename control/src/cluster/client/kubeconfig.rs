@@ -159,3 +159,24 @@ fn check_certificate(folder: &Path, user: &mut AuthInfo, has_token: bool) -> Res
     user.client_certificate_data = Some(BASE64_STANDARD.encode(chain));
     Ok(true)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn property_a_damaged_kubeconfig_is_read_or_refused_in_one_line() {
+        let sound = "current-context: c\ncontexts: [{name: c, context: {cluster: k, user: 7}}]\nclusters:\n- name: k\n  cluster:\n    \
+            server: https://127.0.0.1:6443\n    proxy-url: socks5://[::1]:1080\n    tls-server-name: k\nusers:\n- name: 7\n  user:\n    token: t\n";
+        let dir = causeway_lab::scratch_dir("kubeconfig");
+        causeway_lab::damage::try_damaged(&[sound], |text| {
+            let read = || {
+                std::fs::write(dir.path().join("it"), text).unwrap();
+                let file = Kubeconfig::read(&dir.path().join("it"))?;
+                let mut settings = file.location()?;
+                file.add_credentials(&mut settings)
+            };
+            read().inspect_err(|why| assert_eq!(why.lines().count(), 1, "{why}")).is_ok()
+        });
+    }
+}

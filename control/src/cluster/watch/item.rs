@@ -127,3 +127,33 @@ fn keep_frontends(service: &mut Service, last: &Service) {
     }
     service.ports.extend(last.ports.iter().filter(|port| before.contains_key(&(port.port, port.protocol))).cloned());
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn property_a_service_that_cannot_be_decoded_is_closed_and_keeps_its_frontends() {
+        let sound = r#"{"metadata": {"name": "web", "resourceVersion": "7", "annotations": {"a": "b"}},
+            "spec": {"type": "NodePort", "clusterIPs": ["10.43.0.9"], "ports": [{"port": 80, "nodePort": 30080}]},
+            "endpoints": [{"addresses": ["10.42.0.5"], "conditions": {"ready": true}}]}"#;
+        let mut decoders = Kind::ALL.map(Decoder::new);
+        let (last, _) = Decoder::new(Kind::Service).decode(&serde_json::from_str(sound).unwrap()).unwrap();
+        decoders.iter_mut().for_each(|decoder| decoder.remember(&Update::Put(last.clone(), None)));
+        causeway_lab::damage::try_damaged(&[sound], |text| {
+            let Ok(item) = serde_json::from_slice::<Item>(text) else { return false };
+            kube::Resource::meta(&item);
+            let is_decoded = serde_json::from_slice::<Document>(text).is_ok();
+            for (object, _) in decoders.iter().filter_map(|decoder| decoder.decode(&item)) {
+                if let Object::Service(service) = object
+                    && !is_decoded
+                    && service.name == *last.name()
+                {
+                    assert_eq!(service.annotations[0].0, REFUSED);
+                    assert!(!service.cluster_ips.is_empty() && service.ports.iter().any(|it| it.port == 80));
+                }
+            }
+            !is_decoded
+        });
+    }
+}

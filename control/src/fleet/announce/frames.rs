@@ -102,3 +102,22 @@ fn advertisement((mac, target): (Mac, Ipv6Addr), (to_mac, to): (Mac, Ipv6Addr)) 
         .expect("a short packet fits its length field, and a vector takes every write");
     frame
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn property_a_damaged_solicitation_is_ignored_or_gets_an_answer_that_asks_nothing() {
+        let (mac, [sender, target]) = ([2, 0, 0, 0, 0, 1], [1, 2].map(|n| Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, n)));
+        let (mut ndp, headers) = (Vec::new(), etherparse::PacketBuilder::ethernet2(mac, ALL_NODES_MAC));
+        let headers =
+            headers.ipv6(sender.octets(), target.octets(), ON_LINK_HOP_LIMIT).icmpv6(Icmpv6Type::NeighborSolicitation);
+        headers.write(&mut ndp, &target.octets()).unwrap();
+        let request = arp(ArpOperation::REQUEST, (mac, [10, 0, 0, 1].into()), (Mac::default(), [10, 0, 0, 2].into()));
+        causeway_lab::damage::try_damaged(&[ndp, request], |frame| {
+            let answer = Solicitation::parse(frame).map(|it| it.answer(mac));
+            answer.inspect(|answer| assert!(Solicitation::parse(answer).is_none())).is_some()
+        });
+    }
+}

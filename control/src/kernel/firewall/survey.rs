@@ -223,3 +223,20 @@ fn judge(step: &[u8]) -> Option<(Effect, Option<String>)> {
     };
     Some((effect, None))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn property_an_expression_that_is_not_known_may_refuse() {
+        causeway_lab::damage::try_inputs(
+            |rng| crate::kernel::tests::attributes(3, rng),
+            |step| {
+                parse_chain(&[&[libc::NFPROTO_INET as u8, 0, 0, 0], step].concat());
+                let is_known = |name: String| ["immediate", "target", "meta"].contains(&&*name);
+                assert!(judge(step).is_none() || attribute(step, EXPRESSION_NAME).map(text).is_some_and(is_known));
+            },
+        );
+    }
+}

@@ -4,6 +4,7 @@ mod access;
 mod amendments;
 mod backends;
 mod changes;
+mod damage;
 mod frontends;
 mod limits;
 mod policy;
