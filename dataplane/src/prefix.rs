@@ -274,6 +274,14 @@ mod tests {
         }
     }
 
+    #[test]
+    fn two_prefixes_that_reach_the_highest_address_are_told_apart() {
+        let map =
+            PrefixMap::new(vec![("0.0.0.0/0".parse().unwrap(), "all"), ("128.0.0.0/1".parse().unwrap(), "upper")]);
+        let found = [0, 0x7fff_ffff, 0x8000_0000, u32::MAX].map(|bits| *map.get(Addr::v4(bits)).unwrap());
+        assert_eq!(found, ["all", "all", "upper", "upper"]);
+    }
+
     proptest! {
         #![proptest_config(crate::testing::seeded())]
 

@@ -197,4 +197,25 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn a_prefix_is_covered_by_itself_or_a_shorter_one_and_never_by_a_longer() {
+        let mut table = PrefixTable::default();
+        for (prefix, value) in [("10.0.0.0/8", 1), ("10.0.0.0/16", 2), ("10.0.0.0/24", 3)] {
+            table.set(prefix.parse().unwrap(), Some(value));
+        }
+        table.seal();
+        for (length, expected) in [(7, None), (15, Some((8, 1))), (16, Some((16, 2))), (32, Some((24, 3)))] {
+            assert_eq!(table.covering(IpNet::new_assert([10, 0, 0, 0].into(), length)), expected, "/{length}");
+        }
+    }
+
+    #[test]
+    fn prefixes_count_as_few_until_they_overflow_one_node() {
+        let mut table = PrefixTable::default();
+        for count in 1..=NODE_PREFIXES + 1 {
+            table.set(IpAddr::from(Ipv4Addr::from_bits(count as u32)).into(), Some(0));
+            assert_eq!(table.entries_if_few(false).map(<[_]>::len), (count <= NODE_PREFIXES).then_some(count));
+        }
+    }
 }

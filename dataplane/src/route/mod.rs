@@ -10,6 +10,8 @@ mod ipsec;
 mod lookup;
 mod selector;
 mod sources;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
