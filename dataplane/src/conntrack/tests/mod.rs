@@ -1,10 +1,16 @@
 //! The table against a model, against rivals, and against sudden death.
 
 mod adoption;
+mod index;
 mod interleavings;
+mod meta;
 mod model;
+mod phase;
+mod record;
 mod replicas;
+mod table;
 mod threads;
+mod upkeep;
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -76,6 +82,15 @@ fn in_phase(flow: Flow, phase: Phase) -> Flow {
     Flow { meta: flow.meta.with_phase(phase), ..flow }
 }
 
+fn flagged(flow: Flow, flags: Flags) -> Flow {
+    Flow { meta: flow.meta.with(flags), ..flow }
+}
+
+fn in_protocol(flow: Flow, protocol: Protocol, phase: Phase) -> Flow {
+    let meta = Meta::new(flow.meta.is_v6(), protocol, phase, flow.meta.flags(), NOW);
+    Flow { meta, tuples: flow.tuples.map(|tuple| Tuple { protocol, ..tuple }), ..flow }
+}
+
 /// What a flow is, apart from which record it has and how often that was used before.
 fn essence(flow: Flow) -> Flow {
     let flags = [Flags::DIRECT, Flags::SUPERSEDED].map(|flag| flag.when(flow.meta.has(flag)));
@@ -97,6 +112,30 @@ fn add(table: &FlowTable, flow: &Flow) -> Result<(), Conflict> {
     let flows = table.flows();
     let id = flows.claim(flow.forward(), flow.meta, NOW, &lifetimes(), |_| {}).ok_or(Conflict::NoRoom)?;
     flows.insert(id, flow.meta, &flows.keys(&flow.tuples), flow.sequences, flow.created, [Shortcut::NONE; 2])
+}
+
+/// Adds the flow, and gives it as the table has it.
+#[track_caller]
+fn added(table: &FlowTable, flow: &Flow) -> Flow {
+    add(table, flow).unwrap();
+    holder(table, flow.forward()).unwrap()
+}
+
+/// A shortcut of counter zero, with this stamp.
+fn shortcut(stamp: u16) -> Shortcut {
+    Shortcut::new(ArrivalId(1), CounterId::NONE, stamp, HopId(1))
+}
+
+fn set_shortcuts(table: &FlowTable, flow: &Flow, shortcuts: [Shortcut; 2]) {
+    let record = table.flows().record(flow.id).unwrap();
+    Direction::BOTH
+        .into_iter()
+        .zip(shortcuts)
+        .for_each(|(direction, it)| record.set_shortcut(flow.meta, direction, it));
+}
+
+fn shortcuts_of(table: &FlowTable, flow: &Flow) -> [Shortcut; 2] {
+    Direction::BOTH.map(|direction| table.flows().record(flow.id).unwrap().shortcut(direction))
 }
 
 fn holder(table: &FlowTable, tuple: &Tuple) -> Option<Flow> {
