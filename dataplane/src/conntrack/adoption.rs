@@ -179,8 +179,7 @@ impl Flows<'_> {
     #[inline(never)]
     fn insert_or_remove(&self, hash: u64, slot: Slot) -> bool {
         let flow = || self.get(slot.id());
-        let is_taken = self.index.has_tag(hash)
-            && flow().is_some_and(|flow| self.find(&flow.tuples[slot.direction() as usize]).is_some());
+        let is_taken = flow().is_some_and(|flow| self.find(&flow.tuples[slot.direction() as usize]).is_some());
         let is_indexed = !is_taken && self.index.insert(hash, slot, None).is_some();
         if !is_indexed {
             flow().inspect(|flow| _ = self.remove(flow, Ending::Replaced));

@@ -264,8 +264,9 @@ impl Progress {
     fn after_sctp(&mut self, direction: Direction, sctp: Sctp) -> Phase {
         let phase = self.meta.phase();
         if sctp.ends() {
-            // An ABORT may carry either side's tag (RFC 9260 section 8.5.1).
-            return if phase == Phase::Opening || self.sequences.contains(&sctp.tag) { Phase::Closed } else { phase };
+            // An ABORT may carry either side's tag (RFC 9260 section 8.5.1). Zero stands for one that has not been seen.
+            let is_known = sctp.tag != 0 && self.sequences.contains(&sctp.tag);
+            return if phase == Phase::Opening || is_known { Phase::Closed } else { phase };
         }
         if direction == Direction::Reply || self.meta.has(Flags::DIRECT) && !sctp.opens() {
             self.meta = self.meta.without(Flags::SYN_AGAIN);

@@ -206,7 +206,11 @@ impl Replicator {
         origin: u32,
         now: Tick,
     ) -> bool {
-        let (old, phase) = (self.notes[own.id as usize], joined(own.meta.phase(), told.meta.phase()));
+        let old = self.notes[own.id as usize];
+        // Only the gateway that reported a reset can have seen it disproved. Another's word may just be older.
+        let is_withdrawn = matches!(own.meta.phase(), Phase::ClientReset | Phase::BackendReset)
+            && (old.told, old.origin) == (Some((own.meta.generation(), own.meta.phase())), origin);
+        let phase = if is_withdrawn { told.meta.phase() } else { joined(own.meta.phase(), told.meta.phase()) };
         let is_noted = old.told.is_some_and(|(generation, _)| generation == own.meta.generation());
         let was_replica = own.meta.has(Flags::REPLICA);
         if was_replica && phase.is_over() && phase != Phase::Deleted {

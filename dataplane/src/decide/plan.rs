@@ -109,7 +109,7 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         let (tables, from, counter) = (self.context.tables, client.link_or_unknown(), backend.counter);
         let (network, mut ends) = (&*tables.network, Ends::new(tuple, (backend.address, backend.port)));
         if network.heeds_marks() {
-            ends.choices = self.choices(&ends, frontend, client, marks);
+            ends.choices = self.choices(&ends, frontend, client, marks).ok_or(DropReason::NoRoute)?;
         }
         let route = network.route_of(&ends, Direction::Forward, from);
         let next = network.next_hop(&route, ends.addresses(Direction::Forward), LinkId::UNKNOWN);
@@ -188,13 +188,13 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         frontend: &Frontend,
         client: &Client,
         marks: Option<[u32; 2]>,
-    ) -> [u8; 2] {
+    ) -> Option<[u8; 2]> {
         let (network, own, from) =
             (&self.context.tables.network, self.own_mark(ends, frontend, client), client.link_or_unknown());
         let [forward, reply] = marks.map_or([own; 2], |[forward, reply]| [forward, reply | own]);
-        let forward = network.choice_of(&ends.key(Direction::Forward, from).marked(forward));
+        let forward = network.choice_of(&ends.key(Direction::Forward, from).marked(forward))?;
         let onward = network.link_of(&Ends { choices: [forward, 0], ..*ends }, Direction::Forward, from);
-        [forward, network.choice_of(&ends.key(Direction::Reply, onward).marked(reply))]
+        Some([forward, network.choice_of(&ends.key(Direction::Reply, onward).marked(reply))?])
     }
 
     /// Whether an IPsec policy covers the flow with the client's own address, and would not with one of these.

@@ -72,7 +72,7 @@ pub fn take_over(tables: &Tables, table: &FlowTable, connection: &Connection, no
     let service = tables.frontend(&forward).filter(|_| connection.is_translated());
     if let Some(service) = service.filter(|_| network.heeds_marks()) {
         ends.choices =
-            decider.choices(&ends, service, &sender, Some([mark | decider.own_mark(&ends, service, &sender), mark]));
+            decider.choices(&ends, service, &sender, Some([mark | decider.own_mark(&ends, service, &sender), mark]))?;
     }
     let out = network.link_of(&ends, Direction::Forward, from);
     let is_masqueraded = frontend == backend && client.ip() != translated_client.ip() && !sender.is_host();

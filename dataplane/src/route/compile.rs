@@ -20,6 +20,8 @@ use crate::spec::{
 
 /// The marks that are tried for a flow's route.
 const MOST_MARKS: usize = 32;
+/// So many unused hops are never worth a renumbering, after which every flow looks its route up again.
+const SPARE_HOPS: usize = 4096;
 
 /// How the gateway is attached to the kernel, by interface index.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -309,7 +311,9 @@ impl Network {
     /// Whether so many hops belong to neighbours and routes long gone that it is time to number them afresh.
     pub fn is_cluttered(&self) -> bool {
         let of_routes: usize = self.routes.ways.iter().map(|way| way.hops.len()).sum();
-        self.hop_ids.len() > 2 * (self.topology.links.len() + self.neighbours.len()) + of_routes + 4096
+        let needed = 2 * self.topology.links.len() + self.neighbours.len() + of_routes;
+        let spare = self.neighbours.len().min(usize::from(u16::MAX).saturating_sub(needed + SPARE_HOPS));
+        self.hop_ids.len() > needed + spare + SPARE_HOPS
     }
 }
 

@@ -144,6 +144,11 @@ impl<'a> Route<'a> {
         }
     }
 
+    fn goes_as(&self, other: &Self) -> bool {
+        let has_same_hops = std::ptr::eq(self.hops, other.hops) || self.hops.is_empty() && other.hops.is_empty();
+        has_same_hops && (self.is_local, self.doubt.is_some()) == (other.is_local, other.doubt.is_some())
+    }
+
     /// The rule that decided, and the prefix that it found for `destination`.
     pub fn origin(&self, destination: Addr) -> Option<(&'a RuleSpec, Option<IpNet>)> {
         let prefix = |length| Some(IpNet::new(destination.ip(), length).ok()?.trunc());
@@ -262,7 +267,7 @@ impl Network {
         let mut found = table.longest(key.dst)?;
         let (length, way) = loop {
             let way = self.routes.ways.get(found.1 as usize)?;
-            *doubt = doubt.or(way.doubt.as_deref());
+            *doubt = doubt.filter(|hops| !hops.is_empty()).or(way.doubt.as_deref()).or(*doubt);
             match way.kind {
                 WayKind::Dead => found = table.longest_below(key.dst, found.0)?,
                 WayKind::Throw => return None,
@@ -291,22 +296,26 @@ impl Network {
         !self.routes.marks.is_empty()
     }
 
-    /// The route of a packet with no mark, and then the others that some mark would give it.
+    /// The route of a packet with no mark, and then the others that some mark would give it. A refusal needs no place.
     pub fn choices(&self, key: &Key) -> ArrayVec<Route<'_>, CHOICES> {
-        let mut choices = ArrayVec::from_iter([self.lookup(&key.marked(0))]);
+        let (mut choices, mut local) = (ArrayVec::from_iter([self.lookup(&key.marked(0))]), None);
         for &mark in &self.routes.marks {
-            let route = self.lookup(&key.marked(mark));
-            if !route.hops.is_empty() && !choices.iter().any(|known| std::ptr::eq(known.hops, route.hops)) {
-                choices.try_push(route).ok();
+            match self.lookup(&key.marked(mark)) {
+                route if choices.iter().any(|known| known.goes_as(&route)) => {}
+                // A transparent proxy's mark is seldom a Service flow's, so it comes last.
+                route if route.is_local => local = Some(route),
+                route if route.ways().next().is_some() => _ = choices.try_push(route),
+                _ => {}
             }
         }
+        local.map(|route| choices.try_push(route));
         choices
     }
 
-    /// The place among the `choices` of the route that the key's mark gives.
+    /// The place among the `choices` of the route that the key's mark gives, if it has one.
     #[cold]
-    pub fn choice_of(&self, key: &Key) -> u8 {
+    pub fn choice_of(&self, key: &Key) -> Option<u8> {
         let marked = self.lookup(key);
-        self.choices(key).iter().position(|route| std::ptr::eq(route.hops, marked.hops)).unwrap_or(0) as u8
+        self.choices(key).iter().position(|route| route.goes_as(&marked)).map(|place| place as u8)
     }
 }

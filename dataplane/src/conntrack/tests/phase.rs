@@ -153,6 +153,17 @@ fn an_association_is_proven_by_its_handshake_or_under_direct_return_by_the_clien
 }
 
 #[test]
+fn an_abort_needs_a_tag_that_has_been_seen() {
+    for (phase, flags, tag, tags) in [
+        (Established, Flags::DIRECT, BACKEND_TAG, [BACKEND_TAG, 0]),
+        (Accepted, Flags::NONE, CLIENT_TAG, [0, CLIENT_TAG]),
+    ] {
+        let aborted = |tag| after(association(phase, flags, tags), &[sctp(CLIENT, A, Chunk::Abort, tag)]).meta.phase();
+        assert_eq!([aborted(0), aborted(tag)], [phase, Closed]);
+    }
+}
+
+#[test]
 fn an_init_on_an_open_association_is_noted_until_that_shows_itself_alive() {
     let init = || chunk_up(Chunk::Init);
     let cases = [

@@ -209,6 +209,22 @@ fn a_flow_that_was_just_taken_is_told_as_taken_although_its_last_carrier_speaks_
 }
 
 #[test]
+fn a_reset_is_withdrawn_only_by_the_gateway_that_reported_it() {
+    for (origin, expected) in [(1, Phase::Established), (2, Phase::ClientReset)] {
+        let flow = in_phase(numbered(2), Phase::Established);
+        let (mut near, mut far) = pair(flow);
+        far.move_to(&flow, Phase::Established);
+        far.tell(&mut near, 3);
+        near.move_to(&flow, Phase::ClientReset);
+        near.tell(&mut far, 1);
+        near.move_to(&flow, Phase::Established);
+        near.tell(&mut far, origin);
+        far.tell(&mut near, 3);
+        assert_eq!([&near, &far].map(|it| it.copy_of(&flow).unwrap().meta.phase()), [expected; 2]);
+    }
+}
+
+#[test]
 fn a_flow_that_both_gateways_carry_joins_what_each_has_seen() {
     use Phase::*;
     let cases = [

@@ -64,6 +64,14 @@ fn the_kernel_routes_what_is_local_or_in_doubt() {
 }
 
 #[test]
+fn a_refusal_that_is_in_doubt_hides_no_way_that_the_kernel_may_take() {
+    for r in routers(&["rule 1 tos prohibit", "rule 2 lookup 7", "route 7 0.0.0.0/0 dev wan tos lan"]) {
+        let route = r.route(OUTBOUND);
+        assert_eq!(r.names(route.doubt.unwrap().iter().map(|next| next.link)), "lan");
+    }
+}
+
+#[test]
 fn flows_spread_over_next_hops_by_weight_unless_a_link_is_preferred_or_has_no_carrier() {
     let by_wan = |r: &Router, preferred| {
         let route = r.route(OUTBOUND);

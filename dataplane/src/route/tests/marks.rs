@@ -7,9 +7,10 @@ const TABLES: [&str; 3] = ["route 7 0.0.0.0/0 dev lan", "route 8 0.0.0.0/0 dev t
 
 /// The links by which `OUTBOUND`'s flow goes on, if its first packet had this mark.
 fn remembered(r: &Router, mark: u32) -> String {
-    let choice = r.network.choice_of(&r.key(Probe { mark, ..OUTBOUND }));
+    let Some(choice) = r.network.choice_of(&r.key(Probe { mark, ..OUTBOUND })) else { return "refused".into() };
     let ends = Ends { tuple: r.tuple(OUTBOUND), choices: [choice, 0] };
-    r.names(r.network.route_of(&ends, Direction::Forward, r.id(PODS)).ways().map(|next| next.link))
+    let route = r.network.route_of(&ends, Direction::Forward, r.id(PODS));
+    if route.is_local { "local".into() } else { r.names(route.ways().map(|next| next.link)) }
 }
 
 #[test]
@@ -40,6 +41,19 @@ fn a_flow_keeps_the_route_of_its_first_packets_mark() {
                 assert_eq!(remembered(&r, mark), link, "mark {mark:#x} under {rules:?}");
             }
         }
+    }
+}
+
+#[test]
+fn a_marked_flow_never_takes_the_unmarked_route_in_place_of_its_own() {
+    let rules = ["rule 1 fwmark 1 prohibit", "rule 2 fwmark 2 lookup 6", "rule 3 fwmark 3 lookup 7"];
+    for r in routers(&[&rules[..], &["route 6 0.0.0.0/0 local"], &TABLES].concat()) {
+        assert_eq!([0, 1, 2, 3].map(|mark| remembered(&r, mark)), ["wan", "refused", "local", "lan"]);
+    }
+    let rules = [6, 7, 8, 9].map(|table| format!("rule {table} fwmark {table} lookup {table}"));
+    let lines = rules.iter().map(String::as_str).chain(["route 6 0.0.0.0/0 local"]).chain(TABLES);
+    for r in routers(&Vec::from_iter(lines)) {
+        assert_eq!([6, 7, 8, 9].map(|mark| remembered(&r, mark)), ["refused", "lan", "tun0", "cni0"]);
     }
 }
 

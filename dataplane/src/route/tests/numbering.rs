@@ -40,3 +40,13 @@ fn hops_are_numbered_afresh_only_once_most_belong_to_neighbours_that_are_gone() 
         assert_eq!(network.is_cluttered(), is_cluttered, "generation {generation}");
     }
 }
+
+#[test]
+fn hops_are_numbered_afresh_when_their_ids_run_out_however_many_neighbours_there_are() {
+    let [Router { mut network, .. }, _] = routers(&[]);
+    for (generation, is_cluttered) in [(0, false), (1, true)] {
+        let neighbour = |n: u32| neighbours(LAN, nth(DATA_CENTRE, generation * 33_000 + n))[0];
+        network.set_neighbours(&Vec::from_iter((0..33_000).map(neighbour)));
+        assert_eq!(network.is_cluttered(), is_cluttered, "generation {generation}");
+    }
+}
