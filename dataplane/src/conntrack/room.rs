@@ -275,3 +275,23 @@ impl<'t> Flows<'t> {
         Some(self.entry(id, meta, [forward, reply], meta.is_v6()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::conntrack::word::replace;
+
+    #[test]
+    fn a_taker_that_was_paused_does_not_install_a_record_that_has_been_taken_meanwhile() {
+        let (pool, records) = (Pool::new(0..2), <[Line; 2]>::default());
+        let take_both = || [(); 2].map(|()| pool.take(&records).unwrap());
+        take_both().into_iter().for_each(|id| pool.give(id, &records));
+        let stale = load(&pool.top);
+
+        // The same record comes to be on top, but the one that was below it is in use.
+        let [top, below] = take_both();
+        pool.give(top, &records);
+        assert!(!replace(&pool.top, stale, Pool::with_top(stale, below)));
+        assert_eq!([(); 2].map(|()| pool.take(&records)), [Some(top), None]);
+    }
+}

@@ -1,6 +1,12 @@
 //! The table against a model, against rivals, and against sudden death.
 
 mod adoption;
+mod affinity;
+mod bystanders;
+mod clients;
+mod cursors;
+mod events;
+mod fairness;
 mod index;
 mod interleavings;
 mod meta;
@@ -8,7 +14,9 @@ mod model;
 mod phase;
 mod record;
 mod replicas;
+mod room;
 mod table;
+mod tallies;
 mod threads;
 mod upkeep;
 
