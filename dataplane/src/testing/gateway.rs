@@ -34,10 +34,12 @@ pub enum Way {
 pub enum Exit {
     /// By AF_XDP, to this MAC.
     Wire(u32, Mac),
-    /// These three are orders to the kernel's end of the host port.
+    /// The rest are orders to the kernel's end of the host port.
     Out(u32),
     Inject(u32),
     Send(u32, Mac),
+    /// For the kernel to route, and perhaps to encrypt.
+    Route(u32),
 }
 
 /// What became of one frame.
@@ -102,6 +104,7 @@ impl Effect {
             1 => Exit::Out(link),
             2 if to == link_mac(link) => Exit::Inject(link),
             3 => Exit::Send(link, to),
+            order if order == crate::layout::ORDER_ROUTE => Exit::Route(link),
             _ => panic!("no such label: {:02x?}", &frame[..12]),
         }
     }
@@ -227,6 +230,15 @@ impl Gateway {
 
     pub fn tables(&self) -> &Tables {
         self.builder.tables()
+    }
+
+    /// The gateway's own flow table first, and then those that must agree with it.
+    pub fn flow_tables(&self) -> [&FlowTable; 3] {
+        [&self.worker, &self.twin, &self.portable].map(|worker| &*worker.table)
+    }
+
+    pub fn pipelines(&mut self) -> [&mut Pipeline; 3] {
+        [&mut self.worker, &mut self.twin, &mut self.portable].map(|worker| &mut worker.pipeline)
     }
 
     pub fn configure(&mut self, change: impl FnOnce(&mut Host)) {

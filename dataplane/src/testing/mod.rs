@@ -4,6 +4,7 @@
 
 mod arbitrary;
 mod gateway;
+mod kernel;
 mod message;
 mod network;
 mod talk;

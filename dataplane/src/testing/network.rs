@@ -1,6 +1,7 @@
 //! The network around the test gateway, its policy, and its Services. All of it is dual-stack.
 
 use super::message::*;
+use crate::layout::MASQUERADE_MARK;
 use crate::spec::*;
 use crate::{PrefixTable, Routing, Wiring};
 
@@ -16,6 +17,8 @@ pub const UNHOOKED: u32 = 7;
 pub const HOST_PORT: u32 = 8;
 pub const LO: u32 = 1;
 pub const TUN_MTU: u16 = 1400;
+/// The number of an IPsec tunnel.
+pub const TUNNEL: u32 = 7;
 
 pub const OWN_WAN: At = at([203, 0, 113, 1], 4000);
 pub const OWN_LAN: At = at([192, 168, 50, 1], 4000);
@@ -81,6 +84,17 @@ pub fn neighbours(link: u32, neighbour: At) -> [NeighbourSpec; 2] {
     Family::BOTH.map(|family| NeighbourSpec { link, address: family.ip(*neighbour.ip()), mac: mac(neighbour) })
 }
 
+/// The policies that want what they select in the IPsec tunnel `TUNNEL`.
+pub fn protection(selector: impl Fn(Family) -> Selector) -> [IpsecPolicy; 2] {
+    let action = IpsecAction::Protect(Some(TunnelId(TUNNEL)));
+    Family::BOTH.map(|family| IpsecPolicy {
+        ipv6: family == Family::V6,
+        selector: selector(family),
+        link: None,
+        action,
+    })
+}
+
 /// Everything about a gateway but its Services.
 #[derive(Clone, Debug)]
 pub struct Host {
@@ -116,6 +130,35 @@ impl Host {
 
     pub fn interface(&mut self, link: u32) -> &mut InterfaceSpec {
         self.policy.interfaces.iter_mut().find(|interface| interface.link == link).unwrap()
+    }
+
+    /// Has what `rule` selects routed by a table of its own, which holds one route.
+    pub fn route_by(&mut self, rule: impl Fn(Family) -> RuleSpec, prefix: &str, next_hop: (u32, Option<At>)) {
+        let number = 100 + self.rules.len() as u32;
+        for (family, route) in Family::BOTH.into_iter().zip(routes(prefix, &[next_hop])) {
+            let (ipv6, action) = (family == Family::V6, RuleAction::Lookup(number));
+            self.rules.push((RuleSpec { ipv6, priority: number, action, ..rule(family) }, vec![route]));
+        }
+    }
+
+    /// Leads what comes from the pods' link to `CLIENT` by the LAN's router.
+    pub fn route_by_link(&mut self) {
+        let from_pods = |_| RuleSpec { link: Some("pods".into()), ..RuleSpec::default() };
+        self.route_by(from_pods, "198.51.100.0/24", (LAN, Some(LAN_ROUTER)));
+    }
+
+    /// Leads what has kube-proxy's mark to `A` by `NODE`, and from there to `CLIENT` by the tunnel.
+    pub fn route_by_mark(&mut self) {
+        let marked = |_| RuleSpec { mark: MASQUERADE_MARK, mark_mask: MASQUERADE_MARK, ..RuleSpec::default() };
+        self.route_by(marked, "10.42.0.11/32", (LAN, Some(NODE)));
+        self.route_by(|family| RuleSpec { link: Some("lan".into()), ..marked(family) }, "198.51.100.0/24", (TUN, None));
+    }
+
+    /// Puts `peer` behind the IPsec tunnel `TUNNEL`, in both directions.
+    pub fn protect(&mut self, peer: At) {
+        let peer = |family: Family| Some(family.ip(*peer.ip()).into());
+        self.ipsec.forwarded.extend(protection(|family| Selector { source: peer(family), ..Selector::default() }));
+        self.ipsec.outbound.extend(protection(|family| Selector { destination: peer(family), ..Selector::default() }));
     }
 
     /// Masquerades pods and VPN clients on the way to the internet.

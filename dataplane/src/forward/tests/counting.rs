@@ -121,3 +121,15 @@ fn a_frame_that_could_not_be_sent_counts_as_dropped_and_not_as_forwarded() {
         assert_eq!((wan.drops[DropReason::RingFull as usize], wan.packets(), link(g, PODS).sent_packets), (1, 1, 0));
     });
 }
+
+#[test]
+fn a_port_that_is_given_up_is_counted_for_the_service_that_had_it() {
+    in_both_families(|g| {
+        g.configure(|host| host.policy.snat_ports = 50_000..=50_000);
+        g.open(&udp(CLIENT, INGRESS_IP));
+        g.wait(5);
+        g.open(&udp(port(CLIENT, 5000), INGRESS_IP));
+        let gave_way = g.builder.service_totals(&service_name(0)).unwrap().gave_way;
+        assert_eq!(gave_way, crate::Resource::ALL.map(|it| u64::from(it == crate::Resource::SnatPort)));
+    });
+}

@@ -99,3 +99,21 @@ fn source_ranges_hold_for_packets_and_for_errors() {
         g.send(&error).dropped(DropReason::SourceRange);
     });
 }
+
+#[test]
+fn every_packet_goes_to_the_backends_node_though_its_route_has_another_gateway() {
+    direct(|g| {
+        g.configure(|host| host.network.routes.extend(routes("10.42.1.11/32", &[(LAN, Some(LAN_ROUTER))])));
+        g.backends(&[FAR]);
+        assert_eq!([(); 2].map(|()| handed_on(g, &udp(CLIENT, INGRESS_IP))), [Exit::Wire(LAN, mac(NODE)); 2]);
+    });
+}
+
+#[test]
+fn an_error_with_no_flow_is_judged_by_its_client_and_not_by_its_router() {
+    direct(|g| {
+        g.edit(|web| web.access.allow = Some(nets(&["198.51.100.0/24"])));
+        let error = tcp(INGRESS_IP, CLIENT, ACK).error(g.family, WAN_ROUTER, Problem::TooBig(1300), 8);
+        assert_eq!(handed_on(g, &error), Exit::Wire(PODS, mac(A)));
+    });
+}

@@ -6,13 +6,13 @@ use super::scenario::*;
 use super::*;
 use crate::{Explanation, Question, explain};
 
-fn ask(g: &Gateway, protocol: Protocol, from: At, to: At, link: Option<u32>) -> Explanation {
+pub fn ask(g: &Gateway, protocol: Protocol, from: At, to: At, link: Option<u32>) -> Explanation {
     let link = link.map(|index| g.tables().network.link_id(index));
     let question = Question { protocol, from: g.family.socket(from), to: g.family.socket(to), link };
     explain(g.tables(), &g.worker.table, g.now(), &question, &|_| None)
 }
 
-fn step<'a>(explanation: &'a Explanation, topic: &str) -> &'a str {
+pub fn step<'a>(explanation: &'a Explanation, topic: &str) -> &'a str {
     &explanation.steps.iter().find(|step| step.topic == topic).unwrap().text
 }
 

@@ -3,19 +3,19 @@
 use super::*;
 use crate::{Names, refusal_of};
 
-fn to_services(patterns: &[&str]) -> GrantSpec {
+pub fn to_services(patterns: &[&str]) -> GrantSpec {
     GrantSpec { services: Some(patterns.iter().map(|&it| it.into()).collect()), ..GrantSpec::default() }
 }
 
-fn to_addresses(prefixes: &[&str]) -> GrantSpec {
+pub fn to_addresses(prefixes: &[&str]) -> GrantSpec {
     GrantSpec { addresses: Some(nets(prefixes)), ..GrantSpec::default() }
 }
 
-fn grant_vpn(g: &mut Gateway, grants: &[GrantSpec]) {
+pub fn grant_vpn(g: &mut Gateway, grants: &[GrantSpec]) {
     g.configure(|host| host.policy.zones[0].grants = Some(grants.into()));
 }
 
-fn refusals(g: &Gateway) -> Vec<DropReason> {
+pub fn refusals(g: &Gateway) -> Vec<DropReason> {
     g.flows().iter().filter_map(|flow| refusal_of(g.tables(), &g.worker.table, flow, g.now())).collect()
 }
 

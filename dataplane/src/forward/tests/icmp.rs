@@ -226,3 +226,13 @@ fn an_echo_reply_of_nothing_but_zeros_has_a_valid_checksum() {
         g.relay(&talk, &talk.down().data(0));
     });
 }
+
+#[test]
+fn an_error_that_is_too_big_for_the_next_link_is_not_lost() {
+    in_both_families(|g| {
+        let talk = g.open(&udp(VPN, CLUSTER_IP));
+        let quoted = talk.translated(&talk.up()).sized(g.family, TUN_MTU.into());
+        let effect = g.send(&quoted.error(g.family, A, Problem::PortUnreachable, TUN_MTU.into()));
+        assert_eq!((effect.forwarded().to.ip(), effect.frames.len()), (VPN.ip(), 2));
+    });
+}

@@ -1,26 +1,40 @@
 //! Dialogues with the whole pipeline, each in both families, and properties that hold for any frame.
 
 mod access;
+mod bystanders;
+mod callers;
+mod carrying;
 mod counting;
 mod direct;
 mod egress;
 mod events;
 mod explaining;
+mod firewall;
+mod fleet;
 mod floods;
 mod fragments;
 mod grants;
 mod headers;
 mod hooks;
 mod icmp;
+mod ipsec;
 mod limits;
 mod mtu;
 mod overload;
 mod properties;
+mod reviews;
+mod routing;
 mod scenario;
 mod services;
 mod snat;
+mod stages;
 mod states;
+mod takeover;
+mod tftp;
+mod ties;
 mod timeouts;
+mod wording;
+mod zones;
 
 use crate::spec::*;
 use crate::testing::*;

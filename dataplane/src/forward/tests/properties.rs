@@ -25,7 +25,8 @@ fn check(g: &Gateway, way: Way, frame: &[u8], outcome: &Effect) {
             let sent = sent.unwrap();
             let is_for_web = [CLUSTER_IP, INGRESS_IP].iter().any(|&frontend| is(sent.destination, frontend));
             assert!(!(is(sent.source, DENIED) && is_for_web && sent.protocol.is_some()));
-            let (Exit::Wire(link, _) | Exit::Out(link) | Exit::Inject(link) | Exit::Send(link, _)) = outcome.exit();
+            let (Exit::Wire(link, _) | Exit::Out(link) | Exit::Inject(link) | Exit::Send(link, _) | Exit::Route(link)) =
+                outcome.exit();
             let mtu = g.tables().links().find(|known| known.2 == link).and_then(|known| g.tables().link_mtu(known.0));
             assert!(outcome.frames.iter().all(|out| out.len() - ETHERNET <= mtu.unwrap().into()));
         }

@@ -356,3 +356,12 @@ fn an_init_that_a_removed_backend_leaves_unanswered_goes_to_one_that_serves() {
         assert_eq!([(); 2].map(|()| g.open(&init).backend), [A, B]);
     });
 }
+
+#[test]
+fn a_segment_that_is_not_forwarded_changes_no_phase() {
+    in_both_families(|g| {
+        let talk = g.connect(CLIENT, INGRESS_IP);
+        g.send(&talk.up().flags(FIN | ACK).ttl(1)).answered();
+        assert_eq!(g.phase(&talk), Some(Phase::Established));
+    });
+}

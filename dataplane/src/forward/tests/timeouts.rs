@@ -151,3 +151,25 @@ fn a_backend_is_heard_after_hours_of_silence() {
         g.relay(&talk, &talk.down());
     });
 }
+
+#[test]
+fn a_new_phase_has_its_whole_timeout() {
+    in_both_families(|g| {
+        let talk = g.connect(CLIENT, INGRESS_IP);
+        g.wait(5);
+        g.relay(&talk, &talk.up().flags(RST));
+        g.wait(Timeouts::default().tcp_reset - 1);
+        assert_eq!(g.phase(&talk), Some(Phase::ClientReset));
+    });
+}
+
+#[test]
+fn a_query_has_the_short_timeout_if_either_its_frontend_or_its_backend_is_on_port_53() {
+    in_both_families(|g| {
+        g.serve(service(1, &[port(B, 53)]));
+        g.edit(|web| web.ports.iter_mut().for_each(|it| it.frontends[0].address.set_port(53)));
+        let talks = [port(CLUSTER_IP, 53), nth(CLUSTER_IP, 1), INGRESS_IP].map(|to| g.open(&udp(VPN, to)));
+        g.wait(Timeouts::default().udp_dns + 2);
+        assert_eq!(talks.map(|talk| g.phase(&talk)), [None, None, Some(Phase::OneWay)]);
+    });
+}
