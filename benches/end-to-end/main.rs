@@ -6,6 +6,8 @@
 mod contender;
 mod frames;
 mod generator;
+#[path = "../options/mod.rs"]
+mod options;
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "../report/mod.rs"]
 mod report;
@@ -16,7 +18,6 @@ mod vpp;
 #[path = "../workload/mod.rs"]
 mod workload;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -37,24 +38,14 @@ const MOST_STARVED: f64 = 0.1;
 
 #[derive(Parser)]
 struct Options {
-    /// A build or an installation of VPP that has the cnat and memif plugins: the folder that holds bin/vpp
-    #[arg(long)]
-    vpp: Option<PathBuf>,
-    /// A tenth of the flows, for checking the benchmark itself
-    #[arg(long)]
-    quick: bool,
+    #[command(flatten)]
+    common: options::Common,
     /// How many turns each contender gets
     #[arg(long, default_value_t = 31)]
     rounds: u32,
     /// Run only the cases whose names contain this
     #[arg(long, default_value = "")]
     only: String,
-    /// Also write the figures to this file
-    #[arg(long)]
-    json: Option<PathBuf>,
-    /// Passed by cargo
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 /// The least that our rate should be, as a multiple of each peer's.
@@ -74,17 +65,19 @@ fn main() -> Result<()> {
     let mut own = CpuSet::new();
     own.set(own_core)?;
     sched_setaffinity(Pid::from_raw(0), &own)?;
-    if options.vpp.is_none() {
+    if options.common.vpp.is_none() {
         println!("SKIPPED: the comparison with VPP; give --vpp DIR");
     }
-    let peers =
-        [options.vpp.as_deref().map(Entrant::Vpp), can_run("testpmd", &["dpdk-testpmd"]).then_some(Entrant::Testpmd)];
+    let peers = [
+        options.common.vpp.as_deref().map(Entrant::Vpp),
+        can_run("testpmd", &["dpdk-testpmd"]).then_some(Entrant::Testpmd),
+    ];
     let entrants = [Entrant::Causeway].into_iter().chain(peers.into_iter().flatten()).collect();
     let mut bench = Bench { report: Report::default(), entrants, core, rounds: options.rounds };
 
     let traffic = |workload: Workload, sizes: Sizes| Traffic { workload, sizes, buffer_len: sizes.room(workload.v6) };
     let small = |flows| traffic(Workload::of(flows), Sizes::Least);
-    let (most, many) = if options.quick { (100_000, 10_000) } else { (1_000_000, 100_000) };
+    let (most, many) = if options.common.quick { (100_000, 10_000) } else { (1_000_000, 100_000) };
     let cases: [(String, Traffic, Targets); _] = [
         ("1000 flows".into(), small(1000), &[("VPP", 2.0), ("testpmd", 0.65)]),
         (format!("{many} flows"), small(many), &[("VPP", 3.0)]),
@@ -103,7 +96,7 @@ fn main() -> Result<()> {
     if is_wanted("Loads") {
         bench.loads(small(many))?;
     }
-    bench.report.save(options.json.as_deref());
+    bench.report.save(options.common.json.as_deref());
     Ok(())
 }
 

@@ -5,6 +5,8 @@
 mod floor;
 mod live;
 mod memory;
+#[path = "../options/mod.rs"]
+mod options;
 mod replayed;
 mod replicated;
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
@@ -18,40 +20,28 @@ mod vpp;
 #[path = "../workload/mod.rs"]
 mod workload;
 
-use std::path::PathBuf;
-
 use clap::Parser;
 
 use report::{Report, Target};
 
 #[derive(Parser)]
 struct Options {
-    /// A build or an installation of VPP that has the cnat plugin: the folder that holds bin/vpp
-    #[arg(long)]
-    vpp: Option<PathBuf>,
-    /// A tenth of the flows, for checking the benchmark itself
-    #[arg(long)]
-    quick: bool,
+    #[command(flatten)]
+    common: options::Common,
     /// How often each contender runs
     #[arg(long, default_value_t = 6)]
     rounds: u32,
     /// Run only the replays, only a live worker's conditions, or only the harder conditions
     #[arg(long, value_parser = ["replay", "live", "scaling"])]
     only: Option<String>,
-    /// Also write the figures to this file
-    #[arg(long)]
-    json: Option<PathBuf>,
-    /// Passed by cargo
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    let (mut report, flows) = (Report::default(), if options.quick { 100_000 } else { 1_000_000 });
+    let (mut report, flows) = (Report::default(), if options.common.quick { 100_000 } else { 1_000_000 });
     let is_wanted = |part| options.only.as_deref().is_none_or(|only| only == part);
     if is_wanted("replay") {
-        replayed::run(&mut report, options.vpp.as_deref(), flows, options.rounds)?;
+        replayed::run(&mut report, options.common.vpp.as_deref(), flows, options.rounds)?;
     }
     if is_wanted("live") {
         live::run(&mut report, flows, 2 * options.rounds);
@@ -61,7 +51,7 @@ fn main() -> anyhow::Result<()> {
         scaling::new_flows(&mut report, flows);
         replicated::run(&mut report, flows)?;
     }
-    report.save(options.json.as_deref());
+    report.save(options.common.json.as_deref());
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use crate::config::error::printable;
 /// Why a request failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ApiError {
-    #[error("kubeconfig {path}: {cause}; correct the file, or the `kubeconfig` key")]
+    #[error("kubeconfig {path}: {cause}{}", if cause.contains("; ") { "" } else { "; correct the file, or the `kubeconfig` key" })]
     Kubeconfig { path: String, cause: String },
     #[error("no in-cluster credentials: {0}; outside a pod, set `kubeconfig` or `manifests`")]
     NotInCluster(String),
