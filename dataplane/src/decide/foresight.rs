@@ -40,7 +40,7 @@ impl<O: Observer> Decider<'_, '_, O> {
         let (link, via_kernel) = (network.link(id)?, is_forward && flow.meta.has(Flags::VIA_KERNEL));
         let is_decrypted = || match () {
             () if network.is_tunnel(id) && is_forward && flow.meta.has(Flags::DECRYPTED) => Some(true),
-            () if !network.ipsec.is_in_use || id == LinkId::HOST => Some(false),
+            () if !network.ipsec.is_in_use => Some(false),
             () => Some(network.ipsec.expects(&Key::new(tuple, id), link.index).ok()?.is_some()),
         };
         let hook = match () {
