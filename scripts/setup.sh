@@ -143,7 +143,7 @@ download() {
 install_release() {
     local prefix=$CACHE/release-$RELEASE
     PATH=$PATH:$prefix/bin
-    have released-dpd && return
+    have released-dpctl && return
 
     echo "Building the last release in $prefix"
     local git=(git -c "safe.directory=$PWD")
@@ -151,7 +151,8 @@ install_release() {
         die "the upgrade test needs the commit $RELEASE; run the tests in a clone of the repository"
     mkdir -p "$prefix/source"
     "${git[@]}" archive "$RELEASE" | tar -xC "$prefix/source"
-    cargo build --locked --quiet --manifest-path "$prefix/source/Cargo.toml" --target-dir "$prefix/source/target" --bin dpd
+    cargo build --locked --quiet --manifest-path "$prefix/source/Cargo.toml" --target-dir "$prefix/source/target" --bins
     install -D "$prefix/source/target/debug/dpd" "$prefix/bin/released-dpd"
+    install "$prefix/source/target/debug/dpctl" "$prefix/bin/released-dpctl"
     rm -rf "$prefix/source"
 }

@@ -8,6 +8,7 @@ mod repairs;
 mod state;
 mod supervision;
 mod survival;
+mod upgrade;
 
 use std::process::Command;
 
