@@ -11,6 +11,7 @@ use ipnet::IpNet;
 
 use super::backends::Here;
 use super::claims::{Claims, Frontend, node_port_address};
+use super::room::Room;
 use super::settings::Settings;
 use super::store::Change;
 use crate::cluster::{NameId, Node, Object, Service, ServiceCidr, Slice};
@@ -67,6 +68,7 @@ pub(super) struct Group {
 pub(super) struct Index {
     pub groups: AHashMap<Arc<ServiceName>, Group>,
     pub claims: Claims,
+    pub room: Room,
     pub cluster_ips: Tally,
     ingress_ips: Tally,
     pub backend_addresses: Tally,
@@ -116,7 +118,7 @@ impl Index {
     }
 
     pub fn apply(&mut self, changes: Vec<Change>, node_port_addresses: &[IpAddr]) {
-        self.make_room(&changes);
+        self.reserve(&changes);
         for (old, new) in changes {
             macro_rules! both {
                 ($kind:path) => {
@@ -137,10 +139,11 @@ impl Index {
                 None => {}
             }
         }
+        self.stale.extend(self.room.settle());
     }
 
     /// Growing the maps step by step would take a good part of a restart.
-    fn make_room(&mut self, changes: &[Change]) {
+    fn reserve(&mut self, changes: &[Change]) {
         let (mut services, mut endpoints) = (0, 0);
         for change in changes {
             match change {
@@ -156,6 +159,7 @@ impl Index {
     }
 
     fn service(&mut self, name: &Arc<ServiceName>, [old, new]: [Option<&Arc<Service>>; 2], node_ports: &[IpAddr]) {
+        self.room.replace([old, new]);
         let mut decided_anew = Vec::new();
         if let Some(old) = old {
             self.claims.remove(old, &mut decided_anew);

@@ -17,6 +17,7 @@ pub mod pods;
 mod policy;
 pub mod prefixes;
 mod refusals;
+mod room;
 mod service;
 pub(crate) mod settings;
 mod store;

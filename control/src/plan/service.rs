@@ -13,6 +13,7 @@ use super::backends::{Candidate, Targets, candidates, choose, identity};
 use super::claims::{Frontend, node_port_address, wanted};
 use super::index::Index;
 use super::memory::Memory;
+use super::room::OUTER_FRONTENDS;
 use super::settings::Settings;
 use super::{HostFacts, Probe, limits};
 use crate::cluster::{Port, Service, Slice};
@@ -80,6 +81,13 @@ impl Context<'_> {
         }
         for problem in settings.warnings.iter().chain(&service.problems) {
             plan.warn(INVALID, problem.clone());
+        }
+        if self.index.room.leaves_out(&service.name) {
+            let message = format!(
+                "its ingress and external IPs are refused: all Services together may have {OUTER_FRONTENDS} such frontends \
+                 (addresses times ports), and its namespace asks for most; list fewer"
+            );
+            plan.warn(REFUSED, message);
         }
         let mut ports = Vec::with_capacity(service.ports.len() * service.cluster_ips.len());
         let mut local_endpoints = 0;
@@ -159,7 +167,10 @@ impl Context<'_> {
 
     fn frontends(&self, service: &Service, port: &Port, cluster_ip: IpAddr, plan: &mut Plan) -> Vec<FrontendSpec> {
         let mut frontends = Vec::with_capacity(1);
-        for (kind, frontend @ (ip, number, protocol)) in wanted(service, port, cluster_ip) {
+        let has_room = |kind| kind < FrontendKind::IngressIp || !self.index.room.leaves_out(&service.name);
+        for (kind, frontend @ (ip, number, protocol)) in
+            wanted(service, port, cluster_ip).take_while(|it| has_room(it.0))
+        {
             let address = SocketAddr::new(ip, number);
             // A DNS cache on the node, such as NodeLocal DNSCache, takes the ClusterIP by holding it.
             let is_dns = kind == FrontendKind::ClusterIp && number == DNS_PORT;

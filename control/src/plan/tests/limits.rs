@@ -69,3 +69,28 @@ fn a_stored_service_that_is_too_large_is_refused_like_any_other() {
     planner.take_changes();
     assert_warning(&info(&planner, "s").warnings, "25005000 frontends");
 }
+
+#[test]
+fn a_namespace_that_asks_for_all_the_room_leaves_some_to_a_later_service_of_another() {
+    let asking = |namespace: &str, n: u8, port_count| {
+        let Object::Service(service) = service(&format!("s{n}"), n, "") else { panic!() };
+        let name = ServiceName { namespace: namespace.into(), name: format!("s{n}") }.into();
+        let ingress_ips = addresses([198, 18, n, 1], 50).collect();
+        Object::Service(
+            Service { name, created: n.into(), ports: ports(port_count), ingress_ips, ..(*service).clone() }.into(),
+        )
+    };
+    let served = |planner: &mut Planner| {
+        planner.take_changes();
+        let count = |info: &ServiceInfo| info.spec.as_ref().unwrap().frontends().count();
+        let mut services = planner.services();
+        services.sort_by(|a, b| a.name.name.cmp(&b.name.name));
+        Vec::from_iter(services.iter().map(|it| (count(it), it.warnings.concat().contains("100000 such frontends"))))
+    };
+    let mut planner = synced(&[asking("greedy", 1, 1000), asking("greedy", 2, 1000)]);
+    assert_eq!(served(&mut planner), [(51_000, false); 2]);
+    planner.apply(Update::Put(asking("modest", 3, 1), None));
+    assert_eq!(served(&mut planner), [(51_000, false), (1000, true), (51, false)]);
+    planner.apply(Update::Put(asking("greedy", 1, 999), None));
+    assert_eq!(served(&mut planner), [(50_949, false), (51_000, false), (51, false)]);
+}
