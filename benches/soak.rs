@@ -1,6 +1,7 @@
-//! Ten minutes of traffic, endpoint churn and reloads, after which `dpd` must hold no more than it did early on.
+//! Ten minutes of traffic and churn through a gateway with access rules, a connection log and a peer. Afterwards neither
+//! gateway may hold more than it did early on.
 //!
-//! `cargo bench --bench soak`, as root; `-- --quick` runs for forty seconds.
+//! `cargo bench --bench soak`, as root, with `etcd` and `kube-apiserver` on `PATH`; `-- --quick` runs for forty seconds.
 
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "report/mod.rs"]
@@ -10,13 +11,22 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use causeway_lab::{Client, Crowd, Dpd, Dual, Service, Topology, plan};
+use causeway_lab::{
+    ApiServer, Client, Crowd, Dpd, Dual, Family, FleetTopology as Net, Server, Service, eventually, plan,
+};
 use serde_json::{Value, json};
 
 use crate::report::{Report, Target};
 
 const FLOWS: usize = 200;
 const CHURNING_SERVICES: u16 = 50;
+/// Those of them that get new backends in each step.
+const CHANGED_SERVICES: u16 = 4;
+const WEB: Dual = plan::cluster_ip(10);
+const STEADY: Dual = plan::cluster_ip(11);
+const FORBIDDEN: Dual = plan::cluster_ip(12);
+const ROLES: [&str; 2] = ["carrier", "standby"];
+const LOG: &str = "connections.jsonl";
 const STEP: Duration = Duration::from_millis(500);
 const STEPS_PER_RELOAD: u16 = 4;
 const PERIODS: u32 = 10;
@@ -61,75 +71,130 @@ impl Holdings {
     }
 }
 
-/// The Service that carries the traffic, and others. Each step brings addresses and a name that were never seen before.
-fn objects(step: u16) -> Vec<Value> {
-    let coming_and_going = step.is_multiple_of(2).then_some(plan::C);
-    let web =
-        Service::new("web", plan::cluster_ip(10)).backends([plan::A, plan::B].into_iter().chain(coming_and_going));
-    // A UDP flow is meant to move when its backend leaves, so those get a Service that stays as it is.
-    let steady = Service::new("steady", plan::cluster_ip(11)).backends([plan::A, plan::B]);
-    let churning = (step..step + CHURNING_SERVICES).map(|n| {
-        let backend = |k: u16| {
-            let host = step.wrapping_mul(7).wrapping_add(n * 3 + k);
-            Dual::new([10, 42, 128 | (host >> 8) as u8, host as u8], [0xfd00, 0x42, 0, 0x80], host)
-        };
-        Service::new(&format!("churn-{n}"), plan::cluster_ip(100 + n)).backends((0..3).map(backend))
-    });
-    [web, steady].into_iter().chain(churning).flat_map(|service| service.objects()).collect()
+/// Each step brings addresses that were never seen before.
+fn churning(n: u16, step: u16) -> Vec<Value> {
+    let backend = |k: u16| {
+        let host = step.wrapping_mul(17).wrapping_add(n % CHURNING_SERVICES * 3 + k) & 0x7fff;
+        Dual::new([10, 42, 128 | (host >> 8) as u8, host as u8], [0xfd00, 0x42, 0, 0x80], host)
+    };
+    Service::new(&format!("churn-{n}"), plan::cluster_ip(100 + n)).backends((0..3).map(backend)).objects()
+}
+
+fn web(step: u16) -> Vec<Value> {
+    Service::new("web", WEB).backends(Net::PODS.into_iter().take(1 + usize::from(step % 2))).objects()
+}
+
+fn config() -> Value {
+    let mut config = Net::replicated(json!({}), Family::V4);
+    config["conntrack"] = json!({"maxFlows": 65536});
+    config["egress"] = json!([{"from": Net::OFFICE.subnets(), "interface": "wan"}]);
+    config["clients"] = json!({"office": Net::OFFICE.subnets()});
+    config["zones"] = json!({"staff": {"sources": Net::OFFICE.subnets()}});
+    config["access"] = json!({"staff": [{"services": ["default/web", "default/steady", "default/churn-*"]}]});
+    config["connectionLog"] = json!({"file": LOG});
+    config
+}
+
+/// Changes Services, names and blocks, has a packet refused, and now and then reloads.
+fn churn(step: u16, net: &Net, api: &ApiServer, dpds: &mut [Dpd; 2]) {
+    api.delete(&churning(step - 1, 0));
+    let newest = step + CHURNING_SERVICES - 1;
+    (0..CHANGED_SERVICES).for_each(|back| api.apply(&churning(newest - back, step)));
+    api.apply(&web(step));
+
+    let visitor = |step: u16| format!("10.8.{}.{}", step >> 8, step & 0xff);
+    dpds[0].tell(&format!("client add visitor-{step} {}", visitor(step)));
+    dpds[0].tell(&format!("block {} --for 5s", visitor(step)));
+    if step > 1 {
+        dpds[0].tell(&format!("client remove {}", visitor(step - 1)));
+    }
+    assert!(Client::udp(&net.office).probe(FORBIDDEN.ports(80)[usize::from(step % 2)], STEP / 50).server().is_none());
+
+    for dpd in dpds.iter_mut().filter(|_| step.is_multiple_of(STEPS_PER_RELOAD)) {
+        let mut config = dpd.config();
+        config["zones"] = json!({"staff": config["zones"]["staff"], format!("zone-{step}"): {"interfaces": ["lan"]}});
+        dpd.reload(&config);
+    }
+}
+
+/// Takes the log away, as a rotation does, and gives the number of its records.
+fn rotate_log(dpd: &Dpd) -> usize {
+    let path = dpd.dir().join(LOG);
+    let text = fs::read_to_string(&path).expect("the log is written");
+    fs::remove_file(path).expect("the log is ours");
+    for word in ["\"open\"", "\"close\"", "\"refused\"", "\"office\""] {
+        assert!(text.contains(word), "no record has {word}");
+    }
+    assert!(!text.contains("\"lost\""), "records were lost");
+    text.lines().count()
 }
 
 fn main() -> ExitCode {
     let is_quick = std::env::args().any(|argument| argument == "--quick");
     let period = Duration::from_secs(if is_quick { 40 } else { 600 }) / PERIODS;
-    let net = Topology::new();
-    net.gateway.route(["10.42.128.0/17", "fd00:42:0:80::/64"], plan::A);
-    let _servers = (net.serve_backends(), causeway_lab::Server::start(&net.internet, "site", &plan::OFFICE.ports(80)));
-    let mut config = Topology::config();
-    config["conntrack"] = json!({"maxFlows": 65536});
-    config["egress"] = json!([{"from": plan::CLUSTER_CIDRS, "interface": "wan"}]);
-    let mut dpd = Dpd::with_manifests(&net.gateway, config, &objects(0));
+    let (net, api, carrier) = (Net::new(), ApiServer::start(), Net::on_lan(Net::gateway_number(0)));
+    net.gateways.iter().for_each(|it| it.route(["10.42.128.0/17", "fd00:42:0:80::/64"], Net::NODES[0]));
+    net.inside.default_route(carrier);
+    net.nodes.iter().for_each(|node| node.route(Net::SHARED.hosts(), carrier));
+    let _site = Server::start(&net.internet, "site", &plan::OFFICE.ports(80));
+    // A UDP flow is meant to move when its backend leaves, so those get a Service that stays as it is.
+    for (name, address) in [("steady", STEADY), ("forbidden", FORBIDDEN)] {
+        api.apply(&Service::new(name, address).backends(Net::PODS).objects());
+    }
+    api.apply(&web(0));
+    (0..CHURNING_SERVICES).for_each(|n| api.apply(&churning(n, 0)));
+    let (mut dpds, _access) = net.start(&api, &config());
+    let is_in_step = |dpd: &Dpd| dpd.ctl("status")["replication"]["peers"][0]["state"] == "in-step";
+    eventually("the gateways are in step", || dpds.iter().all(is_in_step));
 
     let mut paths = Vec::new();
-    for host in [&net.lan, &net.pod, &net.gateway] {
-        paths.extend(plan::cluster_ip(10).ports(80).map(|to| (Client::tcp(host), to)));
-        paths.extend(plan::cluster_ip(11).ports(80).map(|to| (Client::udp(host), to)));
+    for host in [&net.office, &net.gateways[0]] {
+        paths.extend(WEB.ports(80).map(|to| (Client::tcp(host), to)));
+        paths.extend(STEADY.ports(80).map(|to| (Client::udp(host), to)));
     }
-    paths.extend(plan::OFFICE.ports(80).into_iter().flat_map(|to| Client::both(&net.pod).map(|client| (client, to))));
+    paths
+        .extend(plan::OFFICE.ports(80).into_iter().flat_map(|to| Client::both(&net.office).map(|client| (client, to))));
     let crowd = Crowd::gather(paths, FLOWS);
 
-    println!("seconds  memory KiB  descriptors  threads  frames in use   flows");
-    let (start, mut step, mut periods) = (Instant::now(), 0, Vec::new());
+    println!("seconds  gateway  memory KiB  descriptors  threads  frames in use   flows");
+    let (start, mut step, mut records, mut periods) = (Instant::now(), 0, 0, Vec::new());
     for number in 1..=PERIODS {
-        let mut least = Holdings::read(&mut dpd);
+        let mut least = dpds.each_mut().map(Holdings::read);
         while start.elapsed() < period * number {
             step += 1;
-            dpd.set_manifests(&objects(step));
-            if step.is_multiple_of(STEPS_PER_RELOAD) {
-                let mut config = dpd.config();
-                config["zones"] = json!({format!("zone-{step}"): {"interfaces": ["lan"]}});
-                dpd.reload(&config);
-            }
-            thread::sleep(STEP);
-            least = least.least(Holdings::read(&mut dpd));
+            churn(step, &net, &api, &mut dpds);
+            thread::sleep((STEP * u32::from(step)).saturating_sub(start.elapsed()).max(STEP / 5));
+            least.iter_mut().zip(&mut dpds).for_each(|(least, dpd)| *least = least.least(Holdings::read(dpd)));
         }
         crowd.assert_unharmed();
-        let Holdings { memory_kib, descriptors, threads, frames_in_use } = least;
-        let (seconds, flows) = (start.elapsed().as_secs(), dpd.ctl("status")["flows"].to_string());
-        println!("{seconds:>7}  {memory_kib:>10}  {descriptors:>11}  {threads:>7}  {frames_in_use:>13}  {flows:>6}");
+        records += rotate_log(&dpds[0]);
+        for ((name, dpd), least) in ROLES.iter().zip(&dpds).zip(least) {
+            assert!(is_in_step(dpd), "the {name} has lost its peer");
+            let Holdings { memory_kib, descriptors, threads, frames_in_use } = least;
+            let (seconds, flows) = (start.elapsed().as_secs(), dpd.ctl("status")["flows"].to_string());
+            print!("{seconds:>7}  {name:>7}  {memory_kib:>10}  {descriptors:>11}  {threads:>7}  ");
+            println!("{frames_in_use:>13}  {flows:>6}");
+        }
         periods.push(least);
     }
 
-    let (packets, reloads) = (&dpd.ctl("stats")["packets"], dpd.log().matches("the config is reloaded").count());
-    println!("\n{packets} packets, {} new flows, {step} changes, {reloads} reloads; no flow harmed", crowd.arrivals());
-    let (early, late) = (periods[BASELINE], periods[periods.len() - 1]);
+    let (arrivals, reloads) = (crowd.arrivals(), dpds[0].log().matches("the config is reloaded").count());
+    println!("\n{arrivals} new flows, {records} records, {step} rounds of changes, {reloads} reloads; no flow harmed");
     let mut report = Report::default();
-    for (unit, early, late, slack) in [
-        ("KiB of memory", early.memory_kib, late.memory_kib, MEMORY_SLACK_KIB),
-        ("descriptors", early.descriptors, late.descriptors, COUNT_SLACK),
-        ("threads", early.threads, late.threads, COUNT_SLACK),
-        ("frames in use", early.frames_in_use, late.frames_in_use, 0),
-    ] {
-        report.judge("Growth", late as f64 - early as f64, unit, Target::AtMost(slack as f64));
+    for ((name, early), late) in ROLES.iter().zip(periods[BASELINE]).zip(periods[periods.len() - 1]) {
+        for (unit, early, late, slack) in [
+            ("KiB of memory", early.memory_kib, late.memory_kib, MEMORY_SLACK_KIB),
+            ("descriptors", early.descriptors, late.descriptors, COUNT_SLACK),
+            ("threads", early.threads, late.threads, COUNT_SLACK),
+            ("frames in use", early.frames_in_use, late.frames_in_use, 0),
+        ] {
+            report.judge(
+                &format!("Growth of the {name}"),
+                late as f64 - early as f64,
+                unit,
+                Target::AtMost(slack as f64),
+            );
+        }
     }
     report.exit_code()
 }
