@@ -102,7 +102,8 @@ fn churn(step: u16, net: &Net, api: &ApiServer, dpds: &mut [Dpd; 2]) {
     (0..CHANGED_SERVICES).for_each(|back| api.apply(&churning(newest - back, step)));
     api.apply(&web(step));
 
-    let visitor = |step: u16| format!("10.8.{}.{}", step >> 8, step & 0xff);
+    // They come from a pool, as a VPN server's do. The last 10,000 addresses that lost a name are remembered on purpose.
+    let visitor = |step: u16| format!("10.8.0.{}", step % 200);
     dpds[0].tell(&format!("client add visitor-{step} {}", visitor(step)));
     dpds[0].tell(&format!("block {} --for 5s", visitor(step)));
     if step > 1 {
