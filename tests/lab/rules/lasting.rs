@@ -63,17 +63,22 @@ fn a_steering_write_that_fails_is_reported_and_tried_until_it_succeeds() {
     let _servers = (net.serve_backends(), Server::start(&net.gateway, "host", &plan::GATEWAY_WAN.ports(8443)));
     let guarded = Service::new("guarded", plan::cluster_ip(9)).port(8443, 8443).load_balancer([plan::GATEWAY_WAN]);
     let guarded = guarded.source_ranges(plan::OFFICE.subnets()).backends([plan::GATEWAY_WAN]).objects();
-    let large: Vec<_> = (1..=3).map(|n| spread(n, 300, 300).object()).collect();
+    // External IPs alone cannot fill the map. A ClusterIP that the host has takes an entry for each port, and has no quota.
+    let on_host = |protocol: &str| {
+        let ports = (1..=20_000).map(|port| json!({"name": format!("p{port}"), "protocol": protocol, "port": port}));
+        Service::new(&protocol.to_lowercase(), plan::GATEWAY_LAN).spec("ports", ports.collect::<serde_json::Value>())
+    };
+    let large = [spread(1, 49_000, 1), spread(2, 49_000, 1), on_host("UDP"), on_host("SCTP")].map(|it| it.object());
     let mut dpd = Dpd::with_manifests(&net.gateway, Topology::config(), &[&guarded[..], &large].concat());
     Client::assert_all_silent(&Client::both(&net.internet), plan::GATEWAY_WAN.ports(8443));
 
     let late = Service::new("late", plan::cluster_ip(10)).node_port(30080).backends([plan::A]).objects();
     let await_count = |dpd: &Dpd, count: usize| eventually("it is planned", || dpd.ctl("status")["services"] == count);
     dpd.set_manifests(&[&guarded[..], &large, &late].concat());
-    await_count(&dpd, 5);
+    await_count(&dpd, 6);
     let headless = Service::new("other", plan::cluster_ip(11)).ports(&[("tcp", "TCP", 1, 1)]).objects();
     dpd.set_manifests(&[&guarded[..], &large, &late, &headless].concat());
-    await_count(&dpd, 6);
+    await_count(&dpd, 7);
     let status = dpd.ctl("status");
     assert!(status["unapplied"] == 1 && status["faults"][0].as_str().unwrap().contains("`frontends`"), "{status}");
     assert!(dpd.metrics().contains("\ncauseway_unapplied 1"));
