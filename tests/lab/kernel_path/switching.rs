@@ -76,7 +76,8 @@ fn a_zero_copy_link_says_when_its_mtu_keeps_it_copying() {
     let (net, mut config) = (Topology::new(), config("tc"));
     config["interfaces"][1]["attach"] = json!("zero-copy");
     let dpd = Dpd::with_manifests(&net.gateway, config, &[]);
-    for (mtu, cause) in [(3047, "an MTU of at most 3046"), (3046, "its driver refuses")] {
+    let most = if causeway_runtime::features::has_multi_buffer_sockets() { 3046 } else { 1766 };
+    for (mtu, cause) in [(most + 1, &*format!("an MTU of at most {most}")), (most, "its driver refuses")] {
         net.gateway.ip(&format!("link set lan mtu {mtu}"));
         eventually(cause, || dpd.ctl("status")["interfaces"].to_string().contains(cause));
     }
