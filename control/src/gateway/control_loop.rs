@@ -99,6 +99,12 @@ impl Gateway {
             self.notices.set_log_lines_lost(log_lines_lost());
             // Handlers block, so the health and control tasks get their turn between any two.
             tokio::task::yield_now().await;
+            // Traffic ignores a new policy until it has been read, so it waits for no other news, however much there is.
+            if let Some(changes) = self.host.changed_policies() {
+                self.follow_kernel(changes);
+                self.follow_catalogue();
+                self.follow_health();
+            }
             let [terminate, interrupt] = &mut self.stop_signals;
             tokio::select! {
                 _ = terminate.recv() => break,

@@ -116,18 +116,24 @@ impl Monitor {
         self.mirror.has_doubts()
     }
 
-    /// Waits for a change, and returns it with all that are queued behind it. Cancelling it loses none.
+    /// Takes the changes of IPsec and nftables that wait, ahead of any others.
+    pub fn changed_policies(&self) -> Changes {
+        Changes {
+            ipsec: has_heard(self.xfrm.as_ref(), |message| message.message_type() != XFRM_MSG_EXPIRE),
+            firewall: has_heard(self.nftables.as_ref(), |_| true),
+            ..Changes::default()
+        }
+    }
+
+    /// Returns what `catch_up` has noted, or else waits for a change. Cancelling it loses none.
     pub async fn changed(&mut self) -> Changes {
         while self.unreported == Changes::default() {
             let is_rereading = self.rereading.is_some();
             tokio::select! {
                 // IPsec events are read first, because our traffic ignores a new policy until it has been read.
                 biased;
-                () = readable(self.xfrm.as_ref()) => {
-                    let is_of_policy = |message: &NetlinkBuffer<&[u8]>| message.message_type() != XFRM_MSG_EXPIRE;
-                    self.unreported.ipsec |= has_heard(self.xfrm.as_ref(), is_of_policy);
-                }
-                () = readable(self.nftables.as_ref()) => self.unreported.firewall |= has_heard(self.nftables.as_ref(), |_| true),
+                () = readable(self.xfrm.as_ref()) => self.unreported = self.changed_policies(),
+                () = readable(self.nftables.as_ref()) => self.unreported = self.changed_policies(),
                 Some(read) = async { Some(self.rereading.as_mut()?.await) } => match read {
                     Ok(Ok(mirror)) => self.replace(mirror),
                     _ => self.reread(RETRY),

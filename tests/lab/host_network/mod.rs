@@ -1,5 +1,6 @@
 //! A translated packet goes where the kernel would have sent it, and what is not ours is untouched.
 
+mod churn;
 mod firewall;
 mod moving;
 mod nat;

@@ -115,6 +115,11 @@ impl Host {
         self.monitor.changed().await
     }
 
+    /// The changes of IPsec and of the firewall that the kernel has announced by now, if any.
+    pub fn changed_policies(&self) -> Option<Changes> {
+        Some(self.monitor.changed_policies()).filter(|changes| *changes != Changes::default())
+    }
+
     /// Deals with the changes that need no reconciliation, and says whether the others need one.
     pub fn follow(&mut self, changes: Changes, datapath: &mut Datapath) -> bool {
         let needs_rules = changes.ipsec && self.follow_ipsec(datapath);
