@@ -5,10 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, LinkAddr, MsgFlags, SockaddrLike, SockaddrStorage, sockopt};
 
-use crate::{DEADLINE, Netns};
+use crate::{DEADLINE, Netns, wait_for};
 
 /// A packet socket on one interface. It sees frames before tc and netfilter do, but after XDP.
 ///
@@ -35,9 +36,12 @@ impl Tap {
         Self(fd)
     }
 
+    /// Waits if the far end's queue is full: a veth with XDP holds 256 frames, and a busy core may be slow to take them.
     #[track_caller]
     pub fn send(&self, frame: &[u8]) {
-        socket::send(self.0.as_raw_fd(), frame, MsgFlags::empty()).expect("the frame fits the interface");
+        let send = || socket::send(self.0.as_raw_fd(), frame, MsgFlags::empty());
+        let sent = wait_for("the link takes a frame", || Some(send()).filter(|sent| *sent != Err(Errno::ENOBUFS)));
+        sent.expect("the frame fits the interface");
     }
 
     /// The first frame that `pick` makes something of, among those that have arrived (not left) since the last call.
