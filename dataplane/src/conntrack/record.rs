@@ -215,7 +215,7 @@ impl Record<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn clear_shortcut(self, direction: Direction) {
+    pub fn clear_shortcut(self, direction: Direction) {
         store(&self.line[RECORD_SHORTCUTS + direction as usize], Shortcut::NONE.0);
     }
 

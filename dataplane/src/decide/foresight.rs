@@ -9,7 +9,7 @@ use super::{Context, Decider, Observer};
 use crate::address::Tuple;
 use crate::banks::Banks;
 use crate::clock::Tick;
-use crate::conntrack::{Direction, Flags, Flow, FlowTable, Phase, PortableFlow, Record, Shortcut};
+use crate::conntrack::{Direction, Flags, Flow, FlowTable, PortableFlow, Record, Shortcut};
 use crate::layout::LOOPBACK_INDEX;
 use crate::packet::label::Hook;
 use crate::prefix::PrefixSet;
@@ -77,10 +77,7 @@ impl<O: Observer> Decider<'_, '_, O> {
         let standing = self.standing(flow, direction, &sender).ok()?;
         let is_sound = self.is_on_path(&sender, &back) && self.is_expected(flow, direction, &sender, &back);
         let has_lost_source = direction == Direction::Forward && self.has_lost_source(flow, arrival);
-        // Only a worker can prove a tie.
-        let may_prove_tie = standing.tie.is_some()
-            && direction == Direction::Forward
-            && matches!(meta.phase(), Phase::Opening | Phase::Accepted);
+        let may_prove_tie = standing.needs_worker(meta.phase(), direction);
         if !is_sound || may_prove_tie || has_lost_source || standing.orphaned && protocol == Protocol::Udp {
             return None;
         }

@@ -19,6 +19,19 @@ pub(super) struct Standing<'a> {
     pub tie: Option<(&'a Stickiness, &'a Backend)>,
 }
 
+impl Standing<'_> {
+    /// Whether a direction must do without a shortcut, because only a worker can prove a tie.
+    ///
+    /// One-way datagrams may have one, so their first reply comes to a worker, which takes it away.
+    pub fn needs_worker(&self, phase: Phase, direction: Direction) -> bool {
+        self.tie.is_some()
+            && match direction {
+                Direction::Forward => matches!(phase, Phase::Opening | Phase::Accepted | Phase::Exchange),
+                Direction::Reply => phase == Phase::OneWay,
+            }
+    }
+}
+
 pub(super) fn scheme(internal: bool) -> Scheme {
     if internal { Scheme::Internal } else { Scheme::InternetFacing }
 }
@@ -101,22 +114,20 @@ impl<'a, O: Observer> Decider<'_, 'a, O> {
         if progress.meta != meta || !self.context.tables.lifetimes().is_fresh(meta, now) {
             progress.meta = progress.meta.seen_at(now);
         }
+        let later = progress.meta.phase();
+        if let Some(record) = flows.record(flow.id).filter(|_| standing.needs_worker(later, Direction::Forward)) {
+            record.clear_shortcut(Direction::Forward);
+        }
         flows.tallies.add(flow.id, direction, query.packet.len);
         if !flows.advance(flow, progress) {
             return Err(Stop::Again);
         }
-        if let Some((sticky, backend)) = standing.tie.filter(|_| direction == Direction::Forward && phase.is_unproven())
-        {
-            match progress.meta.phase() {
-                // A worker must see the end of the handshake too.
-                Phase::Opening | Phase::Accepted => return Ok(Some(action)),
-                later if later.is_unproven() || later.is_over() => {}
-                _ => flows.affinity.confirm(
-                    sticky.key(self.context.tie_key(), sender.address),
-                    backend.fingerprint(),
-                    now,
-                ),
-            }
+        let is_proof = phase.is_unproven() && !later.is_unproven() && !later.is_over();
+        if let Some((sticky, backend)) = standing.tie.filter(|_| is_proof) {
+            flows.affinity.confirm(sticky.key(self.context.tie_key(), flow.forward().src), backend.fingerprint(), now);
+        }
+        if standing.needs_worker(later, direction) {
+            return Ok(Some(action));
         }
         let shortcut = self.context.shortcut(self.vetted_arrival(query.arrival, &sender), exit, standing.counter);
         if let Some((shortcut, record)) = shortcut.zip(flows.record(flow.id)) {

@@ -40,10 +40,16 @@ fn await_copies(dpd: &Dpd, open: &[Conversation]) {
 
 /// Four conversations: TCP and UDP in both families.
 fn open_all(net: &Net, to: Dual) -> (Vec<Conversation>, Vec<Answer>) {
+    open_all_around(net, to, || {})
+}
+
+/// The same, with something done between each one's first and second question.
+fn open_all_around(net: &Net, to: Dual, between: impl FnOnce()) -> (Vec<Conversation>, Vec<Answer>) {
     let clients = Client::both(&net.office);
     let mut open = Vec::from_iter(clients.iter().flat_map(|client| to.ports(80).map(|to| client.open(to))));
     // A UDP flow is proven once its client has spoken after a reply.
     ask_all(&mut open);
+    between();
     let answers = ask_all(&mut open);
     (open, answers)
 }
@@ -130,7 +136,9 @@ fn a_partitioned_peer_catches_up_on_flows_ties_names_and_blocks_and_keeps_its_ow
     assert!(dpds[leader].metrics().contains(&format!("causeway_peer_in_step{{peer=\"gw-{other}\"}} 0")));
     await_answers(&net.office, frontend);
     Client::udp(&net.office).await_server(frontend.port(Family::V4, 80), "a");
-    let (mut open, answers) = open_all(&net, frontend);
+    // A revision of the flows comes before the datagrams that prove their ties.
+    let revise = || _ = dpds[leader].tell("block 198.51.100.10");
+    let (mut open, answers) = open_all_around(&net, frontend, revise);
     dpds[leader].tell("unblock 198.51.100.9");
     dpds[other].tell("block 2001:db8:100::9");
     dpds[leader].tell(&format!("client add dev-ada {} {}", Net::OFFICE.v4, Net::OFFICE.v6));

@@ -19,12 +19,12 @@ pub fn programs(g: &mut Gateway) -> Banks {
     banks
 }
 
-fn renew(g: &Gateway, banks: &Banks) {
+pub fn renew(g: &Gateway, banks: &Banks) {
     renew_shortcuts(g.tables(), &g.worker.table, banks, 0..usize::MAX, g.now());
 }
 
 /// The shortcuts of the first flow that still hold, forward and back.
-fn shortcuts(g: &Gateway) -> [Option<Shortcut>; 2] {
+pub fn shortcuts(g: &Gateway) -> [Option<Shortcut>; 2] {
     let (flows, flow) = (g.worker.table.flows(), g.flows()[0]);
     let (found, _) = flows.find(&Tuple::new(flow.protocol, flow.client, flow.frontend)).unwrap();
     let holds = |shortcut: &Shortcut| shortcut.epoch() != 0 && shortcut.is_current(g.tables().stamps());

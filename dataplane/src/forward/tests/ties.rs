@@ -1,6 +1,6 @@
 //! When a client's tie to its backend counts as proven, and to whom an unproven one gives way.
 
-use super::carrying::{carried, programs};
+use super::carrying::{carried, programs, renew, shortcuts};
 use super::explaining::{ask, step};
 use super::*;
 use crate::address::{Tuple, spread};
@@ -28,6 +28,33 @@ fn a_handshake_stays_with_the_workers_until_its_end_proves_the_tie() {
         }
         g.relay(&talk, &talk.up());
         assert_eq!((proven(g), carried(g)), (1, true));
+    });
+}
+
+#[test]
+fn the_programs_carry_one_way_datagrams_but_not_those_that_prove_a_tie() {
+    sticky(|g| {
+        let banks = programs(g);
+        let held = |g: &Gateway| shortcuts(g).map(|it| it.is_some());
+        let talk = g.open(&udp(CLIENT, INGRESS_IP));
+        let steps = [(talk.up(), [true, false], 0), (talk.down(), [false, true], 0), (talk.up(), [true, true], 1)];
+        for (message, directions, ties) in steps {
+            g.relay(&talk, &message);
+            assert_eq!((held(g), proven(g)), (directions, ties));
+            renew(g, &banks);
+            assert_eq!(held(g), directions, "after a renewal");
+        }
+    });
+}
+
+#[test]
+fn a_connection_picked_up_half_way_proves_its_tie_when_the_backend_goes_on_with_it() {
+    sticky(|g| {
+        let talk = g.open(&tcp(CLIENT, INGRESS_IP, ACK));
+        assert_eq!(proven(g), 0);
+        g.relay(&talk, &talk.down());
+        assert_eq!(proven(g), 1);
+        assert!(step(&ask(g, Protocol::Tcp, port(CLIENT, 5000), INGRESS_IP, None), "backend").contains("affinity"));
     });
 }
 
