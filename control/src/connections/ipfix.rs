@@ -8,10 +8,13 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant, SystemTime};
 
 use causeway_dataplane::spec::Protocol;
+use nix::poll::{PollFd, PollFlags, ppoll};
 
+use super::patience::Patience;
 use super::record::{Kind, Parties, Record, Totals, Translation, millis};
 
 const VERSION: u16 = 10;
@@ -97,6 +100,7 @@ fn templates() -> Vec<u8> {
 pub(super) struct IpfixSink {
     collector: SocketAddr,
     socket: Option<UdpSocket>,
+    patience: Patience,
     /// The sets of the next message, how many records they hold, and where the last of them begins.
     sets: Vec<u8>,
     records: u32,
@@ -109,11 +113,12 @@ pub(super) struct IpfixSink {
 }
 
 impl IpfixSink {
-    pub fn new(collector: SocketAddr) -> Self {
+    pub fn new(collector: SocketAddr, patience: Patience) -> Self {
         let templates_due = Instant::now();
         Self {
             collector,
             socket: None,
+            patience,
             sets: Vec::new(),
             records: 0,
             last_set: 0,
@@ -184,7 +189,16 @@ impl IpfixSink {
         let socket = self.socket.take().map_or_else(|| connect(self.collector), Ok)?;
         let lengths = [VERSION, (HEADER_BYTES + sets.len()) as u16].map(u16::to_be_bytes);
         let numbers = [(millis(SystemTime::now()) / 1000) as u32, self.sequence, 0].map(u32::to_be_bytes);
-        self.socket.insert(socket).send(&[lengths.as_flattened(), numbers.as_flattened(), sets].concat()).map(drop)
+        let (socket, message) =
+            (self.socket.insert(socket), [lengths.as_flattened(), numbers.as_flattened(), sets].concat());
+        match socket.send(&message) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                let mut room = [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)];
+                self.patience.spend(|left| _ = ppoll(&mut room, Some(left.into()), None));
+                socket.send(&message).map(drop)
+            }
+            sent => sent.map(drop),
+        }
     }
 
     /// UDP never shows that all is well, so a failure stands for a while.
@@ -197,4 +211,25 @@ fn connect(collector: SocketAddr) -> io::Result<UdpSocket> {
     let any: IpAddr = if collector.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0))?;
     socket.set_nonblocking(true).and_then(|()| socket.connect(collector)).map(|()| socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use causeway_lab::Netns;
+
+    use super::*;
+
+    #[test]
+    fn a_burst_that_outruns_the_link_waits_for_it() {
+        let host = Netns::new("exporter");
+        host.run("tc qdisc add dev lo root tbf rate 2mbit burst 4k limit 10m");
+        let lost: u64 = host.enter(|| {
+            let collector = UdpSocket::bind("127.0.0.1:0").unwrap();
+            let (address, parties) = (collector.local_addr().unwrap(), Parties::default());
+            let mut sink = IpfixSink::new(address, Patience::new(Duration::from_secs(60)));
+            let record = Record::new(Kind::Refused, SystemTime::now(), Protocol::Udp, [address; 2], &parties);
+            (0..10_000).map(|_| sink.put(&record)).sum::<u64>() + sink.flush()
+        });
+        assert_eq!(lost, 0);
+    }
 }

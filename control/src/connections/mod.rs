@@ -1,9 +1,11 @@
 //! The connection log: a thread that reads the flow table's events, and never holds up a worker.
 //!
-//! `recorder` makes a `record` of each event that needs one, and `sinks` gives it to the `file` and to `ipfix`.
+//! `recorder` makes a `record` of each event that needs one, and `sinks` gives it to the `file` and to `ipfix`. Each
+//! waits for room as long as its `patience` allows.
 
 mod file;
 mod ipfix;
+mod patience;
 mod record;
 mod recorder;
 mod sinks;
@@ -36,6 +38,7 @@ pub struct Desk {
     table: Arc<FlowTable>,
     /// How many of the events that were lost have been counted.
     counted: u64,
+    status: Arc<Mutex<LogStatus>>,
     is_closing: bool,
 }
 
@@ -50,6 +53,7 @@ impl Desk {
         let lost = events.lost();
         self.recorder.sinks.note_lost(lost - std::mem::replace(&mut self.counted, lost));
         self.recorder.sinks.flush();
+        *self.status.lock() = self.recorder.sinks.status();
         taken == BATCH || refused == BATCH
     }
 
@@ -66,6 +70,8 @@ impl Desk {
 
 pub struct ConnectionLog {
     desk: Arc<Mutex<Desk>>,
+    /// As of the last batch. It is apart from the desk, whose holder may be waiting for a sink.
+    status: Arc<Mutex<LogStatus>>,
     table: Arc<FlowTable>,
     thread: Option<JoinHandle<()>>,
 }
@@ -82,10 +88,12 @@ impl ConnectionLog {
         sinks.set_config(config)?;
         let (counted, recorder) =
             (table.events(BACKLOG).lost(), Recorder::new(sinks, table.clone(), tallies, continues));
-        let desk = Arc::new(Mutex::new(Desk { recorder, table: table.clone(), counted, is_closing: false }));
+        let status = Arc::<Mutex<LogStatus>>::default();
+        let desk = Desk { recorder, table: table.clone(), counted, status: status.clone(), is_closing: false };
+        let desk = Arc::new(Mutex::new(desk));
         let shared = desk.clone();
         let thread = thread::Builder::new().name("connections".into()).spawn(move || run(&shared, &tables))?;
-        Ok(Self { desk, table, thread: Some(thread) })
+        Ok(Self { desk, status, table, thread: Some(thread) })
     }
 
     pub fn set_config(&self, config: &ConnectionLogConfig) -> io::Result<()> {
@@ -105,7 +113,7 @@ impl ConnectionLog {
     }
 
     pub fn status(&self) -> LogStatus {
-        self.desk.lock().recorder.sinks.status()
+        self.status.lock().clone()
     }
 }
 

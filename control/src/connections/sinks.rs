@@ -1,12 +1,16 @@
 //! Where records go, and how many have not got there.
 
 use std::io;
+use std::time::Duration;
 
 use super::file::FileSink;
 use super::ipfix::IpfixSink;
+use super::patience::Patience;
 use super::record::Record;
 use crate::api::LogStatus;
 use crate::config::ConnectionLogConfig;
+
+const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Sinks {
@@ -22,10 +26,10 @@ impl Sinks {
     pub fn set_config(&mut self, config: &ConnectionLogConfig) -> io::Result<()> {
         self.flush();
         if config.file != self.config.file {
-            self.file = config.file.clone().map(FileSink::new).transpose()?;
+            self.file = config.file.clone().map(|path| FileSink::new(path, Patience::new(PATIENCE))).transpose()?;
         }
         if config.ipfix != self.config.ipfix {
-            self.ipfix = config.ipfix.map(IpfixSink::new);
+            self.ipfix = config.ipfix.map(|collector| IpfixSink::new(collector, Patience::new(PATIENCE)));
         }
         self.config = config.clone();
         Ok(())
