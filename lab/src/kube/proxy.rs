@@ -37,4 +37,21 @@ impl KubeProxy {
         });
         proxy
     }
+
+    /// [`Self::start`], for a Node with a zone. kube-proxy 1.34 listens for its zone only after its Node informer
+    /// runs, so it can miss the first value, and then ignores zone hints until the label changes. Such a one is replaced.
+    #[track_caller]
+    pub fn start_zoned(host: &Netns, kubeconfig: &Path, node: &str, flags: &[&str]) -> Self {
+        let flags = [flags, &["--vmodule=proxier=4"]].concat();
+        for _ in 0..5 {
+            let proxy = Self::start(host, kubeconfig, node, &flags);
+            if proxy.process.log().contains("Updated proxier node topology labels") {
+                return proxy;
+            }
+            drop(proxy);
+            host.run("nft delete table ip kube-proxy");
+            host.run("nft delete table ip6 kube-proxy");
+        }
+        panic!("kube-proxy never learns the zone of {node}");
+    }
 }

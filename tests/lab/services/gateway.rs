@@ -60,7 +60,7 @@ impl<'a> Gateway<'a> {
                     &format!("--masquerade-all={tuned}"),
                     "--iptables-min-sync-period=50ms",
                 ];
-                Running::KubeProxy(KubeProxy::start(&net.gateway, kubeconfig, node, &flags))
+                Running::KubeProxy(KubeProxy::start_zoned(&net.gateway, kubeconfig, node, &flags))
             }
         };
         Self { _backends: net.serve_backends(), net, api, running, _access: access }
